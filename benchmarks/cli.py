@@ -1,0 +1,119 @@
+"""The command line: `python -m benchmarks [check] [MODEL ...]`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks import report
+from benchmarks.check import check
+from benchmarks.engines import ENGINES, OURS
+from benchmarks.measure import Effort, measure
+from benchmarks.workloads import HEADLINE_SETS, Workload, ZooModel
+from benchmarks.zoo.catalog import ENTRIES
+from benchmarks.zoo.core import DEFAULT_DIR, INFO_FILE
+
+FULL = Effort(rounds=5, seconds=0.25)
+QUICK = Effort(rounds=2, seconds=0.1)
+
+
+def main(argv: Sequence[str]) -> int:
+    if argv and argv[0] == "check":
+        return _check(argv[1:])
+    return _benchmark(argv)
+
+
+def _check(argv: Sequence[str]) -> int:
+    parser = _parser("python -m benchmarks check", "Verify every data set from one compile.")
+    parser.add_argument("--threads", type=_positive, default=2, help="default: %(default)s")
+    parser.add_argument("--engine", choices=ENGINES, default=OURS, help="default: %(default)s")
+    args = parser.parse_intermixed_args(argv)
+    models = _models(parser, args)
+    failed = [model.name for model in models if not check(model, args.engine, args.threads)]
+    print(f"failed: {', '.join(failed)}" if failed else "all right")
+    return 1 if failed else 0
+
+
+def _benchmark(argv: Sequence[str]) -> int:
+    parser = _parser("python -m benchmarks", "Latency, compile time and memory beside the peers.")
+    parser.epilog = "`python -m benchmarks check [MODEL ...]` only verifies the answers."
+    add = parser.add_argument
+    add("--threads", type=_positive, nargs="+", default=[1, 2], metavar="N", help="default: 1 2")
+    add("--engines", choices=ENGINES, nargs="+", default=list(ENGINES), help="default: all")
+    add("--sets", type=int, nargs="+", metavar="K", help="default: 0, and a decoder's decode step")
+    add("--batch", type=_positive, metavar="N", help="set 0 repeated to a batch of N")
+    add("--quick", action="store_true", help="fewer and shorter rounds")
+    add("--json", type=_output_file, metavar="FILE", help="also write every figure")
+    add("--chart", type=_chart_file, metavar="FILE", help="also draw the speedups: .svg or .png")
+    args = parser.parse_intermixed_args(argv)
+
+    engines = [engine for engine in ENGINES if engine in args.engines]
+    rows = []
+    for model in _models(parser, args):
+        workloads = _workloads(model, args.sets, args.batch)
+        if not workloads:
+            continue
+        for threads in dict.fromkeys(args.threads):
+            print(f"{model.name}, {report.threads_title(threads)}", file=sys.stderr)
+            rows += measure(model, workloads, engines, threads, QUICK if args.quick else FULL)
+    if not rows:
+        parser.error("nothing to measure")
+
+    print(report.as_markdown(rows))
+    if args.json:
+        args.json.write_text(report.as_json(rows))
+    if args.chart:
+        from benchmarks.chart import draw  # matplotlib is slow to import
+
+        draw(rows, args.chart)
+    return 1 if OURS in engines and any(row.results[OURS].failure for row in rows) else 0
+
+
+def _parser(program: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(program, description=description)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help="default: the whole zoo")
+    parser.add_argument("--dir", default=DEFAULT_DIR, help="the zoo; default: %(default)s")
+    return parser
+
+
+def _models(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[ZooModel]:
+    root = Path(args.dir).expanduser()
+    names = args.models or [entry.name for entry in ENTRIES]
+    if missing := [name for name in names if not (root / name / INFO_FILE).is_file()]:
+        parser.error(
+            f"not in {root}: {', '.join(missing)}. "
+            "`make zoo` builds the models that `python -m benchmarks.zoo list` names"
+        )
+    return [ZooModel(root / name) for name in names]
+
+
+def _workloads(model: ZooModel, sets: Sequence[int] | None, batch: int | None) -> list[Workload]:
+    if sets is None:
+        sets = () if batch else HEADLINE_SETS.get(model.name, (0,))
+    found = {f"set {k}": model.workload(k) if k in model.sets else None for k in sets}
+    if batch:
+        found["known batch axis"] = model.batched(batch)
+    for what, workload in found.items():
+        if workload is None:
+            print(f"{model.name} has no {what}: skipped", file=sys.stderr)
+    return [workload for workload in found.values() if workload]
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _output_file(text: str) -> Path:
+    """Checked before the measurements, which a bad path would otherwise waste."""
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a file in an existing folder")
+    return path
+
+
+def _chart_file(text: str) -> Path:
+    if not text.endswith((".svg", ".png")):
+        raise argparse.ArgumentTypeError(f"{text} does not end in .svg or .png")
+    return _output_file(text)

@@ -1,0 +1,52 @@
+"""How each engine loads and runs a model. An engine is imported only in its own process."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from numpy.typing import NDArray
+
+Run = Callable[[dict[str, NDArray[Any]]], list[NDArray[Any]]]
+
+OURS = "onnxite"
+
+
+@dataclass(frozen=True)
+class Engine:
+    title: str
+    load: Callable[[ModuleType, str, int], Run]
+
+
+def _load_onnxite(onnxite: ModuleType, path: str, threads: int) -> Run:
+    model = onnxite.compile(path, threads=threads)
+    return lambda feeds: list(model.run(feeds).values())
+
+
+def _load_onnxruntime(onnxruntime: ModuleType, path: str, threads: int) -> Run:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda feeds: session.run(None, feeds)
+
+
+def _load_openvino(openvino: ModuleType, path: str, threads: int) -> Run:
+    config = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",
+        "KV_CACHE_PRECISION": "f32",
+        "INFERENCE_NUM_THREADS": threads,
+        # Latency mode otherwise uses fewer threads than asked for when CPUs share a core.
+        "ENABLE_HYPER_THREADING": True,
+    }
+    request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
+    return lambda feeds: list(request.infer(feeds, share_inputs=True, share_outputs=True).values())
+
+
+# Keyed by the name of the module to import.
+ENGINES = {
+    OURS: Engine("Onnxite", _load_onnxite),
+    "onnxruntime": Engine("ONNX Runtime", _load_onnxruntime),
+    "openvino": Engine("OpenVINO", _load_openvino),
+}

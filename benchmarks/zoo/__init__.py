@@ -1,0 +1,1 @@
+"""Real ONNX models with inputs and reference outputs."""
