@@ -1,0 +1,54 @@
+# Each target sets up what it needs under $(VENV). Only Python 3.11+ and make are required.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+ZOO_VENV := $(VENV)/zoo
+OPENVINO := openvino>=2026.5
+
+export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
+
+.PHONY: demo test lint bench zoo
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench zoo
+	$(BIN)/python -m benchmarks $(MODELS) $(ARGS)
+
+zoo: $(ZOO_VENV)/.ready
+	$(ZOO_VENV)/bin/python -m benchmarks.zoo get $(or $(MODELS),--all)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
+	"Onnxite needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[hub,ort]'
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+# --no-deps leaves out openvino-telemetry; its only other dependency is NumPy.
+$(VENV)/.bench: $(VENV)/.dev
+	$(BIN)/pip install --quiet --no-deps '$(OPENVINO)'
+	@touch $@
+
+# The exporters are pinned and large, so they get an environment of their own.
+$(ZOO_VENV)/.ready: $(wildcard benchmarks/zoo/requirements*.txt) | $(BIN)/pip
+	$(PYTHON) -m venv $(ZOO_VENV)
+	$(ZOO_VENV)/bin/pip install --quiet -r benchmarks/zoo/requirements-export.txt
+	@touch $@
