@@ -60,6 +60,7 @@ def measure(
     effort: Effort,
 ) -> list[Row]:
     """A row per workload, all from one compile by each engine."""
+    _fill_page_cache(model.path)
     with ExitStack() as stack:
         processes, loaded = {}, {}
         for engine in engines:
@@ -71,11 +72,19 @@ def measure(
         for workload in workloads:
             results = {name: Result(r.failure, compile_s=r.compile_s) for name, r in loaded.items()}
             rows.append(Row(model.name, workload.label, threads, results))
-            _fill(rows[-1], workload, processes, effort)
+            _measure_row(rows[-1], workload, processes, effort)
         return rows
 
 
-def _fill(
+def _fill_page_cache(path: Path) -> None:
+    """Read the model and its external data, or the first engine alone would wait for the disk."""
+    for part in path.parent.glob(f"{path.name}*"):
+        with part.open("rb") as file:
+            while file.read(1 << 20):
+                pass
+
+
+def _measure_row(
     row: Row, workload: Workload, processes: dict[str, EngineProcess], effort: Effort
 ) -> None:
     def standing(first: int = 0) -> Iterator[tuple[str, EngineProcess, Result]]:

@@ -18,11 +18,14 @@ NO_RESULT = "-"
 
 
 def machine() -> str:
-    name = platform.machine()
+    fields = {}
     with contextlib.suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                name = line.partition(":")[2].strip()
+            key, _, value = line.partition(":")
+            fields[key.strip()] = value.strip()
+    name = fields.get("model name", platform.machine())
+    flags = fields.get("flags", "").split()
+    name += " (AVX-512)" if "avx512f" in flags else " (AVX2)" if "avx2" in flags else ""
     return f"{name}, {os.cpu_count()} CPUs, {platform.system()}"
 
 
