@@ -1,0 +1,225 @@
+"""LLVM for expressions. Each is computed once, outside every loop that it does not depend on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from onnxite.codegen.operations import operation
+from onnxite.codegen.writer import Value, Writer, constant, literal, scalar_type, suffix, vector_of
+from onnxite.dtypes import bool_
+from onnxite.loops.ir import Buffer, Load
+from onnxite.loops.vector import is_lane, lane
+from onnxite.symbolic import TRUE, Const, Expr, Op, Poly, Var, as_index, stride, substitute
+from onnxite.symbolic.polynomial import from_terms
+
+ZEROS = "@zeros"  # what a load reads in place of memory that its mask forbids
+ZEROS_BYTES = 512
+_WIDEST_SHUFFLED_STRIDE = 4
+
+
+class Expressions:
+    def __init__(self, writer: Writer) -> None:
+        self.w = writer
+        self.variables: dict[Var, tuple[Value, int]] = {}  # its value or its cell; its depth
+        self._of_statement: dict[tuple[Expr, int], Value] = {}
+
+    def next_statement(self) -> None:
+        self._of_statement = {}
+
+    def value(self, node: Expr, lanes: int = 0) -> Value:
+        """The node's value, repeated across `lanes` if it is a scalar."""
+        lanes = lanes or node.lanes
+        if isinstance(node, Const):
+            return constant(node, lanes)
+        if isinstance(node, Var) and not node.mutable and node.lanes == lanes:
+            if is_lane(node):
+                return Value(f"<{', '.join(f'i64 {i}' for i in range(lanes))}>", "i64", lanes)
+            return self.variables[node][0]
+        key, scopes = (node, lanes), self.w.scopes
+        if node.reads or any(var.mutable for var in node.free):
+            if key not in self._of_statement:
+                self._of_statement[key] = self._compute(node, lanes)
+            return self._of_statement[key]
+        for scope in reversed(scopes):
+            if key in scope.values:
+                return scope.values[key]
+        depth, home = self._depth(node), len(scopes) - 1
+        while home > depth and scopes[home].is_loop:
+            home -= 1
+        here, self.w.lines = self.w.lines, scopes[home].lines
+        result = scopes[home].values[key] = self._compute(node, lanes)
+        self.w.lines = here
+        return result
+
+    def _depth(self, node: Expr) -> int:
+        if node.reads:
+            return len(self.w.scopes)
+        depths = (
+            len(self.w.scopes) if var.mutable else self.variables[var][1]
+            for var in node.free
+            if not is_lane(var)
+        )
+        return max(depths, default=0)
+
+    def _compute(self, node: Expr, lanes: int) -> Value:
+        if node.lanes != lanes:
+            return self.w.splat(self.value(node), lanes)
+        if isinstance(node, Var):
+            cell = self.variables[node][0]
+            return self.w.emit(f"load {cell.type}, ptr {cell.text}", cell.element, cell.lanes)
+        if isinstance(node, Poly):
+            return self._polynomial(node)
+        if isinstance(node, Load):
+            return self._load(node)
+        assert isinstance(node, Op), f"{node} must be lowered before code generation"
+        if node.kind == "address":
+            return self.w.emit(f"ptrtoint ptr @{node.detail} to i64", "i64")
+        width = max(arg.lanes for arg in node.args)
+        args = [self.value(arg, width) for arg in node.args]
+        return operation(self.w, node, args)
+
+    def _polynomial(self, node: Poly) -> Value:
+        """Outer terms are summed first, so that they hoist; the constant last, so that it folds."""
+        terms, lanes = node.terms, node.lanes
+        if len(terms) == 1:
+            ((monomial, coefficient),) = terms.items()
+            last = max(monomial, key=self._depth)
+            others = list(monomial)
+            others.remove(last)
+            rest = from_terms({tuple(others): coefficient})
+            return self.w.binary("mul", self.value(last, lanes), self.value(rest, lanes))
+
+        def lateness(monomial: tuple[Expr, ...]) -> tuple[bool, bool, int]:
+            is_vector = any(atom.lanes > 1 for atom in monomial)
+            return is_vector, not monomial, max(map(self._depth, monomial), default=0)
+
+        last_term = max(terms, key=lateness)
+        first = from_terms({m: c for m, c in terms.items() if m is not last_term})
+        second = from_terms({last_term: terms[last_term]})
+        return self.w.binary("add", self.value(first, lanes), self.value(second, lanes))
+
+    def _pointer(self, buffer: Buffer, index: Expr) -> Value:
+        key, element = (buffer.address, 0), _in_memory(buffer)
+        base = next((s.values[key] for s in self.w.scopes if key in s.values), None)
+        if base is None:
+            base = self.w.convert("inttoptr", self.value(buffer.address), "ptr")
+        offset = self.value(index)
+        return self.w.emit(f"getelementptr {element}, {base}, {offset}", "ptr", offset.lanes)
+
+    def remember_pointer(self, address: Var, pointer: Value) -> None:
+        """Accesses through `address` use the pointer itself, which keeps stack arrays visible."""
+        self.w.scopes[-1].values[address, 0] = pointer
+
+    def _vector_access(
+        self, index: Expr, lanes: int, run: Callable[[Expr], Value], scattered: Callable[[], Value]
+    ) -> Value:
+        """`run(first)` where the lanes are adjacent, else `scattered()`; at run time if need be."""
+        w, step = self.w, _lane_stride(index, lanes)
+        if step is None or (isinstance(step, Const) and step.value != 1):
+            return scattered()
+        first = substitute(index, {lane(lanes): as_index(0)})
+        if step == 1:
+            return run(first)
+        adjacent = w.binary("icmp eq", self.value(step), literal(1, "i64"))
+        self.value(first), self.value(index)  # both arms, and later code, may use these
+        labels = [w.fresh("L") for _ in range(3)]
+        w.do(f"br {adjacent}, label %{labels[0]}, label %{labels[1]}")
+        results = []
+        for label, arm in zip(labels, (lambda: run(first), scattered), strict=False):
+            w.label(label)
+            results.append(arm())
+            w.do(f"br label %{labels[2]}")
+        w.label(labels[2])
+        a, b = results
+        if a.element == "void":
+            return a
+        phi = f"phi {a.type} [{a.text}, %{labels[0]}], [{b.text}, %{labels[1]}]"
+        return w.emit(phi, a.element, a.lanes)
+
+    def _load(self, node: Load) -> Value:
+        w, buffer, index, lanes = self.w, node.buffer, node.index, node.lanes
+        element = _in_memory(buffer)
+        zero = Value("zeroinitializer", element, lanes)
+        self.value(buffer.address)
+        uniform, mask = self.value(node.mask), self.value(node.mask, lanes)
+
+        def run(first: Expr) -> Value:
+            pointer = self._pointer(buffer, first)
+            if uniform.lanes > 1:
+                name = f"llvm.masked.load.{suffix(element, lanes)}.p0"
+                return w.call(name, [pointer, mask, zero], element, lanes)
+            if node.mask is not TRUE:
+                pointer = w.select(uniform, pointer, Value(ZEROS, "ptr"))
+            return w.emit(f"load {vector_of(element, lanes)}, {pointer}, align 1", element, lanes)
+
+        def scattered() -> Value:
+            pointers = w.splat(self._pointer(buffer, index), lanes)
+            name = f"llvm.masked.gather.{suffix(element, lanes)}.{suffix('ptr', lanes)}"
+            return w.call(name, [pointers, mask, zero], element, lanes)
+
+        step = _lane_stride(index, lanes) if lanes > 1 else None
+        if lanes == 1:
+            loaded = run(index)
+        elif (
+            node.mask is TRUE
+            and isinstance(step, Const)
+            and (step.value == -1 or 1 < step.value <= _WIDEST_SHUFFLED_STRIDE)
+        ):
+            loaded = self._strided(buffer, index, step.value, lanes)
+        else:
+            loaded = self._vector_access(index, lanes, run, scattered)
+        return w.binary("icmp ne", loaded, zero) if node.dtype is bool_ else loaded
+
+    def _strided(self, buffer: Buffer, index: Expr, step: int, lanes: int) -> Value:
+        """Whole vectors and a shuffle beat a gather. None reaches past the last element wanted."""
+        w, element = self.w, _in_memory(buffer)
+        lowest = substitute(index, {lane(lanes): as_index(lanes - 1 if step < 0 else 0)})
+        span = (lanes - 1) * abs(step) + 1
+        wanted = [(lanes - 1 - i) if step < 0 else i * step for i in range(lanes)]
+        result = Value("poison", element, lanes)
+        for start in range(0, span, lanes):
+            start = min(start, span - lanes)
+            pointer = self._pointer(buffer, lowest + start)
+            part = w.emit(f"load {result.type}, {pointer}, align 1", element, lanes)
+            picks = [
+                lanes + at - start if start <= at < start + lanes else i
+                for i, at in enumerate(wanted)
+            ]
+            result = w.shuffle(result, part, picks)
+        return result
+
+    def store(self, buffer: Buffer, index: Expr, value: Expr, where: Expr) -> None:
+        """A store whose mask, if it has one, is a vector."""
+        w, lanes = self.w, index.lanes
+        stored, mask = self.value(value, lanes), self.value(where, lanes)
+        self.value(buffer.address)
+        if buffer.dtype is bool_:
+            stored = w.convert("zext", stored, "i8")
+        kind = suffix(stored.element, lanes)
+
+        def run(first: Expr) -> Value:
+            pointer = self._pointer(buffer, first)
+            if where is not TRUE:
+                return w.call(f"llvm.masked.store.{kind}.p0", [stored, pointer, mask], "void")
+            w.do(f"store {stored}, {pointer}, align 1")
+            return Value("", "void")
+
+        def scattered() -> Value:
+            name = f"llvm.masked.scatter.{kind}.{suffix('ptr', lanes)}"
+            return w.call(name, [stored, self._pointer(buffer, index), mask], "void")
+
+        if lanes == 1:
+            run(index)
+        else:
+            self._vector_access(index, lanes, run, scattered)
+
+
+def _in_memory(buffer: Buffer) -> str:
+    return "i8" if buffer.dtype is bool_ else scalar_type(buffer.dtype)
+
+
+def _lane_stride(index: Expr, lanes: int) -> Expr | None:
+    step = stride(index, lane(lanes))
+    if step is None or step.lanes > 1:
+        return None
+    return step if (index - step * lane(lanes)).lanes == 1 else None

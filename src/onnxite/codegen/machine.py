@@ -1,0 +1,46 @@
+"""LLVM assembly to machine code."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from onnxite.target import Target
+
+
+@cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    features = [f"+{name}" for name in sorted(target.features)]
+    return llvm.Target.from_triple(f"{target.arch}-unknown-linux-gnu").create_target_machine(
+        cpu=target.cpu, features=",".join(features), opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _optimized(text: str, target: Target) -> Any:
+    """Schedules emit explicit vectors and hoist invariants, so little is left for LLVM's passes."""
+    machine = _machine(target)
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()  # a fault that reached the back end would end the process
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_dead_code_elimination_pass()
+    passes.add_simplify_cfg_pass()
+    with llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()) as builder:
+        passes.run(module, builder)
+    return module
+
+
+def to_object(text: str, target: Target) -> bytes:
+    """A relocatable ELF object."""
+    with _optimized(text, target) as module:
+        return bytes(_machine(target).emit_object(module))
+
+
+def to_assembly(text: str, target: Target) -> str:
+    with _optimized(text, target) as module:
+        return str(_machine(target).emit_assembly(module))

@@ -1,0 +1,78 @@
+"""The whole pipeline, from a graph to a program."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+from onnxite import codegen, passes
+from onnxite.graph import Graph
+from onnxite.graph.verifier import verify
+from onnxite.loops.printer import format_module
+from onnxite.lowering import native
+from onnxite.lowering.entry import Entry
+from onnxite.passes.cleanup import isolate_results
+from onnxite.runtime.program import Program
+from onnxite.target import TARGETS, Target
+
+STAGES = ("graph", "optimized", "loops", "llvm", "asm")
+
+_llvm_lock = threading.Lock()  # target machines are shared, and are not thread-safe
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that decides what code a graph becomes."""
+
+    target: Target
+    optimize: bool = True  # off, every operator is a kernel of its own: a judge of the passes
+
+
+def _optimized(graph: Graph, settings: Settings) -> Graph:
+    graph = passes.optimize(graph, settings.target) if settings.optimize else isolate_results(graph)
+    verify(graph)
+    return graph
+
+
+@cache
+def _shared_objects(arch: str) -> tuple[bytes, bytes]:
+    """The runtime and the bridge serve every model in a process, so they ask least of the CPU."""
+    target = min((t for t in TARGETS.values() if t.arch == arch), key=lambda t: len(t.features))
+    modules = native.runtime_module(), native.bridge_module()
+    runtime, bridge = (codegen.to_object(codegen.to_llvm(m, target), target) for m in modules)
+    return runtime, bridge
+
+
+def build(
+    graph: Graph, settings: Settings, report: Callable[[str], None] = lambda _: None
+) -> Program:
+    """`report` hears of each step as it starts."""
+    target = settings.target
+    report("optimizing the graph")
+    graph = _optimized(graph, settings)
+    report("scheduling kernels")
+    entry = Entry(graph, target)
+    report("generating machine code")
+    text = codegen.to_llvm(entry.module, target)
+    with _llvm_lock:
+        code, shared = codegen.to_object(text, target), _shared_objects(target.arch)
+    report("packing weights")
+    features = tuple(sorted(target.features))
+    return Program(entry.plan, target.arch, features, code, *shared, entry.weights.block())
+
+
+def stage_text(graph: Graph, settings: Settings, stage: str) -> str:
+    """The graph as it stands after one of `STAGES`."""
+    if stage == "graph":
+        return str(graph)
+    graph = _optimized(graph, settings)
+    if stage == "optimized":
+        return str(graph)
+    module = Entry(graph, settings.target).module
+    if stage == "loops":
+        return format_module(module)
+    text = codegen.to_llvm(module, settings.target)
+    with _llvm_lock:
+        return text if stage == "llvm" else codegen.to_assembly(text, settings.target)

@@ -1,0 +1,49 @@
+"""A graph's inputs, and the step from a finished trace to a `Graph`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from onnxite.dtypes import DType
+from onnxite.graph import nodes
+from onnxite.graph.tensor import Tensor
+from onnxite.graph.tracer import current
+from onnxite.runtime.signature import Signature, TensorInfo
+from onnxite.symbolic import Dim, Var, show, symbol
+
+
+def describe(name: str, tensor: Tensor) -> TensorInfo:
+    shape = tuple(dim if isinstance(dim, int) else show(dim) for dim in tensor.shape)
+    return TensorInfo(name, tensor.dtype.name, shape)
+
+
+class Boundary:
+    """Collects the inputs of the graph being traced. Dimensions with one name are one symbol."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[str, Tensor] = {}
+        self._symbols: dict[str, Var] = {}
+
+    def input(self, name: str, dtype: DType, shape: Sequence[int | str | None]) -> Tensor:
+        dims: list[Dim] = []
+        for position, dim in enumerate(shape):
+            if isinstance(dim, int):
+                dims.append(dim)
+                continue
+            label = dim or f"{name}.{position}"
+            is_batch = position == 0 and len(shape) > 1
+            dims.append(self._symbols.setdefault(label, symbol(label, 1 if is_batch else 128)))
+        self.inputs[name] = Tensor(dtype, dims, name)
+        return self.inputs[name]
+
+    def finish(
+        self, outputs: Sequence[tuple[str, Tensor]], metadata: Mapping[str, str] | None = None
+    ) -> nodes.Graph:
+        tracer = current()
+        signature = Signature(
+            tuple(describe(name, tensor) for name, tensor in self.inputs.items()),
+            tuple(describe(name, tensor) for name, tensor in outputs),
+            dict(metadata or {}),
+        )
+        body = nodes.Region(tuple(tracer.blocks[0].nodes), tuple(tensor for _, tensor in outputs))
+        return nodes.Graph(tuple(self.inputs.values()), body, signature, tuple(tracer.strings))

@@ -1,0 +1,153 @@
+"""The primitives in NumPy. This folds constants and judges passes; it never runs a user's model."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxite.dtypes import Array
+from onnxite.errors import RunError
+from onnxite.graph import nodes
+from onnxite.graph.tensor import Read, Tensor
+from onnxite.symbolic import Const, Dim, Expr, Op, Poly, Reduce, Var, identity, stride, substitute
+from onnxite.symbolic.numeric import MEANINGS, calculate
+from onnxite.symbolic.polynomial import integer
+
+_LARGEST_GRID = 2**24  # a larger reduction takes its points one at a time
+
+
+class _Grid:
+    """Evaluates expressions at every point of a grid. Each axis is one NumPy dimension."""
+
+    def __init__(self, values: Mapping[Any, Array], axes: Mapping[Var, int]) -> None:
+        self.values, self.axes = values, axes
+        self._done: dict[Expr, Array] = {
+            axis: np.arange(extent).reshape(-1, *[1] * (len(axes) - 1 - position))
+            for position, (axis, extent) in enumerate(axes.items())
+        }
+
+    def __call__(self, node: Expr) -> Array:
+        if node not in self._done:
+            self._done[node] = self._evaluate(node)
+        return self._done[node]
+
+    def _evaluate(self, node: Expr) -> Array:
+        if isinstance(node, Const):
+            return np.array(node.value, node.dtype.storage)
+        if isinstance(node, Var):
+            return self.values[node]
+        if isinstance(node, Poly):
+            terms = (math.prod(map(self, m), start=np.int64(c)) for m, c in node.terms.items())
+            with np.errstate(over="ignore"):
+                return np.asarray(sum(terms))
+        if isinstance(node, Read):
+            return self._read(node)
+        if isinstance(node, Reduce):
+            return self._reduce(node)
+        assert isinstance(node, Op), f"cannot evaluate {node}"
+        return calculate(node.kind, node.dtype, *map(self, node.args))
+
+    def _read(self, node: Read) -> Array:
+        array = self.values[node.tensor] if node.tensor.constant is None else node.tensor.constant
+        if array.size == 0:
+            return np.zeros((), array.dtype)
+        view = self._strided_view(node, array)
+        if view is not None:
+            return view
+        # Both arms of a branch are evaluated here, so an index may be out of range.
+        at = [np.clip(self(i), 0, n - 1) for i, n in zip(node.args, array.shape, strict=True)]
+        return np.asarray(array[tuple(at)])
+
+    def _strided_view(self, node: Read, array: Array) -> Array | None:
+        if not all(var in self.axes for var in node.free) or 0 in self.axes.values():
+            return None
+        strides, first = [0] * len(self.axes), []
+        for index, size, gap in zip(node.args, array.shape, array.strides, strict=True):
+            origin = substitute(index, dict.fromkeys(index.free, integer(0)))
+            if not isinstance(origin, Const) or index.lo < 0 or index.hi >= size:
+                return None
+            first.append(slice(origin.value, None))
+            for position, axis in enumerate(self.axes):
+                step = stride(index, axis)
+                if not isinstance(step, Const):
+                    return None
+                strides[position] += step.value * gap
+        shape = [extent if axis in node.free else 1 for axis, extent in self.axes.items()]
+        raw = array[tuple(first)].view(f"u{array.itemsize}")
+        return np.lib.stride_tricks.as_strided(raw, shape, strides).view(array.dtype)
+
+    def _reduce(self, node: Reduce) -> Array:
+        fresh = [Var("k", extent=axis.extent) for axis in node.axes]
+        body = substitute(node.body, dict(zip(node.axes, fresh, strict=True)))
+        extents = [max(int(self(extent).max(initial=0)), 0) for extent in node.args[1:]]
+        neutral, combine = self(identity(node.combiner, node.dtype)), MEANINGS[node.combiner]
+        outer = [extent if axis in node.free else 1 for axis, extent in self.axes.items()]
+
+        def masked(grid: _Grid) -> Array:
+            value = grid(body)
+            for axis, extent in zip(fresh, node.args[1:], strict=True):
+                value = np.where(grid(axis) < self(extent), value, neutral)
+            return value
+
+        with np.errstate(all="ignore"):
+            if math.prod(extents) * math.prod(outer) <= _LARGEST_GRID:
+                grid = _Grid(self.values, {**dict(zip(fresh, extents, strict=True)), **self.axes})
+                terms = np.broadcast_to(masked(grid), (*extents, *outer))
+                over = tuple(range(len(fresh)))
+                return np.asarray(combine.reduce(terms, over, neutral.dtype, initial=neutral[()]))
+            total = neutral
+            for point in itertools.product(*map(range, extents)):
+                at = dict(zip(fresh, map(np.array, point), strict=True))
+                total = combine(total, masked(_Grid({**self.values, **at}, self.axes)))
+            return total
+
+
+def _size(dim: Dim, values: Mapping[Any, Array]) -> int:
+    return dim if isinstance(dim, int) else int(_Grid(values, {})(dim))
+
+
+def evaluate_compute(node: nodes.Compute, values: Mapping[Any, Array]) -> Array:
+    """The result may be a view of an operand."""
+    shape = [_size(dim, values) for dim in node.output.shape]
+    axes = {v: n for v, n in zip(node.axes, shape, strict=True) if isinstance(v, Var)}
+    result = np.broadcast_to(_Grid(values, axes)(node.body), tuple(axes.values()))
+    return result.reshape(shape)
+
+
+def evaluate(graph: nodes.Graph, inputs: Sequence[Array]) -> list[Array]:
+    """The outputs of a graph made of `Compute`, `Concat`, `Bind`, `Check` and `If`."""
+    values: dict[Any, Array] = {}
+
+    def array(tensor: Tensor) -> Array:
+        return values[tensor] if tensor.constant is None else tensor.constant
+
+    def define(tensors: Sequence[Tensor], arrays: Sequence[Array]) -> None:
+        for tensor, value in zip(tensors, arrays, strict=True):
+            values[tensor] = value
+            for dim, size in zip(tensor.shape, value.shape, strict=True):
+                if isinstance(dim, Var):
+                    values.setdefault(dim, np.array(size))
+
+    def run(region: nodes.Region) -> list[Array]:
+        for node in region.nodes:
+            scalar = _Grid(values, {})
+            if isinstance(node, nodes.Compute):
+                values[node.output] = evaluate_compute(node, values)
+            elif isinstance(node, nodes.Concat):
+                define(node.outputs, [np.concatenate(list(map(array, node.operands)), node.axis)])
+            elif isinstance(node, nodes.Bind):
+                values[node.symbol] = scalar(node.value)
+            elif isinstance(node, nodes.If):
+                define(node.outputs, run(node.regions[0 if scalar(node.condition) else 1]))
+            else:
+                assert isinstance(node, nodes.Check), f"cannot evaluate {type(node).__name__}"
+                if not scalar(node.condition):
+                    raise RunError(node.message.format(*map(scalar, node.values)))
+        return list(map(array, region.results))
+
+    define(graph.inputs, inputs)
+    return run(graph.body)

@@ -1,0 +1,242 @@
+"""The primitives. Nodes are immutable: a pass builds new ones over the same tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self, TypeAlias
+
+from onnxite.graph.tensor import Read, Tensor
+from onnxite.loops import ir
+from onnxite.runtime.signature import Signature
+from onnxite.symbolic import Expr, Var, find
+
+ExprMap: TypeAlias = Callable[[Expr], Expr]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Node:
+    outputs: tuple[Tensor, ...] = ()
+    operands: tuple[Tensor, ...] = ()  # used whole, as opposed to read by an expression
+    regions: tuple[Region, ...] = ()
+    origins: tuple[str, ...] = ()  # the model's nodes that it came from
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return ()
+
+    def map(self, change: ExprMap) -> Self:
+        """The node with each of its own expressions changed."""
+        return self
+
+    def inputs(self) -> list[Tensor]:
+        """The tensors that the node itself uses; its regions' are apart."""
+        reads = (read.tensor for read in find(Read, *self.expressions))
+        return list(dict.fromkeys((*self.operands, *reads)))
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Nodes in order. They may use any tensor or symbol defined before, inside or outside."""
+
+    nodes: tuple[Node, ...]
+    results: tuple[Tensor, ...]
+
+    def walk(self) -> Iterator[Node]:
+        """Every node in program order, nested ones before their owner."""
+        for node in self.nodes:
+            for region in node.regions:
+                yield from region.walk()
+            yield node
+
+    def transform(self, change: Callable[[Region], Region]) -> Region:
+        """`change` applied to every region, from the innermost out."""
+        nodes = tuple(
+            replace(node, regions=tuple(r.transform(change) for r in node.regions))
+            if node.regions
+            else node
+            for node in self.nodes
+        )
+        return change(Region(nodes, self.results))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Compute(Node):
+    """output[axes] = body. Maps, reindexing, gathers, windows and reductions are all this."""
+
+    axes: tuple[Expr, ...]  # a variable for each dimension, or 0 where that is 1
+    body: Expr
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.body,)
+
+    def map(self, change: ExprMap) -> Self:
+        return replace(self, body=change(self.body))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Contract(Node):
+    """A `Compute` around a sum of products, put in the form that register tiles need.
+
+        total = sum(left * right for taps, run);  output[at] = epilogue(total)
+
+    `left` does not depend on `column`, steps through memory with `run`, and counts as zero where
+    `guard` is false. `right` is the start of a packed tensor [panel, *taps, run, column in panel].
+    """
+
+    batch: tuple[Var, ...]
+    rows: tuple[Var, ...]
+    column: Var
+    taps: tuple[Var, ...]
+    run: Var
+    left: Expr
+    guard: Expr
+    right: Expr
+    panel: int  # columns
+    total: Var
+    epilogue: Expr
+    at: tuple[Expr, ...]
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+    @property
+    def loop_axes(self) -> tuple[Var, ...]:
+        return (*self.batch, *self.rows, self.column, *self.taps, self.run)
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.left, self.guard, self.right, self.epilogue, *self.at)
+
+    def map(self, change: ExprMap) -> Self:
+        left, guard, right, epilogue, *at = map(change, self.expressions)
+        return replace(self, left=left, guard=guard, right=right, epilogue=epilogue, at=tuple(at))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Concat(Node):
+    """The operands side by side. Their producers write them in place where they can."""
+
+    axis: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Kernel(Node):
+    """Loops written by hand, run once for each `task`, in any order and perhaps at once.
+
+    The first outputs start as copies of the operands. Each output is dense, in its buffer.
+    """
+
+    buffers: tuple[ir.Buffer, ...]
+    task: Var
+    work: Expr  # roughly, operations in each task
+    body: tuple[ir.Stmt, ...]
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return tuple(e for stmt in ir.statements(self.body) for e in ir.operands(stmt))
+
+    def map(self, change: ExprMap) -> Self:
+        return replace(self, body=tuple(ir.map_statements(self.body, change)))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Bind(Node):
+    """A symbol takes a value that depends on data."""
+
+    symbol: Var
+    value: Expr
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+    def map(self, change: ExprMap) -> Self:
+        return replace(self, value=change(self.value))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Check(Node):
+    """Stop the run unless `condition` holds. `message` is a format string over `values`."""
+
+    condition: Expr
+    message: str
+    values: tuple[Expr, ...] = ()
+    kind: Literal["input", "run", "assumption"] = "run"
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.condition, *self.values)
+
+    def map(self, change: ExprMap) -> Self:
+        values = tuple(map(change, self.values))
+        return replace(self, condition=change(self.condition), values=values)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Defining(Node):
+    """A node that learns some of its outputs' dimensions as it runs."""
+
+    symbols: tuple[Var, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class If(Defining):
+    """The results of the first region if `condition` holds, else those of the second."""
+
+    condition: Expr
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.condition,)
+
+    def map(self, change: ExprMap) -> Self:
+        return replace(self, condition=change(self.condition))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Loop(Defining):
+    """Run the region while `counter` is below `limit` and the first state, a bool, is true.
+
+    The states start as the operands, and the region's first results replace them. The outputs are
+    the last states, then each further result stacked along a new first axis.
+    """
+
+    counter: Var
+    limit: Expr
+    states: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Host(Defining):
+    """A call to the host operator `name`."""
+
+    name: str
+    attributes: Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A whole model. A symbol takes its value from the first input dimension that it is."""
+
+    inputs: tuple[Tensor, ...]
+    body: Region
+    signature: Signature
+    strings: tuple[str, ...] = ()  # the string constants, by number
+    # The axes of a tensor from slowest to fastest in memory, where that is not row-major.
+    layouts: Mapping[Tensor, tuple[int, ...]] = field(default_factory=dict)
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self.body.results
+
+    def __str__(self) -> str:
+        from onnxite.graph.printer import format_graph  # it imports this module
+
+        return format_graph(self)

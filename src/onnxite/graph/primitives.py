@@ -1,0 +1,228 @@
+"""Building tensors. Types follow as each is built, and small results fold at once."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxite.dtypes import DType, as_dtype, string
+from onnxite.errors import ShapeError
+from onnxite.graph import nodes
+from onnxite.graph.evaluator import evaluate_compute
+from onnxite.graph.tensor import Read, Tensor, stored
+from onnxite.graph.tracer import current, require
+from onnxite.symbolic import (
+    MAX_SIZE,
+    Const,
+    Dim,
+    Expr,
+    Reduce,
+    Scalar,
+    Var,
+    apply,
+    as_dim,
+    as_expr,
+    as_index,
+    axis,
+    equal,
+    estimate,
+    extent_of,
+    find,
+    identity,
+    pick,
+    ravel,
+    rewriter,
+    static,
+    substitute,
+)
+
+TRACKED_SIZE = 32  # tensors this small are followed element by element, so shape arithmetic folds
+_FOLDED_SIZE = 4096  # larger constants are left to the pass, which weighs their size
+
+
+def constant(value: Any, dtype: Any = None, name: str = "") -> Tensor:
+    """A tensor with the contents of an array, a list or a number."""
+    array = np.asarray(value)
+    element = as_dtype(array.dtype if dtype is None else dtype)
+    if element is string:
+        table = current().strings
+        texts = (s.decode() if isinstance(s, bytes) else str(s) for s in array.flat)
+        array = np.array([table.setdefault(s, len(table)) for s in texts]).reshape(array.shape)
+    return stored(array, element, name)
+
+
+def axes_of(shape: Sequence[Dim]) -> tuple[Expr, ...]:
+    return tuple(as_index(0) if n == 1 else axis(f"i{i}", n) for i, n in enumerate(shape))
+
+
+def define(shape: Sequence[Dim], element: Callable[..., Scalar], name: str = "") -> nodes.Compute:
+    """A `Compute` node that belongs to no graph yet."""
+    axes = axes_of([as_dim(dim) for dim in shape])
+    body = as_expr(element(*axes))
+    return nodes.Compute(outputs=(Tensor(body.dtype, shape, name),), axes=axes, body=body)
+
+
+def is_constant(node: nodes.Compute) -> bool:
+    """Whether the node depends on no input and no symbol."""
+    return (
+        static(node.output.shape) is not None
+        and node.body.free <= set(node.axes)
+        and all(read.tensor.constant is not None for read in find(Read, node.body))
+    )
+
+
+def compute(shape: Sequence[Dim], element: Callable[..., Scalar]) -> Tensor:
+    """The tensor whose element at `(i, j, ...)` is `element(i, j, ...)`."""
+    node, tracer = define(shape, element), current()
+    result, body, dims = node.output, node.body, static(node.output.shape)
+    if any(isinstance(dim, int) and dim < 0 for dim in result.shape):
+        raise ShapeError(f"the result would have a negative dimension: {result}")
+    if isinstance(body, Read) and (body.args, body.tensor.shape) == (node.axes, result.shape):
+        return body.tensor
+    if dims is not None:
+        size = math.prod(dims)
+        if size == 0:
+            return stored(np.zeros(dims, body.dtype.storage), body.dtype)
+        if size <= _FOLDED_SIZE and is_constant(node):
+            return stored(evaluate_compute(node, {}), body.dtype)
+        if size <= TRACKED_SIZE and (known := _known_elements(node, dims)):
+            values = [e.value for e in known if isinstance(e, Const)]
+            if len(values) == size:
+                return stored(np.array(values, body.dtype.storage).reshape(dims), body.dtype)
+            result.known = known
+            if len(whole := [e for e in known if e is not None]) == size:
+                body = pick(ravel(node.axes, dims), whole)
+    key = (body, result.shape)
+    earlier: Tensor | None = tracer.recall(key)
+    if earlier is not None:
+        return earlier
+    tracer.remember(key, result)
+    tracer.add(nodes.Compute(outputs=(result,), axes=node.axes, body=body, origins=tracer.origins))
+    return result
+
+
+def unrolled(node: Expr, limit: int = TRACKED_SIZE) -> Expr | None:
+    """A short reduction as its terms, one after another."""
+    if not isinstance(node, Reduce):
+        return None
+    extents = static(map(extent_of, node.axes))
+    if extents is None or math.prod(extents) > limit:
+        return None
+    total = None
+    for point in itertools.product(*map(range, extents)):
+        term = substitute(node.body, dict(zip(node.axes, map(as_index, point), strict=True)))
+        total = term if total is None else apply(node.combiner, total, term)
+    return identity(node.combiner, node.dtype) if total is None else total
+
+
+def _known_elements(node: nodes.Compute, dims: list[int]) -> tuple[Expr | None, ...] | None:
+    sources = [read.tensor for read in find(Read, node.body)]
+    if any(t.known is None and t.constant is None for t in sources):
+        return None
+    body = rewriter(unrolled)(node.body)
+    known = []
+    for point in itertools.product(*map(range, dims)):
+        at = {v: as_index(i) for v, i in zip(node.axes, point, strict=True) if isinstance(v, Var)}
+        value = substitute(body, at)
+        known.append(None if value.reads else value)
+    return tuple(known)
+
+
+def concat(parts: Sequence[Tensor], along: int) -> Tensor:
+    """The parts side by side along a non-negative axis."""
+    first = parts[0]
+    shape = list(first.shape)
+    for part in parts[1:]:
+        require(part.dtype is first.dtype, "the inputs' types differ", first, part)
+        require(part.rank == first.rank, "the inputs' ranks differ", first, part)
+        for i, dim in enumerate(part.shape):
+            if i == along:
+                shape[i] = shape[i] + dim
+            else:
+                shape[i] = same(shape[i], dim, f"the inputs differ along axis {i}", first, part)
+    parts = [part for part in parts if part.shape[along] != 0]
+    if len(parts) <= 1:
+        return parts[0] if parts else first
+    arrays = [part.constant for part in parts if part.constant is not None]
+    if len(arrays) == len(parts):
+        return stored(np.concatenate(arrays, along), first.dtype)
+    result, dims = Tensor(first.dtype, shape), static(shape)
+    layouts = [static(part.shape) for part in parts]
+    if dims is not None and math.prod(dims) <= TRACKED_SIZE and None not in layouts:
+        cells = [np.empty(layout or (), object) for layout in layouts]
+        for part, cell in zip(parts, cells, strict=True):
+            for at in np.ndindex(cell.shape):
+                cell[at] = part[at]
+        values = list(np.concatenate(cells, along).flat)
+        result.known = tuple(None if value.reads else value for value in values)
+        if values and None not in result.known:
+            return compute(dims, lambda *at: pick(ravel(at, dims), values))
+    tracer = current()
+    node = nodes.Concat(
+        outputs=(result,), operands=tuple(parts), axis=along, origins=tracer.origins
+    )
+    tracer.add(node)
+    return result
+
+
+def same(a: Dim, b: Dim, message: str, *about: Tensor | Scalar | str) -> Dim:
+    """Require two dimensions to be equal, and give the simpler."""
+    require(equal(a, b), message, *about)
+    return b if isinstance(as_dim(b), int) else a
+
+
+def fresh_size(likely: int = 128) -> Var:
+    tracer = current()
+    tracer.symbols += 1
+    return Var(f"n{tracer.symbols}", bounds=(0, MAX_SIZE), estimate=likely)
+
+
+def bind(value: Dim, *about: Tensor | Scalar | str, likely: Dim = 128) -> Dim:
+    """An integer as a dimension, checked to be a possible size. Where it depends on data it
+    becomes a new symbol. `likely` is a guess at its value, which only guides schedules.
+    """
+    index, tracer = as_index(value), current()
+    if find(Reduce, index):
+        index = as_index(compute((), lambda: index)[()])
+    require(index >= 0, "a size is negative", index, *about)
+    require(index <= MAX_SIZE, "a size is too large", index, *about)
+    if not index.reads:
+        return as_dim(index)
+    symbol: Var | None = tracer.recall(("bind", index))
+    if symbol is None:
+        symbol = fresh_size(estimate(likely))
+        tracer.remember(("bind", index), symbol)
+        tracer.add(nodes.Bind(symbol=symbol, value=index))
+    return symbol
+
+
+def host(
+    name: str,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[tuple[DType, Sequence[Dim | None]]],
+    attributes: Mapping[str, Any] | None = None,
+) -> list[Tensor]:
+    """Call a host operator. An output dimension of None is whatever the operator returns."""
+    symbols: list[Var] = []
+
+    def learnt() -> Var:
+        symbols.append(fresh_size())
+        return symbols[-1]
+
+    results = [Tensor(t, [learnt() if n is None else n for n in shape]) for t, shape in outputs]
+    tracer = current()
+    tracer.add(
+        nodes.Host(
+            outputs=tuple(results),
+            operands=tuple(inputs),
+            symbols=tuple(symbols),
+            name=name,
+            attributes=attributes or {},
+            origins=tracer.origins,
+        )
+    )
+    return results

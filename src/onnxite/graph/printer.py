@@ -1,0 +1,90 @@
+"""The graph IR as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from onnxite.graph import nodes
+from onnxite.graph.tensor import Read, Tensor
+from onnxite.loops.printer import Printer
+from onnxite.symbolic import Expr, Var, show
+
+
+class _GraphPrinter:
+    def __init__(self, graph: nodes.Graph) -> None:
+        self._graph = graph
+        self._names: dict[Tensor, str] = {}
+        self._taken: set[str] = set()
+
+    def name(self, tensor: Tensor) -> str:
+        if tensor not in self._names:
+            name = tensor.name if tensor.name.isprintable() else ""
+            if not name or name in self._taken:
+                name = f"{name}%{len(self._names)}"
+            self._names[tensor] = name
+            self._taken.add(name)
+        return self._names[tensor]
+
+    def _declared(self, *tensors: Tensor) -> str:
+        layouts = self._graph.layouts
+        return ", ".join(
+            f"{self.name(x)}: {x.type}" + (f" order{layouts[x]}" if x in layouts else "")
+            for x in tensors
+        )
+
+    def _spell(self, node: Expr, args: list[str]) -> str | None:
+        return f"{self.name(node.tensor)}[{', '.join(args)}]" if isinstance(node, Read) else None
+
+    def _text(self, expr: Expr) -> str:
+        return show(expr, self._spell)
+
+    def _head(self, node: nodes.Node) -> str:
+        operands = ", ".join(map(self.name, node.operands))
+        match node:
+            case nodes.Compute():
+                axes = ", ".join(str(v) if isinstance(v, Var) else "_" for v in node.axes)
+                return f"({axes}) -> {self._text(node.body)}"
+            case nodes.Contract():
+                left, guard, right, epilogue, *at = map(self._text, node.expressions)
+                axes = ", ".join(f"{v} < {v.extent}" for v in node.loop_axes)
+                product = f"{left} if {guard}, by {right} in panels of {node.panel}"
+                return f"({', '.join(at)}) -> {epilogue}; total = contract({product} for {axes})"
+            case nodes.Concat():
+                return f"concat({operands}, axis={node.axis})"
+            case nodes.Bind():
+                return f"{node.symbol} = {self._text(node.value)}"
+            case nodes.Check():
+                reason = node.message.splitlines()[0]
+                return f"{'assume' if node.kind == 'assumption' else 'check'} {self._text(node.condition)}, {reason!r}"
+            case nodes.If():
+                return f"if {self._text(node.condition)}:"
+            case nodes.Loop():
+                states = self._declared(*node.states)
+                return f"loop {node.counter} < {show(node.limit)} with {states} = {operands}:"
+            case nodes.Kernel():
+                return f"kernel({operands}) for {node.task} < {node.task.extent}:"
+        assert isinstance(node, nodes.Host)
+        return f"host {node.name}({operands})"
+
+    def region(self, region: nodes.Region, indent: str) -> Iterator[str]:
+        for node in region.nodes:
+            for tensor in node.inputs():
+                if tensor.constant is not None and tensor not in self._names:
+                    yield f"{indent}{self._declared(tensor)} = constant"
+            outputs = f"{self._declared(*node.outputs)} = " if node.outputs else ""
+            yield indent + outputs + self._head(node)
+            if isinstance(node, nodes.Kernel):
+                yield from Printer(self._spell).lines(node.body, indent + "  ")
+            for position, inner in enumerate(node.regions):
+                if position:
+                    yield indent + "else:"
+                yield from self.region(inner, indent + "  ")
+        yield f"{indent}return {', '.join(map(self.name, region.results))}".rstrip()
+
+    def graph(self) -> str:
+        head = f"graph({self._declared(*self._graph.inputs)}):"
+        return "\n".join([head, *self.region(self._graph.body, "  ")])
+
+
+def format_graph(graph: nodes.Graph) -> str:
+    return _GraphPrinter(graph).graph()

@@ -1,0 +1,127 @@
+"""The graph's values, and the expression that reads one of their elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxite.dtypes import Array, DType, as_dtype
+from onnxite.errors import ShapeError
+from onnxite.symbolic import Dim, Expr, Shape, as_dim, as_index, const, product, ravel, show, static
+from onnxite.symbolic.expr import Const, intern, next_serial
+
+
+class Tensor:
+    """A symbolic array: its type is known, and its contents perhaps only at run time.
+
+    `x[i, j]` is one element, as a scalar expression. Arithmetic on tensors broadcasts.
+    """
+
+    __slots__ = ("__weakref__", "constant", "dtype", "known", "name", "serial", "shape")
+    __array_ufunc__ = None
+    __iter__ = None  # `__getitem__` would otherwise make it endlessly iterable
+
+    def __init__(self, dtype: DType, shape: Sequence[Dim], name: str = "") -> None:
+        self.dtype, self.name, self.serial = dtype, name, next_serial()
+        self.shape: Shape = tuple(as_dim(dim) for dim in shape)
+        self.constant: Array | None = None
+        # The elements of a small tensor that depend on dimensions alone, in row-major order.
+        self.known: tuple[Expr | None, ...] | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    @property
+    def type(self) -> str:
+        return f"{self.dtype}[{', '.join(map(show, self.shape))}]"
+
+    def __repr__(self) -> str:
+        return f"{self.name!r}: {self.type}" if self.name else self.type
+
+    def __bool__(self) -> bool:
+        raise ShapeError(f"Python cannot branch on the tensor {self}")
+
+    def __getitem__(self, at: Dim | Sequence[Dim]) -> Expr:
+        indices = at if isinstance(at, (tuple, list)) else (at,)
+        if len(indices) != self.rank:
+            raise ShapeError(f"{len(indices)} indices given for {self}")
+        return read(self, [as_index(index) for index in indices])
+
+    def _apply(self, kind: str, *operands: Any) -> Tensor:
+        from onnxite.graph.elementwise import operate  # it builds tensors, so it imports this
+
+        return operate(kind, *operands)
+
+    def __add__(self, other: Tensor | Expr | float) -> Tensor:
+        return self._apply("add", self, other)
+
+    def __sub__(self, other: Tensor | Expr | float) -> Tensor:
+        return self._apply("sub", self, other)
+
+    def __rsub__(self, other: float) -> Tensor:
+        return self._apply("sub", other, self)
+
+    def __mul__(self, other: Tensor | Expr | float) -> Tensor:
+        return self._apply("mul", self, other)
+
+    def __truediv__(self, other: Tensor | Expr | float) -> Tensor:
+        return self._apply("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Tensor:
+        return self._apply("div", other, self)
+
+    def __neg__(self) -> Tensor:
+        return self._apply("neg", self)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+class Read(Expr):
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Tensor, at: tuple[Expr, ...]) -> None:
+        super().__init__(tensor.dtype, at)
+        self.tensor, self.reads = tensor, True
+
+    def rebuild(self, args: Sequence[Expr]) -> Expr:
+        return read(self.tensor, args)
+
+    def describe(self, args: Sequence[str]) -> str:
+        return f"{self.tensor.name or '%'}[{', '.join(args)}]"
+
+
+def read(tensor: Tensor, at: Sequence[Expr]) -> Expr:
+    """An element, which folds if its value is known. A read out of bounds is never evaluated."""
+    if 0 in tensor.shape:
+        return const(0, tensor.dtype)
+    at = tuple(as_index(0) if n == 1 else i for i, n in zip(at, tensor.shape, strict=True))
+    if tensor.constant is not None or tensor.known is not None:
+        position, shape = static(at), static(tensor.shape)
+        if position is not None and shape is not None:
+            if not all(0 <= i < n for i, n in zip(position, shape, strict=True)):
+                return const(0, tensor.dtype)
+            if tensor.constant is not None:
+                return const(tensor.constant[tuple(position)], tensor.dtype)
+            flat = ravel(position, shape)
+            if (
+                tensor.known
+                and isinstance(flat, Const)
+                and (known := tensor.known[flat.value]) is not None
+            ):
+                return known
+    return intern(Read, (tensor.serial, *[index.serial for index in at]), tensor, at)
+
+
+def stored(array: Any, dtype: DType | None = None, name: str = "") -> Tensor:
+    """A constant that holds `array` as native code sees it."""
+    dtype = dtype or as_dtype(array.dtype)
+    tensor = Tensor(dtype, np.shape(array), name)
+    tensor.constant = np.asarray(array, dtype.storage)
+    return tensor

@@ -1,0 +1,45 @@
+"""Expressions that exist only in the loop IR: lanes, operations across them, and addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxite.dtypes import int32, int64
+from onnxite.symbolic import Combiner, Expr, Var, as_index, axis
+from onnxite.symbolic.scalar import vector_op
+
+
+def lane(count: int) -> Var:
+    """The vector 0, 1, ..., count - 1."""
+    return axis("lane", count, lanes=count)
+
+
+def is_lane(var: Var) -> bool:
+    return var.lanes > 1 and var.extent is not None
+
+
+def across(combiner: Combiner, vector: Expr) -> Expr:
+    """All lanes combined into a scalar, as a balanced tree."""
+    return vector_op("across", vector.dtype, (vector,), 1, combiner)
+
+
+def any_lane(mask: Expr) -> Expr:
+    return mask if mask.lanes == 1 else across("max", mask)
+
+
+def shuffle(a: Expr, b: Expr, picks: Sequence[int]) -> Expr:
+    """Lanes picked from those of `a` followed by those of `b`."""
+    return vector_op("shuffle", a.dtype, (a, b), len(picks), tuple(picks))
+
+
+def dot(form: str, total: Expr, a: Expr, b: Expr) -> Expr:
+    """`total` plus, in each int32 lane, the dot product of the small integers packed in a and b.
+
+    The forms are "u8s8" and "s8s8" (four bytes a lane) and "s16s16" (two halves a lane).
+    """
+    return vector_op("dot", int32, (total, a, b), max(total.lanes, a.lanes, b.lanes), form)
+
+
+def address_of(name: str) -> Expr:
+    """Where a function or a global of the module is."""
+    return as_index(vector_op("address", int64, (), 1, name))

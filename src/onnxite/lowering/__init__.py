@@ -1,0 +1,1 @@
+"""Graph to loops: schedules, vector math, the memory plan, the thread pool and the entry point."""

@@ -1,0 +1,341 @@
+"""The one native function of a model: its kernels, sizes, memory, checks, branches and loops."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+from onnxite.dtypes import int64
+from onnxite.graph import Graph, Tensor, nodes
+from onnxite.graph.tracer import literal
+from onnxite.loops import Buffer, Builder, Function, Module, parameter
+from onnxite.lowering.emitter import Emitter
+from onnxite.lowering.kernels import Kernels, Launch
+from onnxite.lowering.memory import Slots, Views, Weights, size_in_bytes
+from onnxite.lowering.native.records import call_runtime, field, slot_record, words
+from onnxite.runtime import abi
+from onnxite.runtime.abi import Context, Slot, Status, Table
+from onnxite.runtime.program import CheckInfo, HostCall, KernelInfo, Plan, Port
+from onnxite.symbolic import MAX_SIZE, TRUE, Dim, Expr, Var, all_of, as_index, const, equal
+from onnxite.target import Target
+
+
+def _ports(tensors: Sequence[Tensor]) -> tuple[Port, ...]:
+    return tuple(Port(x.dtype.name, x.rank) for x in tensors)
+
+
+class Entry:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._graph, self._lanes = graph, target.vector_bytes // 4
+        self._b, self._context = Builder(), parameter("context")
+        self._views, self._slots = Views(graph), Slots(len(graph.outputs))
+        self._kernels = Kernels(self._views, target, self._slots.scratch)
+        self.weights = Weights()
+        self._addresses: dict[Tensor, Expr] = {}
+        self._assigned: dict[Tensor, int] = {}  # results, whose slots their regions' owners hold
+        self._held: dict[Tensor, int] = {}
+        self._reserved: dict[int, tuple[Expr, Expr]] = {}  # a slot's latest size and address
+        self._checks: list[CheckInfo] = []
+        self._host_calls: list[HostCall] = []
+        self._launched: list[KernelInfo] = []
+
+        b, inputs, shapes = self._b, parameter("inputs"), parameter("shapes")
+        self._weights_address = b.let(field(self._context, Context.WEIGHTS), "weights")
+        self._bind_inputs(inputs)
+        self._region(graph.body, range(len(graph.outputs)))
+        for position, dim in enumerate(dim for x in graph.outputs for dim in x.shape):
+            b.store(words(shapes), position, self._scalar(dim))
+        entry = Function(abi.ENTRY, (self._context, inputs, shapes), b.body, exported=True)
+        self.module = Module([*self._kernels.functions, entry])
+        self.plan = Plan(
+            graph.signature,
+            _ports(graph.inputs),
+            _ports(graph.outputs),
+            len(self._slots),
+            tuple(self._checks),
+            tuple(self._host_calls),
+            graph.strings,
+            tuple(self._launched),
+            self._slots.peak(),
+        )
+
+    def _bind_inputs(self, inputs: Expr) -> None:
+        b = self._b
+        sources: dict[Var, Tensor] = {}
+        for position, x in enumerate(self._graph.inputs):
+            self._addresses[x] = b.let(field(inputs, 2 * position), "input")
+            shape = b.let(field(inputs, 2 * position + 1), "shape")
+            given = [b.let(field(shape, d), "dim") for d in range(x.rank)]
+            got = ", ".join(f"{{{d}}}" for d in range(min(x.rank, abi.ERROR_VALUES - 1)))
+            message = literal(f"input {x.name!r}: expected {x.type}, got {x.dtype}") + f"[{got}]"
+            quoted = given[: abi.ERROR_VALUES - 1]
+            pairs = list(zip(x.shape, given, strict=True))
+            sizes = (
+                equal(n, dim) if isinstance(dim, int) else (n >= 0) & (n <= MAX_SIZE)
+                for dim, n in pairs
+            )
+            self._fail_unless(all_of(sizes), "input", message, quoted)
+            for dim, n in pairs:
+                if isinstance(dim, Var) and dim not in sources:
+                    sources[dim] = x
+                    b.define(dim, n)
+                elif isinstance(dim, Var):
+                    clash = (
+                        literal(f", where {dim} is ")
+                        + f"{{{len(quoted)}}}"
+                        + literal(f" in {sources[dim].name!r}")
+                    )
+                    self._fail_unless(equal(n, dim), "assumption", message + clash, [*quoted, dim])
+
+    def _fail_unless(self, holds: Expr, kind: str, message: str, values: Sequence[Expr]) -> None:
+        if holds is TRUE:
+            return
+        self._checks.append(CheckInfo(kind, message))
+        with self._b.when(~holds):
+            for position, value in enumerate(values):
+                self._b.store(words(self._context), Context.VALUES + position, self._scalar(value))
+            self._b.return_if(True, len(self._checks))
+
+    def _scalar(self, value: Dim) -> Expr:
+        """A formula, evaluated here in the entry."""
+        operands = self._kernels.operands()
+        lowered = operands.lower(value if isinstance(value, Expr) else as_index(value))
+        if not lowered.reads:
+            return lowered
+        result = self._b.variable(const(0, lowered.dtype), "value")
+        with self._b.block():  # since the parameters' names recur
+            for x, buffer in operands.buffers.items():
+                assert isinstance(buffer.address, Var)
+                self._b.define(buffer.address, self._address(x))
+            self._b.assign(result, Emitter(self._b, self._lanes).values([lowered])[0])
+        return self._b.let(result)
+
+    def _address(self, x: Tensor) -> Expr:
+        if x.constant is not None:
+            return self._weights_address + self.weights.offset(x)
+        view = self._views[x]
+        return self._addresses[view.root] + view.offset * x.dtype.itemsize
+
+    def _slot(self, x: Tensor) -> int:
+        if x not in self._assigned and x not in self._held:
+            self._held[x] = self._slots.acquire(x.size * x.dtype.itemsize)
+        slot = self._assigned[x] if x in self._assigned else self._held[x]
+        self._slots.holds(slot, x.size * x.dtype.itemsize)
+        return slot
+
+    def _reserve(self, slot: int, size: Expr, keep: Dim = 0) -> Expr:
+        earlier = self._reserved.get(slot)
+        if earlier is not None and keep == 0 and (size <= earlier[0]) is TRUE:
+            return earlier[1]
+        address = call_runtime(
+            self._b, self._context, Table.RESERVE, self._context, slot, size, keep
+        )
+        self._b.return_if(equal(address, 0), Status.OUT_OF_MEMORY)
+        self._reserved[slot] = size, address
+        return address
+
+    def _allocate(self, x: Tensor) -> None:
+        root = self._views[x].root
+        if root not in self._addresses:
+            self._addresses[root] = self._reserve(self._slot(root), size_in_bytes(root))
+
+    def _adopt(self, x: Tensor, slot: int) -> None:
+        """The tensor is whatever the slot holds now."""
+        self._addresses[x] = self._b.let_index(
+            slot_record(self._context, slot)[Slot.ADDRESS], "block"
+        )
+
+    def _call(self, launch: Launch, node: nodes.Node) -> None:
+        addresses = map(self._address, launch.tensors)
+        status = self._b.call(
+            launch.function, self._context, len(self._launched), *addresses, *launch.symbols
+        )
+        if launch.can_fail:
+            self._b.return_if(~equal(status, Status.OK), status)
+        result = ", ".join(x.type for x in node.outputs)
+        self._launched.append(KernelInfo(launch.function, launch.note, node.origins, result))
+
+    def _copy(
+        self, source: Tensor, into: Tensor, node: nodes.Node, start: Sequence[Dim] = ()
+    ) -> None:
+        self._call(self._kernels.copy(source, into, start or [0] * source.rank), node)
+
+    def _region(self, region: nodes.Region, slots: Sequence[int]) -> None:
+        """Its results end up in `slots`."""
+        self._assigned.update(zip(region.results, slots, strict=False))
+        last_uses, outer = self._views.last_uses(region), set(self._held)
+        self._reserved = {}
+        for node in region.nodes:
+            self._node(node)
+            for x in [x for x in self._held if x not in outer and last_uses.get(x) is node]:
+                self._slots.release(self._held.pop(x))
+        self._reserved = {}
+
+    def _node(self, node: nodes.Node) -> None:
+        match node:
+            case nodes.Bind():
+                self._b.define(node.symbol, self._scalar(node.value))
+            case nodes.Check():
+                self._fail_unless(
+                    self._scalar(node.condition), node.kind, node.message, node.values
+                )
+            case nodes.If():
+                self._if(node)
+            case nodes.Loop():
+                self._loop(node)
+            case nodes.Host():
+                self._host(node)
+            case nodes.Concat():
+                joined = node.outputs[0]
+                self._allocate(joined)
+                offsets = accumulate((part.shape[node.axis] for part in node.operands), initial=0)
+                for part, offset in zip(node.operands, offsets, strict=False):
+                    view, start = self._views[part], offset * self._views[joined].strides[node.axis]
+                    if view.root is not joined or view.offset != start:
+                        self._copy(
+                            part,
+                            joined,
+                            node,
+                            [offset if d == node.axis else 0 for d in range(part.rank)],
+                        )
+            case _:
+                for x in node.outputs:
+                    self._allocate(x)
+                for source, x in zip(node.operands, node.outputs, strict=False):
+                    self._copy(source, x, node)
+                self._call(self._kernels.launch(node), node)
+
+    def _learn(
+        self, cells: Mapping[Var, Var], declared: Sequence[Tensor], actual: Sequence[Tensor]
+    ) -> None:
+        """Note the actual sizes of the dimensions that are symbols in `cells`."""
+        for x, y in zip(declared, actual, strict=False):
+            for dim, size in zip(x.shape, y.shape, strict=True):
+                if isinstance(dim, Var) and dim in cells:
+                    self._b.assign(cells[dim], self._scalar(size))
+
+    def _if(self, node: nodes.If) -> None:
+        b, slots = self._b, [self._slot(x) for x in node.outputs]
+        cells = {symbol: b.variable(0, symbol.name) for symbol in node.symbols}
+        for arm, region in zip(
+            (b.when(self._scalar(node.condition)), b.otherwise()), node.regions, strict=True
+        ):
+            with arm:
+                self._region(region, slots)
+                self._learn(cells, node.outputs, region.results)
+        for symbol, cell in cells.items():
+            b.define(symbol, cell)
+        for x, slot in zip(node.outputs, slots, strict=True):
+            self._adopt(x, slot)
+
+    def _loop(self, node: nodes.Loop) -> None:
+        b, context, (region,) = self._b, self._context, node.regions
+        count = len(node.states)
+        slots = [self._slot(x) for x in node.outputs]
+        spares = [self._slots.acquire(x.size * x.dtype.itemsize) for x in region.results]
+        cells = {symbol: b.variable(0, symbol.name) for symbol in node.symbols}
+        varying = [v for v in node.symbols if any(v in x.shape for x in node.states)]
+        trips = b.variable(0, "trips")
+        self._learn(cells, node.states, node.operands)
+        with b.block():
+            for symbol in varying:
+                b.define(symbol, cells[symbol])
+            self._reserved = {}
+            for initial, state, slot in zip(node.operands, node.states, slots, strict=False):
+                self._addresses[state] = self._reserve(slot, size_in_bytes(state))
+                self._copy(initial, state, node)
+        with b.forever():
+            b.define(node.counter, trips)
+            for symbol in varying:
+                b.define(symbol, cells[symbol])
+            for state, slot in zip(node.states, slots, strict=False):
+                self._adopt(state, slot)
+            b.break_if((trips >= node.limit) | ~self._scalar(node.states[0][()]))
+            b.return_if(
+                b.call("atomic.load", words(context).address_of(Context.CANCEL)) > 0,
+                Status.CANCELLED,
+            )
+            self._region(region, spares)
+            for stack, item, slot in zip(
+                node.outputs[count:], region.results[count:], slots[count:], strict=True
+            ):
+                self._append(node, cells, stack, item, slot)
+            self._learn(cells, node.states, region.results)
+            for state, result, slot, spare in zip(
+                node.states, region.results, slots, spares, strict=False
+            ):
+                if result is not state:
+                    self._swap(slot, spare)
+            b.assign(trips, trips + 1)
+        for stack in node.outputs[count:]:
+            if isinstance(stack.shape[0], Var) and stack.shape[0] in cells:
+                b.assign(cells[stack.shape[0]], trips)
+        for symbol, cell in cells.items():
+            b.define(symbol, cell)
+        for x, slot in zip(node.outputs, slots, strict=True):
+            self._reserved = {}
+            self._addresses[x] = self._reserve(slot, size_in_bytes(x))
+        for spare in spares:
+            self._slots.release(spare)
+
+    def _append(
+        self, node: nodes.Loop, cells: Mapping[Var, Var], stack: Tensor, item: Tensor, slot: int
+    ) -> None:
+        for dim, size in zip(stack.shape[1:], map(self._scalar, item.shape), strict=True):
+            if isinstance(dim, Var) and dim in cells:
+                message = literal(
+                    f"{', '.join(node.origins)}: a scan output changes its shape between trips"
+                )
+                self._fail_unless(
+                    equal(node.counter, 0) | equal(cells[dim], size), "run", message, ()
+                )
+                self._b.assign(cells[dim], size)
+        size = size_in_bytes(item)
+        self._reserved = {}
+        address = self._reserve(slot, (node.counter + 1) * size, node.counter * size)
+        self._b.call("memcpy", address + node.counter * size, self._address(item), size)
+
+    def _swap(self, one: int, other: int) -> None:
+        a, b = slot_record(self._context, one), slot_record(self._context, other)
+        for name in (Slot.ADDRESS, Slot.CAPACITY):
+            kept = self._b.let(a[name])
+            self._b.store(a, name, b[name])
+            self._b.store(b, name, kept)
+
+    def _record(self, values: Sequence[Dim]) -> Buffer:
+        record = self._b.stack(int64, len(values), "record")
+        for position, value in enumerate(values):
+            self._b.store(record, position, self._scalar(value))
+        return record
+
+    def _host(self, node: nodes.Host) -> None:
+        b, slots = self._b, [self._slot(x) for x in node.outputs]
+        inputs = [
+            word
+            for x in node.operands
+            for word in (self._address(x), self._record(x.shape).address)
+        ]
+        dims = [dim for x in node.outputs for dim in x.shape]
+        # The callback checks the dimensions that are given, and fills in those that are -1.
+        shapes = self._record([-1 if dim in node.symbols else dim for dim in dims])
+        arguments = (
+            len(self._host_calls),
+            self._record(inputs).address,
+            self._record(slots).address,
+        )
+        status = b.call(
+            field(self._context, Context.HOST), self._context, *arguments, shapes.address
+        )
+        b.return_if(~equal(status, Status.OK), status)
+        for position, dim in enumerate(dims):
+            if isinstance(dim, Var) and dim in node.symbols:
+                b.define(dim, shapes[position])
+        for x, slot in zip(node.outputs, slots, strict=True):
+            self._reserved.pop(slot, None)
+            self._adopt(x, slot)
+        origin = ", ".join(node.origins)
+        self._host_calls.append(
+            HostCall(
+                node.name, node.attributes, _ports(node.operands), _ports(node.outputs), origin
+            )
+        )

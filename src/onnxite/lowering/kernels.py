@@ -1,0 +1,156 @@
+"""Kernels as functions. Each is emitted once, however many nodes it serves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxite.dtypes import int64
+from onnxite.graph import Tensor, nodes
+from onnxite.graph.primitives import axes_of
+from onnxite.graph.tensor import stored
+from onnxite.loops import Builder, Function, Load, address_of, parameter
+from onnxite.loops.ir import free_variables
+from onnxite.lowering.handwritten import handwritten
+from onnxite.lowering.memory import Views
+from onnxite.lowering.native.records import call_runtime, field
+from onnxite.lowering.nests import normalize
+from onnxite.lowering.operands import Operands, Parameters
+from onnxite.lowering.pointwise import pointwise
+from onnxite.lowering.products import Product, products
+from onnxite.lowering.schedule import Schedule
+from onnxite.lowering.tiles import Tile, tile_function
+from onnxite.runtime.abi import Context, Status, Table
+from onnxite.symbolic import TRUE, Dim, Var, as_index, equal, estimate, extent_of
+from onnxite.target import Target
+
+_WORTH_SHARING = 12_000  # cycles; less is over before another core has caught up
+
+
+class Launch(NamedTuple):
+    """`function(context, number, *addresses of tensors, *symbols)` gives a status."""
+
+    function: str
+    note: str
+    symbols: tuple[Var, ...]
+    can_fail: bool
+    tensors: tuple[Tensor, ...] = ()
+
+
+class Kernels:
+    def __init__(self, views: Views, target: Target, scratch_slot: int) -> None:
+        self.functions: list[Function] = []
+        self._views, self._target, self._scratch_slot = views, target, scratch_slot
+        self._parameters = Parameters()
+        self._launches: dict[Hashable, Launch] = {}
+        self._tiles: set[Tile] = set()
+        self._zeros: dict[int, Tensor] = {}
+
+    def operands(self) -> Operands:
+        return Operands(self._views, self._parameters, self._target)
+
+    def launch(self, node: nodes.Node) -> Launch:
+        operands = self.operands()
+        key, schedule = self._plan(node, operands)
+        key = (key, tuple(operands.buffers.values()))
+        if key not in self._launches:
+            self._launches[key] = self._emit(schedule(), operands)
+        return self._launches[key]._replace(tensors=tuple(operands.buffers))
+
+    def copy(self, source: Tensor, into: Tensor, start: Sequence[Dim]) -> Launch:
+        """Copy `source` to the part of `into` that begins at `start`."""
+        operands, axes = self.operands(), axes_of(source.shape)
+        target = operands.element(into, [i + first for i, first in zip(axes, start, strict=True)])
+        key = (axes, target, operands.lower(source[axes]))
+        if key not in self._launches:
+            self._launches[key] = self._emit(pointwise(normalize(*key), self._target), operands)
+        return self._launches[key]._replace(tensors=tuple(operands.buffers))
+
+    def _plan(
+        self, node: nodes.Node, operands: Operands
+    ) -> tuple[Hashable, Callable[[], Schedule]]:
+        """What identifies the node's kernel, and how to schedule it if it is new."""
+        target = self._target
+        if isinstance(node, nodes.Compute):
+            nest = (node.axes, operands.element(node.output, node.axes), operands.lower(node.body))
+            return nest, lambda: pointwise(normalize(*nest), target)
+        if isinstance(node, nodes.Contract):
+            product = self._product(node, operands)
+            return product, lambda: products(product, target, self._use_tile)
+        assert isinstance(node, nodes.Kernel)
+        schedule = handwritten(node, operands, target)
+        return node, lambda: schedule
+
+    def _product(self, node: nodes.Contract, operands: Operands) -> Product:
+        left, guard, right, epilogue, *at = map(operands.lower, node.expressions)
+        assert isinstance(left, Load) and isinstance(right, Load)
+        zeros = as_index(0)
+        if guard is not TRUE:
+            size = estimate(extent_of(node.run)) * left.dtype.itemsize
+            row = self._zeros.setdefault(size, stored(np.zeros(size, np.uint8)))
+            zeros = operands.buffer(row).address
+        return Product(
+            node.batch, node.rows, node.column, node.taps, node.run, left, guard, zeros, right,
+            node.panel, node.total, epilogue, operands.element(node.output, at),
+        )  # fmt: skip
+
+    def _use_tile(self, tile: Tile) -> str:
+        if tile not in self._tiles:
+            self._tiles.add(tile)
+            self.functions.append(tile_function(tile, self._target))
+        return tile.name
+
+    def _task(self, name: str, schedule: Schedule, scratch: Var) -> list[Var]:
+        """Emit the function that runs some of the units. It takes the result from a closure."""
+        params = closure, begin, end, thread = tuple(
+            map(parameter, ("closure", "begin", "end", "thread"))
+        )
+        b, prologue = Builder(), Builder()
+        own = (
+            b.let(scratch + thread * schedule.scratch, "scratch")
+            if schedule.scratch != 0
+            else as_index(0)
+        )
+        schedule.emit(b, begin, end, own)
+        captured = [v for v in free_variables(b.body) if v not in params]
+        for position, var in enumerate(captured):
+            prologue.define(var, field(closure, position))
+        self.functions.append(Function(name, params, prologue.body + b.body, note=schedule.note))
+        return captured
+
+    def _emit(self, schedule: Schedule, operands: Operands) -> Launch:
+        name = f"kernel{len(self._launches)}"
+        context, number, scratch = map(parameter, ("context", "number", "scratch"))
+        captured = self._task(f"{name}_task", schedule, scratch)
+
+        b = Builder()
+        b.return_if(as_index(schedule.units) <= 0, Status.OK)
+        profiled, started = field(context, Context.PROFILE) > 0, b.variable(0, "started")
+        with b.when(profiled):
+            b.assign(started, call_runtime(b, context, Table.CLOCK))
+        if schedule.scratch != 0:
+            size = field(context, Context.THREADS) * schedule.scratch
+            b.define(
+                scratch,
+                call_runtime(b, context, Table.RESERVE, context, self._scratch_slot, size, 0),
+            )
+            b.return_if(equal(scratch, 0), Status.OUT_OF_MEMORY)
+        closure = b.stack(int64, len(captured), "closure")
+        for position, var in enumerate(captured):
+            b.store(closure, position, var)
+        with b.when(as_index(schedule.cycles) < _WORTH_SHARING):
+            b.call(f"{name}_task", closure.address, 0, schedule.units, 0)
+        with b.otherwise():
+            task = address_of(f"{name}_task")
+            call_runtime(b, context, Table.PARALLEL, context, task, closure.address, schedule.units)
+        with b.when(profiled):
+            moved = sum(x.size * x.dtype.itemsize for x in operands.buffers)
+            call_runtime(b, context, Table.RECORD, context, number, started, schedule.flops, moved)
+
+        addresses = [self._parameters.address(i) for i in range(len(operands.buffers))]
+        fixed = (context, number, *addresses)
+        symbols = tuple(v for v in free_variables(b.body) if v not in fixed)
+        self.functions.append(Function(name, (*fixed, *symbols), b.body))
+        return Launch(name, schedule.note, symbols, schedule.scratch != 0)

@@ -1,0 +1,178 @@
+"""Where each tensor lives: in a slot shared by liveness, inside a `Concat`, or in the weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxite.dtypes import Array, float64
+from onnxite.graph import Graph, Tensor, nodes
+from onnxite.runtime.abi import ALIGNMENT
+from onnxite.runtime.program import allocate_weights
+from onnxite.symbolic import (
+    INT_MAX,
+    Dim,
+    Expr,
+    Shape,
+    as_index,
+    cast,
+    dense_strides,
+    estimate,
+    maximum,
+    select,
+    show,
+)
+
+
+def size_in_bytes(x: Tensor) -> Expr:
+    """Or the largest integer, which no allocation grants, where the product would overflow."""
+    size = x.size
+    if isinstance(size, int):
+        return as_index(min(size * x.dtype.itemsize, INT_MAX))
+    exact = size * x.dtype.itemsize
+    if exact.hi < 2**62:
+        return exact
+    approximate = math.prod(cast(dim, float64) for dim in x.shape)
+    return as_index(select(approximate < 2.0**58, exact, INT_MAX))
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor's place in the block of `root`, in elements."""
+
+    root: Tensor
+    offset: Dim
+    strides: Shape
+
+
+class Views:
+    """The view of every tensor. A part of a `Concat` is made right inside it, where it can be."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._layouts = graph.layouts
+        self._inside: dict[Tensor, tuple[Tensor, int, Dim]] = {}
+        self._place_parts(graph.body)
+
+    def _order(self, x: Tensor) -> list[int]:
+        return list(self._layouts.get(x, range(x.rank)))
+
+    def _place_parts(self, region: nodes.Region) -> None:
+        whole = set(region.results)
+        for node in region.walk():
+            whole.update(node.operands if isinstance(node, nodes.Host) else ())
+        made: set[Tensor] = set()  # since the last symbol was bound, which a size may hold
+        for node in region.nodes:
+            for inner in node.regions:
+                self._place_parts(inner)
+            if isinstance(node, (nodes.Bind, nodes.Defining)):
+                made.clear()
+            if isinstance(node, nodes.Concat):
+                offset: Dim = 0
+                for part in node.operands:
+                    if part in made and part not in whole and self._fits(part, node):
+                        made.remove(part)
+                        self._inside[part] = node.outputs[0], node.axis, offset
+                    offset += part.shape[node.axis]
+            elif isinstance(node, (nodes.Compute, nodes.Contract)):
+                made.add(node.output)
+
+    def _fits(self, part: Tensor, node: nodes.Concat) -> bool:
+        """The block is sized before later parts are checked, so their sizes must be sound as is."""
+        joined, axis = node.outputs[0], node.axis
+        moving = [d for d in self._order(joined) if joined.shape[d] != 1]
+        return (
+            moving == [d for d in self._order(part) if joined.shape[d] != 1]
+            and all(part.shape[d] == joined.shape[d] for d in range(part.rank) if d != axis)
+            and all(as_index(other.shape[axis]).lo >= 0 for other in node.operands)
+            and part.shape[axis] != 1
+        )
+
+    def __getitem__(self, x: Tensor) -> View:
+        if x in self._inside:
+            joined, axis, position = self._inside[x]
+            strides = self[joined].strides
+            return View(joined, position * strides[axis], strides)
+        order = self._order(x)
+        packed = dense_strides([x.shape[d] for d in order])
+        return View(x, 0, tuple(packed[order.index(d)] for d in range(x.rank)))
+
+    def last_uses(self, region: nodes.Region) -> Mapping[Tensor, nodes.Node]:
+        """For each block, the region's last node that touches it, itself or in its regions."""
+        last = {}
+        for node in region.nodes:
+            for user in nodes.Region((node,), ()).walk():
+                results = [x for inner in user.regions for x in inner.results]
+                for x in (*user.inputs(), *user.outputs, *results):
+                    last[self[x].root] = node
+        return last
+
+
+class Slots:
+    """Hands out the context's blocks. The first ones are the outputs'; the next is scratch."""
+
+    def __init__(self, outputs: int) -> None:
+        self.scratch = outputs
+        self._sizes: list[list[Expr]] = [[] for _ in range(outputs + 1)]
+        self._likely = [0] * (outputs + 1)
+        self._free: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def acquire(self, size: Dim) -> int:
+        """The free slot that has to grow least; among those, the last used, which is in cache."""
+        likely = estimate(size)
+        suitable = [
+            slot for slot in reversed(self._free) if self._likely[slot] <= 64 * max(likely, 4096)
+        ]
+        if not suitable:
+            self._sizes.append([])
+            self._likely.append(0)
+            return len(self) - 1
+        slot = min(suitable, key=lambda s: max(likely - self._likely[s], 0))
+        self._free.remove(slot)
+        return slot
+
+    def holds(self, slot: int, size: Dim) -> None:
+        self._likely[slot] = max(self._likely[slot], estimate(size))
+        if size not in self._sizes[slot]:
+            self._sizes[slot].append(as_index(size))
+
+    def release(self, slot: int) -> None:
+        self._free.append(slot)
+
+    def peak(self) -> str:
+        """The bytes in all slots, as a formula in the symbolic dimensions."""
+        total = as_index(0)
+        for sizes in self._sizes:
+            largest = as_index(0)
+            for size in sorted(sizes, key=estimate, reverse=True)[:8]:
+                largest = maximum(largest, size)
+            total += largest
+        return show(total)
+
+
+class Weights:
+    """The constants, in one block, in the order of first use: prefetching runs on into the next."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[Tensor, int] = {}
+        self._size = 0
+
+    def offset(self, x: Tensor) -> int:
+        if x not in self._offsets:
+            assert x.constant is not None
+            self._offsets[x] = self._size
+            self._size += -(-x.constant.nbytes // ALIGNMENT) * ALIGNMENT
+        return self._offsets[x]
+
+    def block(self) -> Array:
+        block = allocate_weights(self._size)
+        for x, offset in self._offsets.items():
+            assert x.constant is not None
+            place = block[offset : offset + x.constant.nbytes].view(x.constant.dtype)
+            np.copyto(place.reshape(x.constant.shape), x.constant)
+        return block

@@ -1,0 +1,25 @@
+"""The native code that all models share, written in the loop IR."""
+
+from __future__ import annotations
+
+from onnxite.loops import Builder, Module, address_of
+from onnxite.lowering.native import bridge, pool, services
+from onnxite.lowering.native.records import define, words
+from onnxite.runtime import abi
+
+
+def _table(b: Builder) -> None:
+    for position, name in enumerate(("parallel", "reserve", "release", "clock_ns", "record")):
+        b.store(words(address_of("table")), position, address_of(name))
+    b.return_if(True, address_of("table"))
+
+
+def runtime_module() -> Module:
+    """The pool, the arena and the clock. It needs only libc and POSIX threads."""
+    functions = [define(write) for write in (*pool.FUNCTIONS, *services.FUNCTIONS)]
+    functions.append(define(_table, abi.RUNTIME_TABLE, exported=True))
+    return Module(functions, {**pool.GLOBALS, "table": abi.Table.WORDS * abi.WORD})
+
+
+def bridge_module() -> Module:
+    return Module([define(bridge.free_block), define(bridge.bridge, abi.BRIDGE, exported=True)])

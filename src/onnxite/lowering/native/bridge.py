@@ -1,0 +1,77 @@
+"""The native half of a call from Python: NumPy arrays in, NumPy arrays out, the GIL released."""
+
+from __future__ import annotations
+
+from onnxite.dtypes import int32
+from onnxite.loops import Buffer, Builder, address_of
+from onnxite.lowering.native.records import field, slot_record, words
+from onnxite.runtime.abi import Call, Context, Slot, Status
+from onnxite.symbolic import Expr, as_index, equal
+
+# Positions in NumPy's table of C functions, and in an array after its object header. Both are
+# part of NumPy's binary interface.
+_ARRAY_TYPE, _NEW_FROM_DESCR, _SET_BASE = 2, 94, 282
+_DATA, _RANK, _DIMENSIONS, _DESCR, _FLAGS = 0, 1, 2, 5, 6
+_TYPE_OF_OBJECT = -1
+_DENSE_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
+
+
+def free_block(b: Builder, capsule: Expr) -> None:
+    b.call("free", b.call("PyCapsule_GetPointer", capsule, 0))
+
+
+def _fail_if(b: Builder, condition: Expr, status: int | Expr) -> None:
+    with b.when(condition):
+        b.return_if(True, b.call("PyLong_FromLongLong", status))
+
+
+def bridge(b: Builder, call: Expr, arrays: Expr) -> None:
+    entry, context, numpy, header, input_count, output_count, inputs, shapes = (
+        b.let(field(call, name)) for name in list(Call)[: Call.TYPES]
+    )
+
+    def expected(port: Expr) -> tuple[Expr, Expr]:
+        return field(call, port * 2 + Call.TYPES), field(call, port * 2 + Call.TYPES + 1)
+
+    _fail_if(b, ~equal(b.call("PyTuple_Size", arrays), input_count), Status.NEEDS_CONVERSION)
+    with b.loop(input_count) as i:
+        array = b.let(b.call("PyTuple_GetItem", arrays, i) + header)
+        is_array = equal(field(array, _TYPE_OF_OBJECT), field(numpy, _ARRAY_TYPE))
+        _fail_if(b, ~is_array, Status.NEEDS_CONVERSION)
+        halves, (descr, rank) = Buffer(array, int32), expected(i)
+        fits = equal(field(array, _DESCR), descr) & equal(as_index(halves[2 * _RANK]), rank)
+        fits &= equal(halves[2 * _FLAGS] & _DENSE_AND_ALIGNED, _DENSE_AND_ALIGNED)
+        _fail_if(b, ~fits, Status.NEEDS_CONVERSION)
+        b.store(words(inputs), 2 * i, field(array, _DATA))
+        b.store(words(inputs), 2 * i + 1, field(array, _DIMENSIONS))
+
+    thread = b.call("PyEval_SaveThread")
+    status = b.call(entry, context, inputs, shapes)
+    b.call("PyEval_RestoreThread", thread)
+    _fail_if(b, ~equal(status, 0), status)
+
+    results = b.call("PyTuple_New", output_count)
+    b.return_if(equal(results, 0), 0)
+    position = b.variable(0, "position")
+    with b.loop(output_count) as i:
+        (descr, rank), slot = expected(input_count + i), slot_record(context, i)
+        block = b.let(slot[Slot.ADDRESS])
+        b.call("Py_IncRef", descr)
+        dimensions = words(shapes).address_of(position)
+        described = (field(numpy, _ARRAY_TYPE), descr, rank, dimensions, 0)
+        array = b.call(field(numpy, _NEW_FROM_DESCR), *described, block, _WRITEABLE, 0)
+        b.call("PyTuple_SetItem", results, i, array)
+        owner = b.variable(0, "owner")
+        with b.when(~equal(array, 0)):
+            b.assign(owner, b.call("PyCapsule_New", block, 0, address_of("free_block")))
+        with b.when(equal(owner, 0)):  # Python has an exception ready
+            b.call("Py_DecRef", results)
+            b.return_if(True, 0)
+        b.call(field(numpy, _SET_BASE), array, owner)
+        b.store(
+            words(context), Context.MEMORY, field(context, Context.MEMORY) - slot[Slot.CAPACITY]
+        )
+        b.store(slot, Slot.ADDRESS, 0)
+        b.store(slot, Slot.CAPACITY, 0)
+        b.assign(position, position + rank)
+    b.return_if(True, results)

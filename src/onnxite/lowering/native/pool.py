@@ -1,0 +1,161 @@
+"""The thread pool, shared by all models and callers of a process.
+
+A caller offers its job to whichever workers are idle, and starts on it at once. Each taker has a
+contiguous share of the units, so that data stays in its core's cache from kernel to kernel, and
+steals from the others when that runs out. An offer that nobody has picked up by the end is
+withdrawn, so a caller never waits for a worker to wake.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+from onnxite.dtypes import int32, int64
+from onnxite.loops import Builder, address_of
+from onnxite.lowering.native.records import field, words
+from onnxite.runtime.abi import WORD, Context
+from onnxite.symbolic import Expr, equal, maximum, minimum
+
+MAX_THREADS = 256
+_SPIN_NANOSECONDS = 300_000  # longer than the gaps within a run, and between back-to-back runs
+_SPINS_PER_LOOK = 128
+_CHUNKS_PER_SHARE = 4  # each grab takes this fraction of what is left
+_LINE_WORDS = 16  # two cache lines, since prefetchers fetch them in pairs
+_IDLE, _BUSY = 0, 1  # any other mail is the address of a job
+
+
+class _Worker(IntEnum):
+    MAIL = 0
+    ASLEEP = 1
+    STARTED = 2
+    MUTEX = 16  # all zeros is how glibc and musl both initialise a mutex and a condition
+    CONDITION = 24
+    WORDS = 32
+
+
+class _Job(IntEnum):
+    TASK = 0
+    CLOSURE = 1
+    UNITS = 2
+    THREADS = 3
+    JOINED = 4
+    FINISHED = 5
+    CURSORS = _LINE_WORDS  # each share's next unit, a line apart
+
+
+GLOBALS = {"workers": MAX_THREADS * _Worker.WORDS * WORD, "watches_forks": WORD}
+
+
+def _at(record: Expr, position: int | Expr) -> Expr:
+    return words(record).address_of(position)
+
+
+def _worker(number: Expr) -> Expr:
+    return _at(address_of("workers"), number * int(_Worker.WORDS))
+
+
+def take_part(b: Builder, job: Expr, thread: Expr) -> None:
+    task, closure, units, threads = (b.let(field(job, name)) for name in list(_Job)[:4])
+    with b.loop(threads) as turn:
+        share = b.let((thread + turn) % threads)
+        cursor = _at(job, share * _LINE_WORDS + _Job.CURSORS)
+        stop = b.let(units * (share + 1) // threads)
+        with b.forever():
+            left = stop - b.call("atomic.load", cursor)
+            b.break_if(left <= 0)
+            count = b.let(maximum(left // _CHUNKS_PER_SHARE, 1))
+            begin = b.call("atomic.add", cursor, count)
+            b.break_if(begin >= stop)
+            b.call(task, closure, begin, minimum(begin + count, stop), thread)
+
+
+def _sleep_until_mail(b: Builder, worker: Expr) -> None:
+    mutex = _at(worker, _Worker.MUTEX)
+    b.call("pthread_mutex_lock", mutex)
+    b.call("atomic.swap", _at(worker, _Worker.ASLEEP), 1)
+    with b.when(equal(b.call("atomic.load", worker), _IDLE)):
+        b.call("pthread_cond_wait", _at(worker, _Worker.CONDITION), mutex)
+    b.call("atomic.swap", _at(worker, _Worker.ASLEEP), 0)
+    b.call("pthread_mutex_unlock", mutex)
+
+
+def serve(b: Builder, worker: Expr) -> None:
+    spins, idle_since = b.variable(0, "spins"), b.variable(0, "idle_since")
+    with b.forever():
+        job = b.call("atomic.load", worker)
+        with b.when(equal(job, _IDLE)):
+            b.call("pause")
+            b.assign(spins, spins + 1)
+            with b.when(equal(spins % _SPINS_PER_LOOK, 0)):
+                now = b.call("clock_ns")
+                with b.when(equal(spins, _SPINS_PER_LOOK)):
+                    b.assign(idle_since, now)
+                with b.when(now - idle_since > _SPIN_NANOSECONDS):
+                    _sleep_until_mail(b, worker)
+                    b.assign(spins, 0)
+        with b.otherwise(), b.when(equal(b.call("atomic.compare_swap", worker, job, _BUSY), job)):
+            b.call("take_part", job, b.call("atomic.add", _at(job, _Job.JOINED), 1) + 1)
+            b.call("atomic.swap", worker, _IDLE)
+            b.call("atomic.add", _at(job, _Job.FINISHED), 1)
+            b.assign(spins, 0)
+
+
+def wake(b: Builder, worker: Expr) -> None:
+    """Only the caller whose offer is in the worker's mail calls this."""
+    with b.when(equal(b.call("atomic.load", _at(worker, _Worker.STARTED)), 0)):
+        handle = b.stack(int64, 1)
+        start = (handle.address, 0, address_of("serve"), worker)
+        with b.when(equal(b.call("pthread_create", *start, returns=int32), 0)):
+            b.call("pthread_detach", handle[0])
+            b.call("atomic.swap", _at(worker, _Worker.STARTED), 1)
+    with b.when(b.call("atomic.load", _at(worker, _Worker.ASLEEP)) > 0):
+        b.call("pthread_mutex_lock", _at(worker, _Worker.MUTEX))
+        b.call("pthread_cond_signal", _at(worker, _Worker.CONDITION))
+        b.call("pthread_mutex_unlock", _at(worker, _Worker.MUTEX))
+
+
+def forget_workers(b: Builder) -> None:
+    """In a forked child, which has none of its parent's threads."""
+    b.call("memset", address_of("workers"), 0, GLOBALS["workers"])
+
+
+def parallel(b: Builder, context: Expr, task: Expr, closure: Expr, units: Expr) -> None:
+    pool_size = b.let(minimum(field(context, Context.THREADS), MAX_THREADS))
+    threads = b.let(minimum(pool_size, units))
+    with b.when(threads <= 1):
+        b.call(task, closure, 0, units, 0)
+        b.return_if(True, 0)
+    with b.when(equal(b.call("atomic.load", address_of("watches_forks")), 0)):
+        with b.when(equal(b.call("atomic.swap", address_of("watches_forks"), 1), 0)):
+            b.call("__register_atfork", 0, 0, address_of("forget_workers"), 0)
+
+    job = b.stack(int64, _Job.CURSORS + MAX_THREADS * _LINE_WORDS, "job")
+    for name, value in zip(_Job, (task, closure, units, threads, 0, 0), strict=False):
+        b.store(job, name, value)
+    with b.loop(threads) as share:
+        b.store(job, share * _LINE_WORDS + _Job.CURSORS, units * share // threads)
+
+    offered, helpers = b.stack(int64, MAX_THREADS, "offered"), b.variable(0, "helpers")
+    with b.loop(pool_size - 1) as number:
+        b.break_if(equal(helpers, threads - 1))
+        worker = b.let(_worker(number))
+        with b.when(equal(b.call("atomic.compare_swap", worker, _IDLE, job.address), _IDLE)):
+            b.call("wake", worker)
+            b.store(offered, helpers, worker)
+            b.assign(helpers, helpers + 1)
+    b.call("take_part", job.address, 0)
+
+    with b.loop(b.let(helpers)) as number:
+        mail = b.call("atomic.compare_swap", offered[number], job.address, _IDLE)
+        with b.when(equal(mail, job.address)):
+            b.assign(helpers, helpers - 1)
+    spins = b.variable(0, "spins")
+    with b.forever():
+        b.break_if(equal(b.call("atomic.load", job.address_of(_Job.FINISHED)), helpers))
+        b.call("pause")
+        b.assign(spins, spins + 1)
+        with b.when(equal(spins % (16 * _SPINS_PER_LOOK), 0)):
+            b.call("sched_yield")  # the helper may be waiting for this very core
+
+
+FUNCTIONS = (take_part, serve, wake, forget_workers, parallel)

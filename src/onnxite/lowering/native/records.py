@@ -1,0 +1,35 @@
+"""Access to the records of `runtime.abi` from the loop IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from onnxite.dtypes import int64
+from onnxite.loops import Buffer, Builder, Function, parameter
+from onnxite.runtime.abi import Context, Slot, Table
+from onnxite.symbolic import Dim, Expr, Var, as_index
+
+
+def words(address: Dim) -> Buffer:
+    return Buffer(as_index(address), int64)
+
+
+def field(address: Dim, position: Dim) -> Expr:
+    return as_index(words(address)[position])
+
+
+def slot_record(context: Expr, slot: Dim) -> Buffer:
+    return words(words(context).address_of(Context.SLOTS + slot * int(Slot.WORDS)))
+
+
+def call_runtime(b: Builder, context: Expr, function: Table, *args: Dim) -> Var:
+    return b.call(field(field(context, Context.TABLE), function), *args)
+
+
+def define(write: Callable[..., None], name: str = "", *, exported: bool = False) -> Function:
+    """The function that `write(builder, *parameters)` spells, its parameters all words."""
+    code = write.__code__
+    params = tuple(parameter(param) for param in code.co_varnames[1 : code.co_argcount])
+    b = Builder()
+    write(b, *params)
+    return Function(name or write.__name__, params, b.body, exported)

@@ -1,0 +1,73 @@
+"""The native runtime's working memory and clock."""
+
+from __future__ import annotations
+
+from onnxite.dtypes import int32, int64
+from onnxite.loops import Builder
+from onnxite.lowering.native.records import field, slot_record, words
+from onnxite.runtime.abi import ALIGNMENT, Context, Event, Slot
+from onnxite.symbolic import Expr, equal, maximum, select
+
+_HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE = 14
+_CLOCK_MONOTONIC = 1
+
+
+def _drop(b: Builder, context: Expr, slot: Expr) -> None:
+    record = slot_record(context, slot)
+    b.call("free", record[Slot.ADDRESS])
+    b.store(words(context), Context.MEMORY, field(context, Context.MEMORY) - record[Slot.CAPACITY])
+    b.store(record, Slot.ADDRESS, 0)
+    b.store(record, Slot.CAPACITY, 0)
+
+
+def reserve(b: Builder, context: Expr, slot: Expr, wanted: Expr, keep: Expr) -> None:
+    record = slot_record(context, slot)
+    needed = b.let(maximum(wanted, 1))
+    b.return_if(needed <= record[Slot.CAPACITY], record[Slot.ADDRESS])
+    others = field(context, Context.MEMORY) - field(record.address, Slot.CAPACITY)
+    room = b.let(field(context, Context.MAX_MEMORY) - others)
+    b.store(words(context), Context.VALUES, needed)
+    b.return_if(needed > room, 0)
+    with b.when(equal(keep, 0)):
+        _drop(b, context, slot)
+    # A block that keeps its contents is being appended to, so it doubles.
+    size = b.let(select((keep > 0) & (needed <= room // 2), needed * 2, needed))
+    block, is_huge = b.stack(int64, 1), size >= _HUGE_PAGE
+    alignment = select(is_huge, _HUGE_PAGE, ALIGNMENT)
+    failed = b.call("posix_memalign", block.address, alignment, size, returns=int32)
+    b.return_if(~equal(failed, 0), 0)
+    with b.when(is_huge):
+        b.call("madvise", block[0], size, _MADV_HUGEPAGE)
+    with b.when(keep > 0):
+        b.call("memcpy", block[0], record[Slot.ADDRESS], keep)
+        _drop(b, context, slot)
+    b.store(record, Slot.ADDRESS, block[0])
+    b.store(record, Slot.CAPACITY, size)
+    b.store(words(context), Context.MEMORY, field(context, Context.MEMORY) + size)
+    b.return_if(True, block[0])
+
+
+def release(b: Builder, context: Expr, slots: Expr) -> None:
+    with b.loop(slots) as slot:
+        _drop(b, context, slot)
+
+
+def clock_ns(b: Builder) -> None:
+    time = b.stack(int64, 2)
+    b.call("clock_gettime", _CLOCK_MONOTONIC, time.address)
+    b.return_if(True, time[0] * 10**9 + time[1])
+
+
+def record(b: Builder, context: Expr, kernel: Expr, start: Expr, flops: Expr, moved: Expr) -> None:
+    log = words(b.let(field(context, Context.PROFILE)))
+    count = b.let_index(log[0])
+    with b.when(count < log[1]):
+        for name, value in zip(
+            Event, (kernel, start, b.call("clock_ns"), flops, moved), strict=False
+        ):
+            b.store(log, 2 + count * int(Event.WORDS) + name, value)
+    b.store(log, 0, count + 1)
+
+
+FUNCTIONS = (reserve, release, clock_ns, record)

@@ -1,0 +1,164 @@
+"""A `Compute` as a loop nest over flat memory, and the analysis that picks its loops' order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnxite.loops import Load
+from onnxite.lowering.emitter import summed_vector_axis, unrolled_points
+from onnxite.symbolic import (
+    Const,
+    Expr,
+    Op,
+    Reduce,
+    Var,
+    as_index,
+    axis,
+    estimate,
+    extent_of,
+    find,
+    recombine,
+    rewriter,
+    split_axes,
+    stride,
+    substituter,
+    walk,
+)
+
+_CHEAP_STRIDES = range(-1, 5)  # what code generation does with whole vectors and shuffles
+
+
+@dataclass(frozen=True)
+class Nest:
+    """For all `axes`, outermost first: the element that `target` names becomes `body`."""
+
+    axes: tuple[Var, ...]
+    target: Load
+    body: Expr
+
+
+def simplify_address(node: Expr) -> Expr | None:
+    if isinstance(node, Load) and (index := recombine(node.index)) is not node.index:
+        return node.rebuild((index, node.mask))
+    return None
+
+
+def are_adjacent(outer: Var, inner: Var, exprs: Sequence[Expr]) -> bool:
+    """Whether the two axes only ever appear in addresses, and there as one longer axis."""
+    for node in walk(*exprs):
+        if isinstance(node, Load):
+            far, near = stride(node.index, outer), stride(node.index, inner)
+            if far is None or near is None or far != near * extent_of(inner) or outer in near.free:
+                return False
+    outside = walk(*exprs, into=lambda node: not isinstance(node, Load))
+    return not any(node is outer or node is inner for node in outside)
+
+
+def merge_adjacent(axes: Sequence[Var], exprs: Sequence[Expr]) -> tuple[list[Var], list[Expr]]:
+    merged, exprs = list(axes[-1:]), list(exprs)
+    for outer in reversed(axes[:-1]):
+        inner = merged[0]
+        if are_adjacent(outer, inner, exprs):
+            merged[0] = axis(f"{outer}{inner}", extent_of(outer) * extent_of(inner))
+            exprs = list(map(substituter({outer: as_index(0), inner: merged[0]}), exprs))
+        else:
+            merged.insert(0, outer)
+    return merged, exprs
+
+
+def _tidy_reduction(node: Expr) -> Expr | None:
+    """Sum in the order of memory, along axes as long as can be."""
+    if not isinstance(node, Reduce) or len(node.axes) == 1 or unrolled_points(node) is not None:
+        return None
+    loads = find(Load, node.body)
+    if not loads or any(extent.reads or extent.lo < 0 for extent in node.args[1:]):
+        return None
+    axes = sorted(node.axes, key=lambda v: -_distance(loads[0].index, v))
+    axes, (body,) = merge_adjacent(axes, [node.body])
+    return node.rebind(body, axes)
+
+
+def _distance(index: Expr, along: Var) -> int:
+    step = stride(index, along)
+    return 0 if step is None else estimate(abs(step))
+
+
+def normalize(axes: Sequence[Expr], target: Expr, body: Expr) -> Nest:
+    """Axes in the order of the output's memory, except that any with a reduction of their own go
+    outside the rest, so that it is computed once.
+    """
+    body = rewriter(_tidy_reduction)(rewriter(simplify_address)(body))
+    own, (target, body) = split_axes([v for v in axes if isinstance(v, Var)], [target, body])
+    assert isinstance(target, Load)
+    index, sums = target.index, find(Reduce, body)
+    own.sort(key=lambda v: (-sum(v in s.free for s in sums), -_distance(index, v)))
+    own, (target, body) = merge_adjacent(own, [target, body])
+    assert isinstance(target, Load)
+    return Nest(tuple(own), target, body)
+
+
+def cycles_per_element(nest: Nest, vector: Var | None, lanes: int) -> float:
+    """A rough cost with `vector` as the vectorized axis, counting one cycle an operation."""
+
+    def used_lanes(v: Var) -> float:
+        size = estimate(extent_of(v))
+        return size / math.ceil(size / lanes)
+
+    def access(index: Expr, v: Var) -> float:
+        step = stride(index, v)
+        if isinstance(step, Const):
+            return max(abs(step.value), 1) if step.value in _CHEAP_STRIDES else 2 * lanes
+        may_be_adjacent = step is not None and step.hi <= 1
+        return 2 if may_be_adjacent else 3 * lanes
+
+    def share(node: Expr) -> float:
+        """Loops that the node is outside of divide its cost."""
+        depth = max((i + 1 for i, v in enumerate(nest.axes) if v in node.free), default=0)
+        return 1 / math.prod(estimate(extent_of(v)) for v in nest.axes[depth:])
+
+    def cost(root: Expr, v: Var | None, top: bool) -> float:
+        total = 0.0
+        for node in walk(root, into=lambda n: not isinstance(n, Reduce)):
+            wide = v if v is not None and v in node.free else None
+            if isinstance(node, Reduce):
+                terms = math.prod(estimate(extent) for extent in node.args[1:])
+                if wide is not None:
+                    ragged = any(wide in extent.free for extent in node.args[1:])
+                    each = terms * (
+                        cost(node.body, wide, False)
+                        + (4 * lanes if ragged else 1) / used_lanes(wide)
+                    )
+                else:
+                    along = summed_vector_axis(node, lanes)
+                    each = terms * (
+                        cost(node.body, along, False)
+                        + (1 / used_lanes(along) if along is not None else 1)
+                    )
+                    each += 0 if along is None else 8
+            elif isinstance(node, Load):
+                each = 1 if wide is None else access(node.index, wide) / used_lanes(wide)
+            elif isinstance(node, Op):
+                each = 0.5 if wide is None else 0.5 / used_lanes(wide)
+            else:
+                continue
+            total += each * (share(node) if top else 1)
+        return total
+
+    return cost(nest.target, vector, True) + cost(nest.body, vector, True)
+
+
+def operations_per_element(body: Expr) -> Expr:
+    """Floating-point operations, as a profile counts them."""
+    total = as_index(0)
+    for node in walk(body, into=lambda n: not isinstance(n, Reduce)):
+        if isinstance(node, Reduce):
+            terms = as_index(1)
+            for extent in node.args[1:]:
+                is_known = not extent.reads and all(v.extent is None for v in extent.free)
+                terms *= extent if is_known else estimate(extent)
+            total += terms * (operations_per_element(node.body) + 1)
+        elif isinstance(node, Op) and node.dtype.is_float:
+            total += 2 if node.kind == "fma" else 1
+    return total

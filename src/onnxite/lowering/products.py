@@ -1,0 +1,252 @@
+"""The schedule of a contraction: blocks of rows against panels of packed columns.
+
+A block's left rows are found once, as a table of addresses with one entry for each row and tap.
+So a convolution needs no patch matrix, and its padding is the address of a row of zeros.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+from onnxite.dtypes import int64
+from onnxite.loops import Buffer, Builder, Load, lane
+from onnxite.lowering.emitter import Emitter, size_of
+from onnxite.lowering.nests import are_adjacent, operations_per_element, simplify_address
+from onnxite.lowering.schedule import Schedule
+from onnxite.lowering.tiles import Tile
+from onnxite.runtime.abi import ALIGNMENT, WORD
+from onnxite.symbolic import (
+    TRUE,
+    Const,
+    Dim,
+    Expr,
+    Var,
+    as_index,
+    axis,
+    ceil_div,
+    equal,
+    estimate,
+    extent_of,
+    maximum,
+    minimum,
+    product,
+    ravel,
+    rewriter,
+    select,
+    substitute,
+    substituter,
+    unravel,
+)
+from onnxite.target import Target
+
+_MOST_BLOCK_ROWS = 256
+_FEWEST_BLOCK_TILES = 8
+_UNROLLED_EPILOGUE = 40  # nodes
+
+
+@dataclass(frozen=True)
+class Product:
+    """A `Contract` over flat memory. `zeros` is the address of a run of them."""
+
+    batch: tuple[Var, ...]
+    rows: tuple[Var, ...]
+    column: Var
+    taps: tuple[Var, ...]
+    run: Var
+    left: Load
+    guard: Expr
+    zeros: Expr
+    right: Load
+    panel: int
+    total: Var
+    epilogue: Expr
+    target: Load
+
+
+def _extents(axes: tuple[Var, ...]) -> list[Expr]:
+    return [extent_of(v) for v in axes]
+
+
+def _with_longest_run(p: Product) -> Product:
+    while p.taps and p.guard is TRUE and are_adjacent(p.taps[-1], p.run, [p.left]):
+        run = axis("run", extent_of(p.taps[-1]) * extent_of(p.run))
+        left = substitute(p.left, {p.taps[-1]: as_index(0), p.run: run})
+        assert isinstance(left, Load)
+        p = replace(p, taps=p.taps[:-1], run=run, left=left)
+    return p
+
+
+def _fill_table(
+    b: Builder, p: Product, table: Buffer, stride: int, first: Expr, count: Expr, lanes: int
+) -> None:
+    """Along the innermost row axis a vector at a time; a later store mends any overshoot."""
+    *outer, inner = p.rows or (axis("row", 1),)
+    width, done = extent_of(inner), b.variable(0, "done")
+    with b.forever():
+        b.break_if(done >= count)
+        row = b.let(done)
+        *at, start = (b.let(i) for i in unravel(first + row, [*_extents(tuple(outer)), width]))
+        length = b.let(minimum(width - start, count - row), "length")
+        with b.loop(ceil_div(length, lanes)) as vector, ExitStack() as loops:
+            offset = vector * lanes + lane(lanes)
+            place = substituter(
+                {**dict(zip(outer, at, strict=True)), inner: start + offset, p.run: as_index(0)}
+            )
+            for tap in p.taps:
+                loops.enter_context(b.over(tap, 0, extent_of(tap)))
+            address = p.left.buffer.address_of(place(p.left.index))
+            entry = ravel(p.taps, _extents(p.taps)) * stride + row + offset
+            b.store(table, entry, select(place(p.guard), address, p.zeros))
+        b.assign(done, row + length)
+
+
+def _finish(
+    b: Builder, p: Product, sums: Buffer, first: Expr, count: Expr, panel: Expr, lanes: int
+) -> None:
+    """Apply the epilogue to `count` rows of sums, and store them."""
+    columns, vectors = extent_of(p.column), p.panel // lanes
+    emitter, flat = Emitter(b, lanes), Var("m", extent=as_index(product(_extents(p.rows))))
+    at_row = substituter(dict(zip(p.rows, unravel(flat, _extents(p.rows)), strict=True)))
+    exprs = [rewriter(simplify_address)(at_row(e)) for e in (p.target, p.epilogue)]
+
+    def store(row: Expr, vector: Dim, masked: bool) -> None:
+        within = vector * lanes + lane(lanes)
+        column = panel * p.panel + within
+        place = substituter({p.column: column, p.total: sums[row * p.panel + within]})
+        target, value = map(place, exprs)
+        assert isinstance(target, Load)
+        with emitter.scope(column < columns if masked else TRUE):
+            b.store(target.buffer, target.index, emitter.values([value])[0], emitter.tail)
+
+    def rows(body: Callable[[Expr], None]) -> None:
+        with b.loop(count, name="r") as row, emitter.scope():
+            b.define(flat, first + row)
+            emitter.hoist(exprs[1:], (p.column, p.total))
+            body(row)
+
+    def whole(row: Expr) -> None:
+        if size_of(p.epilogue) <= _UNROLLED_EPILOGUE:
+            for vector in range(vectors):
+                store(row, vector, False)
+        else:
+            with b.loop(vectors, name="v") as each:
+                store(row, each, False)
+
+    def partial(row: Expr) -> None:
+        vector = Var("v", extent=as_index(vectors))
+        with b.over(vector, 0, ceil_div(columns - panel * p.panel, lanes)):
+            store(row, vector, columns % lanes != 0)
+
+    if columns % p.panel == 0 or columns.hi < p.panel:
+        rows(whole if columns % p.panel == 0 else partial)
+        return
+    with b.when((panel + 1) * p.panel <= columns):
+        rows(whole)
+    with b.otherwise():
+        rows(partial)
+
+
+def products(p: Product, target: Target, use: Callable[[Tile], str]) -> Schedule:
+    """`use` names the function of a tile, and sees that it is emitted."""
+    p = _with_longest_run(p)
+    dtype, stored = p.total.dtype, p.right.dtype
+    lanes, columns, run = target.lanes(dtype), extent_of(p.column), extent_of(p.run)
+    height = target.tile_rows(p.panel // lanes)
+    rows, taps = as_index(product(_extents(p.rows))), as_index(product(_extents(p.taps)))
+    depth, panels = taps * run, as_index(ceil_div(columns, p.panel))
+    step_bytes = p.panel * stored.itemsize
+
+    # Weights that stay in cache allow small blocks; others must serve many rows once fetched.
+    weight_bytes = estimate(depth * panels) * step_bytes
+    cached = weight_bytes <= target.l2_bytes // 2
+    most_rows = height * _FEWEST_BLOCK_TILES if cached else _MOST_BLOCK_ROWS
+    blocks = as_index(ceil_div(rows, most_rows))
+    # A slice of a panel shares the cache with the next, which is fetched meanwhile.
+    along_taps = estimate(taps) > 1
+    sliced, unit = (taps, run) if along_taps else (run, taps)
+    slices = 1
+    if isinstance(depth, Const):
+        slices = min(math.ceil(depth.value * step_bytes / (target.l2_bytes // 4)), estimate(sliced))
+    slice_size = as_index(ceil_div(sliced, max(slices, 1)))
+    slices = estimate(ceil_div(sliced, slice_size)) if slices > 1 else 1
+
+    table_stride = most_rows + lanes
+    sums_bytes = (most_rows if slices > 1 else height) * p.panel * dtype.itemsize
+    grid = [*_extents(p.batch), blocks, panels]
+
+    def call_tile(b: Builder, panel: Expr, *args: Dim) -> None:
+        full = p.panel // lanes
+        last = as_index(ceil_div(columns - (panels - 1) * p.panel, lanes))
+        narrower = [last.value] if isinstance(last, Const) else range(1, full)
+        with ExitStack() as otherwise:
+            for vectors in (v for v in narrower if v < full):
+                with b.when(equal(panel, panels - 1) & equal(last, vectors)):
+                    b.call(use(Tile(dtype, stored, p.panel, vectors)), *args)
+                otherwise.enter_context(b.otherwise())
+            b.call(use(Tile(dtype, stored, p.panel, full)), *args)
+
+    def emit(b: Builder, begin: Expr, end: Expr, scratch: Expr) -> None:
+        table = Buffer(b.let(scratch + sums_bytes, "table"), int64)
+        tabled = b.variable(-1, "tabled")
+        with b.loop(end, start=begin, name="unit") as number:
+            *batch, block, position = unravel(number, grid)
+            for var, value in zip(p.batch, batch, strict=True):
+                b.define(var, value)
+            panel: Expr = as_index(0)
+            if panels != 1:
+                b.define(panel := Var("panel", extent=panels), position)
+            first = b.let(rows * block // blocks, "first")
+            count = b.let(rows * (block + 1) // blocks - first, "count")
+            with b.when(~equal(tabled, number // panels)):
+                _fill_table(b, p, table, table_stride, first, count, target.lanes(int64))
+                b.assign(tabled, number // panels)
+            tiles = b.let(maximum(ceil_div(count, height), 1), "tiles")
+            short, longer = b.let(count // tiles), b.let(count % tiles)
+            pace = b.let(minimum(ceil_div(step_bytes, tiles), target.cache_line), "pace")
+            with b.loop(slices, name="slice") as piece, b.loop(tiles, name="tile") as tile:
+                start = piece * slice_size if slices > 1 else as_index(0)
+                size = minimum(slice_size, sliced - start)
+                weights = (
+                    p.right.buffer.address_of(p.right.index)
+                    + (panel * depth + start * unit) * step_bytes
+                )
+                row = b.let(tile * short + minimum(tile, longer), "row")
+                tall = b.let(short + as_index(select(tile < longer, 1, 0)), "tall")
+                sums = Buffer(
+                    b.let(scratch + (row * p.panel * dtype.itemsize if slices > 1 else 0)), dtype
+                )
+                span = (size, 0, run) if along_taps else (taps, start, size)
+                entry = table.address_of(row + (start * table_stride if along_taps else 0))
+                ahead = weights + size * unit * (step_bytes + tile * pace)
+                call_tile(
+                    b,
+                    panel,
+                    tall,
+                    entry,
+                    table_stride,
+                    *span,
+                    weights,
+                    sums.address,
+                    piece,
+                    ahead,
+                    pace,
+                )
+                with b.when(equal(piece, slices - 1)):
+                    _finish(b, p, sums, first + row, tall, panel, lanes)
+
+    outputs = product(_extents(p.batch)) * rows * columns
+    weights_cycles = product(_extents(p.batch)) * depth * panels * step_bytes // target.cache_line
+    return Schedule(
+        units=product(grid),
+        cycles=outputs * (depth + size_of(p.epilogue)) // (2 * lanes) + weights_cycles,
+        flops=outputs * (2 * depth + operations_per_element(p.epilogue)),
+        note=(
+            f"tiles of {height}x{p.panel}: {rows} rows in blocks of {most_rows}, {columns} columns, "
+            f"{taps} taps of {run} in {slices} slice(s)"
+        ),
+        emit=emit,
+        scratch=sums_bytes + ceil_div(taps * table_stride * WORD, ALIGNMENT) * ALIGNMENT,
+    )

@@ -1,0 +1,82 @@
+"""The register tile: the one inner loop of every convolution and matrix product.
+
+A tile holds a few rows by a few vectors of sums in registers. Each step loads one row of packed
+weights, and multiplies it by one value from each left row. Tiles are functions that all of a
+model's kernels share; they leave their sums in a small buffer, for the kernel's epilogue.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from onnxite.dtypes import DType
+from onnxite.loops import Buffer, Builder, Function, lane
+from onnxite.lowering.expansion import expand
+from onnxite.lowering.native.records import define, field
+from onnxite.symbolic import Expr, apply, cast, const, equal, rewriter
+from onnxite.target import Target
+
+
+class Tile(NamedTuple):
+    dtype: DType  # of the sums and the left operand
+    stored: DType  # of the packed operand
+    panel: int  # columns in a packed row, and in a row of sums
+    vectors: int  # how much of the panel is in use
+
+    @property
+    def name(self) -> str:
+        return f"tile_{self.dtype}_{self.stored}_{self.panel}_{self.vectors}"
+
+
+def tile_function(tile: Tile, target: Target) -> Function:
+    lanes = target.lanes(tile.dtype)
+    expanded = rewriter(lambda node: expand(node, target))
+    places = [v * lanes + lane(lanes) for v in range(tile.vectors)]
+
+    def write(
+        b: Builder,
+        rows: Expr,
+        table: Expr,  # for each tap, the address of each left row
+        table_stride: Expr,
+        taps: Expr,
+        first: Expr,
+        run: Expr,
+        weights: Expr,
+        sums: Expr,
+        resume: Expr,  # whether to add to the sums that are there
+        ahead: Expr,  # memory to prefetch meanwhile, `ahead_step` bytes a step
+        ahead_step: Expr,
+    ) -> None:
+        out = Buffer(sums, tile.dtype)
+        for height in range(target.tile_rows(tile.panel // lanes), 0, -1):
+            with b.when(equal(rows, height)):
+                cells = [r * tile.panel + place for r in range(height) for place in places]
+                totals = [b.variable(const(0, tile.dtype), "total", lanes) for _ in cells]
+                with b.when(resume > 0):
+                    for total, cell in zip(totals, cells, strict=True):
+                        b.assign(total, out[cell])
+                with b.loop(taps, name="tap") as tap:
+                    skip = first * tile.dtype.itemsize
+                    starts = [field(table, tap * table_stride + r) + skip for r in range(height)]
+                    lefts = [Buffer(b.let(start, "row"), tile.dtype) for start in starts]
+                    done = tap * run
+                    packed = Buffer(
+                        b.let(weights + done * tile.panel * tile.stored.itemsize), tile.stored
+                    )
+                    with b.loop(run, name="k") as k:
+                        b.call("prefetch", ahead + (done + k) * ahead_step)
+                        rights = [
+                            b.let(expanded(cast(packed[k * tile.panel + p], tile.dtype)))
+                            for p in places
+                        ]
+                        for r, left in enumerate(lefts):
+                            x = b.let(left[k])
+                            for total, right in zip(
+                                totals[r * tile.vectors :], rights, strict=False
+                            ):
+                                b.assign(total, apply("fma", x, right, total))
+                for total, cell in zip(totals, cells, strict=True):
+                    b.store(out, cell, total)
+                b.return_if(True, 0)
+
+    return define(write, tile.name)

@@ -1,0 +1,119 @@
+"""Reading operands that may be attributes, constants, or known only at run time."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from onnxite import symbolic as sym
+from onnxite.dtypes import DType
+from onnxite.errors import ShapeError
+from onnxite.graph import Tensor, compute, cond, elementwise, require
+from onnxite.symbolic import Dim, Expr, Scalar, as_dim, as_expr, as_index, static, unravel
+
+Integers: TypeAlias = "Tensor | Sequence[Dim]"
+Number: TypeAlias = "Tensor | Scalar"
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def elements(x: Tensor) -> list[Expr]:
+    """The elements of a tensor whose size is static, in row-major order."""
+    size = x.size
+    if not isinstance(size, int):
+        raise ShapeError(f"the length of {x} must be known at compile time")
+    return [x[unravel(i, x.shape)] for i in range(size)]
+
+
+def integers(values: Integers) -> list[Dim]:
+    """Plain ints where known. Others are the user's: check them before they size or index."""
+    return [as_dim(v) for v in (elements(values) if isinstance(values, Tensor) else values)]
+
+
+def scalar(value: Number, dtype: DType | None = None) -> Expr:
+    """A number, or the one element of a tensor of any rank."""
+    if not isinstance(value, Tensor):
+        return as_expr(value, dtype)
+    require(sym.equal(value.size, 1), "expected a single value", value)
+    element = value[[0] * value.rank]
+    return element if dtype is None else sym.cast(element, dtype)
+
+
+def vector(values: Sequence[Scalar]) -> Tensor:
+    """A 1-D tensor of scalars."""
+    return compute([len(values)], lambda i: sym.pick(i, values) if values else i)
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    """An axis counted from the front."""
+    require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def wrap_index(index: Dim, size: Dim) -> Expr:
+    """A position counted from the front, where a negative one counts from the end."""
+    position = as_index(index)
+    return as_index(sym.select(position < 0, position + size, position))
+
+
+def require_all(x: Tensor, test: Callable[[Expr], Scalar], message: str, *about: Any) -> None:
+    """Require something of every element."""
+    holds = compute((), lambda: sym.reduce("min", x.shape, lambda *at: test(x[at])))
+    require(holds[()], message, x, *about)
+
+
+def with_axes(
+    axes: Integers, rank: int, build: Callable[[list[int]], Tensor], *, ordered: bool = False
+) -> Tensor:
+    """`build(axes)` with distinct, non-negative, static axes, sorted unless `ordered`.
+
+    Axes that arrive at run time choose among branches, one for each possibility.
+    """
+    given = integers(axes)
+    require(len(given) <= rank, f"{len(given)} axes are too many for rank {rank}")
+    if (known := static(given)) is not None:
+        chosen = [normalize_axis(axis, rank) for axis in known]
+        require(len(set(chosen)) == len(chosen), f"the axes {known} repeat")
+        return build(chosen if ordered else sorted(chosen))
+    wrapped = [wrap_index(axis, rank) for axis in given]
+    choose = itertools.permutations if ordered else itertools.combinations
+    options = [list(option) for option in choose(range(rank), len(given))]
+
+    def matches(option: list[int]) -> Expr:
+        if ordered:
+            return sym.all_of(map(sym.equal, wrapped, option))
+        return sym.all_of(sym.any_of(sym.equal(w, axis) for w in wrapped) for axis in option)
+
+    def among(some: list[list[int]]) -> list[Tensor]:
+        if len(some) == 1:
+            return [build(some[0])]
+        first, rest = some[: len(some) // 2], some[len(some) // 2 :]
+        return cond(sym.any_of(map(matches, first)), lambda: among(first), lambda: among(rest))
+
+    valid = sym.any_of(map(matches, options))
+    require(valid, f"the axes repeat or are out of range for rank {rank}", *given)
+    return among(options)[0]
+
+
+def converted(x: Tensor, dtype: DType) -> Tensor:
+    return elementwise(lambda value: sym.cast(value, dtype), x)
+
+
+def widened(operator: F) -> F:
+    """Compute in float32 where the inputs are narrower floats, and round only the results."""
+
+    @functools.wraps(operator)
+    def in_float32(*inputs: Any, **attributes: Any) -> Any:
+        def is_narrow(x: Any) -> bool:
+            return isinstance(x, Tensor) and x.dtype.is_float and x.dtype.is_narrow
+
+        wide = [converted(x, x.dtype.wide) if is_narrow(x) else x for x in inputs]
+        result = operator(*wide, **attributes)
+        if not is_narrow(inputs[0]):
+            return result
+        dtype = inputs[0].dtype
+        narrowed = lambda y: converted(y, dtype) if y is not None and y.dtype is dtype.wide else y
+        return tuple(map(narrowed, result)) if isinstance(result, tuple) else narrowed(result)
+
+    return in_float32  # type: ignore[return-value]

@@ -1,0 +1,105 @@
+"""The arithmetic of sliding windows, which convolution and pooling share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from onnxite import symbolic as sym
+from onnxite.graph import Tensor, compute, require
+from onnxite.symbolic import Dim, Expr, Scalar, as_dim, ceil_div
+
+
+class Window(NamedTuple):
+    """How a window slides along one axis."""
+
+    size: Dim  # of the input, without padding
+    kernel: Dim
+    stride: int
+    dilation: int
+    before: Dim
+    after: Dim
+    positions: Dim  # the size of the output
+
+    def source(self, position: Expr, tap: Dim) -> Expr:
+        """Where a tap falls, counted from the start of the padding."""
+        return position * self.stride + tap * self.dilation
+
+    def taps_within(self, position: Expr, start: Dim, stop: Dim) -> Expr:
+        """How many taps fall in `start:stop`, counted from the start of the padding."""
+        origin = position * self.stride
+        first = sym.maximum(ceil_div(start - origin, self.dilation), 0)
+        last = sym.minimum(ceil_div(stop - origin, self.dilation), self.kernel)
+        return sym.maximum(last - first, 0)
+
+
+def sliding_windows(
+    x: Tensor,
+    kernel: Sequence[Dim],
+    *,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: bool = False,
+) -> list[Window]:
+    """A window for each axis of `x` after batch and channel, from ONNX's attributes."""
+    rank = x.rank - 2
+    require(rank >= 1 and len(kernel) == rank, f"a {len(kernel)}-D window does not fit", x)
+    strides, dilations, pads = (
+        strides or [1] * rank,
+        dilations or [1] * rank,
+        pads or [0] * 2 * rank,
+    )
+    lengths = (len(strides), len(dilations), len(pads))
+    require(
+        lengths == (rank, rank, 2 * rank), "strides, dilations or pads have the wrong length", x
+    )
+    require(min(*strides, *dilations) > 0, "strides and dilations must be positive")
+    require(min(pads) >= 0, "pads must not be negative")
+    modes = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    require(auto_pad in modes, f"auto_pad is {auto_pad!r}, not one of {', '.join(modes)}")
+    windows = []
+    for i, (size, taps) in enumerate(zip(x.shape[2:], kernel, strict=True)):
+        require(taps > 0, "the window is empty")
+        stride, span = strides[i], (taps - 1) * dilations[i] + 1
+        before: Dim = 0 if auto_pad == "VALID" else pads[i]
+        after: Dim = 0 if auto_pad == "VALID" else pads[rank + i]
+        if auto_pad.startswith("SAME"):
+            positions = ceil_div(size, stride)
+            total = sym.maximum((positions - 1) * stride + span - size, 0)
+            before = as_dim((total + (auto_pad == "SAME_LOWER")) // 2)
+            after = as_dim(total - before)
+        elif ceil_mode and auto_pad == "NOTSET":
+            # A window that would start in the end padding is dropped.
+            positions = ceil_div(size + before + after - span, stride) + 1
+            positions = sym.minimum(positions, ceil_div(size + before, stride))
+        else:
+            positions = (size + before + after - span) // stride + 1
+        require(positions >= 0, "the window is larger than the padded input", x)
+        windows.append(Window(size, taps, stride, dilations[i], before, after, as_dim(positions)))
+    return windows
+
+
+def padded(x: Tensor, windows: Sequence[Window], fill: Scalar) -> Tensor:
+    """Just what the windows reach: `x`, with `fill` around it."""
+    reach = [
+        sym.maximum((w.positions - 1) * w.stride + (w.kernel - 1) * w.dilation + 1, 0)
+        for w in windows
+    ]
+
+    def element(n: Expr, c: Expr, *at: Expr) -> Expr:
+        source = [i - w.before for i, w in zip(at, windows, strict=True)]
+        inside = sym.all_of(sym.within(i, w.size) for i, w in zip(source, windows, strict=True))
+        return sym.branch(inside, x[n, c, *source], fill)
+
+    if all(
+        w.before == 0 and w.after == 0 and sym.apply("le", n, w.size) is sym.TRUE
+        for w, n in zip(windows, reach, strict=True)
+    ):
+        return x
+    return compute((*x.shape[:2], *reach), element)
+
+
+def sources(windows: Sequence[Window], at: Sequence[Expr], taps: Sequence[Expr]) -> list[Expr]:
+    return [w.source(i, k) for w, i, k in zip(windows, at, taps, strict=True)]

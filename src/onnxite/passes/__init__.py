@@ -1,0 +1,16 @@
+"""Graph to graph: fold, fuse, choose layouts, and pack the operands of products."""
+
+from __future__ import annotations
+
+from onnxite.graph import Graph
+from onnxite.passes.cleanup import fold_constants, isolate_results, remove_unused
+from onnxite.passes.fusion import fuse
+from onnxite.passes.layout import lay_out
+from onnxite.target import Target
+
+
+def optimize(graph: Graph, target: Target) -> Graph:
+    graph = fold_constants(remove_unused(graph), views=False)
+    graph = fuse(isolate_results(graph), target)
+    graph = isolate_results(fold_constants(graph, views=True))
+    return remove_unused(lay_out(graph, target))

@@ -1,0 +1,114 @@
+"""Passes that need no knowledge of the target."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from onnxite.graph import Graph, Read, Tensor, nodes
+from onnxite.graph.evaluator import evaluate_compute
+from onnxite.graph.primitives import define, is_constant
+from onnxite.graph.tensor import stored
+from onnxite.symbolic import TRUE, Expr, Reduce, estimate, find, rewriter, walk
+
+_ALWAYS_WORTH_STORING = 1 << 16  # bytes
+_MOST_GROWTH = 16  # in bytes stored, where the other choice is to compute them on every run
+_MOST_FOLDING_STEPS = 1 << 30
+
+
+def remove_unused(graph: Graph) -> Graph:
+    """Drop what no output or check needs. Symbols stay bound, since shapes may hold them."""
+    needed: set[Tensor] = set()
+
+    def prune(region: nodes.Region) -> nodes.Region:
+        needed.update(region.results)
+        kept = []
+        for node in reversed(region.nodes):
+            if isinstance(node, nodes.Check) and node.condition is TRUE:
+                continue
+            binds = isinstance(node, nodes.Defining) and node.symbols
+            if node.outputs and not binds and needed.isdisjoint(node.outputs):
+                continue
+            if node.regions:
+                node = replace(node, regions=tuple(map(prune, node.regions)))
+            needed.update(node.inputs())
+            kept.append(node)
+        return nodes.Region(tuple(reversed(kept)), region.results)
+
+    return replace(graph, body=prune(graph.body))
+
+
+def _bytes(tensor: Tensor) -> int:
+    return estimate(tensor.size) * tensor.dtype.itemsize
+
+
+def _worth_folding(node: nodes.Compute, views: bool) -> bool:
+    if not is_constant(node) or (isinstance(node.body, Read) and not views):
+        return False
+    steps = math.prod(estimate(n) for r in find(Reduce, node.body) for n in r.args[1:])
+    budget = sum(map(_bytes, node.inputs())) * (_MOST_GROWTH if views else 1)
+    return (
+        _bytes(node.output) <= max(budget, _ALWAYS_WORTH_STORING)
+        and steps * estimate(node.output.size) <= _MOST_FOLDING_STEPS
+    )
+
+
+def fold_constants(graph: Graph, *, views: bool) -> Graph:
+    """Evaluate what depends on constants alone.
+
+    Before fusion (`views` false), results that grow, and mere rearrangements, are left: their
+    users may read the small original, as a product does with half-precision weights.
+    """
+    folded: dict[Tensor, Tensor] = {}
+
+    def redirect(node: Expr) -> Expr | None:
+        is_folded = isinstance(node, Read) and node.tensor in folded
+        return folded[node.tensor][node.args] if isinstance(node, Read) and is_folded else None
+
+    def current(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return tuple(folded.get(x, x) for x in tensors)
+
+    def fold(region: nodes.Region) -> nodes.Region:
+        kept = []
+        for node in region.nodes:
+            if any(isinstance(e, Read) and e.tensor in folded for e in walk(*node.expressions)):
+                node = node.map(rewriter(redirect))
+            if node.operands or node.regions:
+                regions = tuple(map(fold, node.regions))
+                node = replace(node, operands=current(node.operands), regions=regions)
+            if isinstance(node, nodes.Compute) and _worth_folding(node, views):
+                x = node.output
+                folded[x] = stored(evaluate_compute(node, {}), x.dtype, x.name)
+            else:
+                kept.append(node)
+        return nodes.Region(tuple(kept), current(region.results))
+
+    return replace(graph, body=fold(graph.body))
+
+
+def copy_of(x: Tensor) -> nodes.Compute:
+    return define(x.shape, lambda *at: x[at], x.name)
+
+
+def isolate_results(graph: Graph) -> Graph:
+    """Make each result of a region a tensor of its own, made there, which lowering relies on."""
+
+    def isolate(region: nodes.Region, states: tuple[Tensor, ...] = ()) -> nodes.Region:
+        body = []
+        for node in region.nodes:
+            if node.regions:
+                inner = node.states if isinstance(node, nodes.Loop) else ()
+                node = replace(node, regions=tuple(isolate(r, inner) for r in node.regions))
+            body.append(node)
+        unclaimed = {x for node in body for x in node.outputs}
+        results = []
+        for position, x in enumerate(region.results):
+            if x in unclaimed:
+                unclaimed.remove(x)
+            elif x not in states[position : position + 1]:  # a state that is kept needs no copy
+                body.append(copy_of(x))
+                x = body[-1].outputs[0]
+            results.append(x)
+        return nodes.Region(tuple(body), tuple(results))
+
+    return replace(graph, body=isolate(graph.body))

@@ -1,0 +1,158 @@
+"""Recognising a sum of products by its structure, whichever operator it came from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnxite.dtypes import float32, float64
+from onnxite.graph import Read
+from onnxite.symbolic import (
+    TRUE,
+    Const,
+    Expr,
+    Reduce,
+    Var,
+    axis,
+    estimate,
+    extent_of,
+    find,
+    is_op,
+    replace,
+    split_axes,
+    stride,
+    substitute,
+    walk,
+)
+from onnxite.target import Target
+
+# One variable for all totals of a type, so that equal epilogues are one expression.
+_TOTALS = {dtype: Var("total", dtype) for dtype in (float32, float64)}
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """output[at] = epilogue(total), where total = sum(left * right for summed).
+
+    `left` depends on no column, and `right` on no row.
+    """
+
+    batch: tuple[Var, ...]
+    rows: tuple[Var, ...]
+    columns: tuple[Var, ...]  # the one to vectorize is last
+    summed: tuple[Var, ...]
+    left: Expr
+    right: Expr
+    total: Var
+    epilogue: Expr
+    at: tuple[Expr, ...]
+
+
+def points(axes: Sequence[Var]) -> int:
+    return math.prod(estimate(extent_of(v)) for v in axes)
+
+
+def is_product(node: Expr) -> bool:
+    return (
+        isinstance(node, Reduce)
+        and node.combiner == "add"
+        and node.dtype in (float32, float64)
+        and is_op(node.body, "mul")
+        and all(side.reads for side in node.body.args)
+    )
+
+
+def _is_fixed(side: Expr) -> bool:
+    return all(read.tensor.constant is not None for read in find(Read, side))
+
+
+def analyse(axes: Sequence[Expr], body: Expr, target: Target) -> Contraction | None:
+    """The `Compute` as a contraction, if register tiles suit it."""
+    sums = find(Reduce, body)
+    if len(sums) != 1 or not is_product(product := sums[0]):
+        return None
+    if product not in walk(body, into=lambda node: not is_op(node, "branch")):
+        return None
+    own = [v for v in axes if isinstance(v, Var)]
+    if any(not extent.free.isdisjoint(own) or extent.reads for extent in product.args[1:]):
+        return None
+    total = _TOTALS[product.dtype]
+    summed = [axis(f"s{i}", extent_of(v)) for i, v in enumerate(product.axes)]
+    term = substitute(product.body, dict(zip(product.axes, summed, strict=True)))
+    if not is_op(term, "mul"):
+        return None
+    summed, sides = split_axes(summed, term.args)
+    own, (a, b, epilogue, *at) = split_axes(own, [*sides, replace(body, {product: total}), *axes])
+
+    def arrangement(left: Expr, right: Expr) -> Contraction:
+        columns = [v for v in own if v in right.free and v not in left.free]
+        lanes = target.lanes(total.dtype)
+        columns.sort(key=lambda v: (extent_of(v) % lanes == 0, min(points([v]), lanes)))
+        batch = [v for v in own if v in right.free and v in left.free]
+        rows = [v for v in own if v not in right.free]
+        return Contraction(
+            tuple(batch),
+            tuple(rows),
+            tuple(columns),
+            tuple(summed),
+            left,
+            right,
+            total,
+            epilogue,
+            tuple(at),
+        )
+
+    def merit(option: Contraction) -> tuple[bool, bool, bool]:
+        """Enough columns to fill lanes; constants packed once; the output's last axis as columns."""
+        wide = (
+            4 * points(option.columns) >= target.lanes(total.dtype) and points(option.columns) > 1
+        )
+        return wide, _is_fixed(option.right), own[-1] in option.columns
+
+    if not own:
+        return None
+    best = max(arrangement(a, b), arrangement(b, a), key=merit)
+    wide, fixed, _ = merit(best)
+    # Packing on every run has to be paid for by several rows.
+    return best if wide and (fixed or points(best.rows) > 1) else None
+
+
+def unguarded(left: Expr) -> tuple[Expr, Expr]:
+    """The value, and the condition outside which it is zero."""
+    guard: Expr = TRUE
+    while is_op(left, "branch") and isinstance(fill := left.args[2], Const) and fill.value == 0:
+        guard, left = guard & left.args[0], left.args[1]
+    return left, guard
+
+
+@dataclass(frozen=True)
+class Run:
+    """How tiles can walk the left operand: `axes` are summed axes, the innermost last, that
+    step through memory if the operand's `dimensions` are its fastest, in that order.
+    """
+
+    axes: tuple[Var, ...]
+    dimensions: tuple[int, ...]
+
+
+def possible_runs(contraction: Contraction) -> list[Run]:
+    """The longest first. There are none unless the left operand is a plain, perhaps padded, read."""
+    read, guard = unguarded(contraction.left)
+    if not isinstance(read, Read) or guard.reads or any(index.reads for index in read.args):
+        return []
+    steppers: dict[Var, int] = {}
+    for v in contraction.summed:
+        moved = [d for d, index in enumerate(read.args) if v in index.free]
+        if len(moved) == 1 and stride(read.args[moved[0]], v) == 1 and v not in guard.free:
+            if guard is TRUE or isinstance(v.extent, Const):
+                steppers[v] = moved[0]
+    runs = []
+    for v, dimension in steppers.items():
+        runs.append(Run((v,), (dimension,)))
+        if read.args[dimension] is v and v.extent == read.tensor.shape[dimension]:
+            outer = [w for w, d in steppers.items() if d != dimension]
+            runs += [Run((w, v), (steppers[w], dimension)) for w in outer[-1:]]
+    return sorted(runs, key=lambda run: (points(run.axes), run.axes[-1] is contraction.summed[-1]))[
+        ::-1
+    ]

@@ -1,0 +1,235 @@
+"""Fusion: a tensor's formula replaces the reads of it, so it is never stored.
+
+Nodes are taken last first. So when a tensor comes up, its readers are already the kernels that
+will run, and the question is only whether computing it there repeats work.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from onnxite.graph import Graph, Read, Tensor, nodes
+from onnxite.graph.primitives import axes_of
+from onnxite.passes.contraction import analyse, is_product, points, possible_runs, unguarded
+from onnxite.symbolic import (
+    Dim,
+    Expr,
+    Op,
+    Reduce,
+    Var,
+    branch,
+    estimate,
+    find,
+    is_op,
+    rewriter,
+    substitute,
+    walk,
+)
+from onnxite.target import Target
+
+_LARGEST_KERNEL = 160  # operations; bounds compile time and the depth of recursion
+_CHEAP = frozenset(("add", "sub", "mul", "neg", "min", "max", "cast"))
+_MOST_INLINED_PARTS = 4
+
+
+class _Use(NamedTuple):
+    read: Read
+    sums: tuple[Reduce, ...]  # the reductions around it
+    guarded: bool
+
+
+def _uses(body: Expr) -> dict[Tensor, list[_Use]]:
+    found: dict[Tensor, list[_Use]] = defaultdict(list)
+    seen = set()
+    stack: list[tuple[Expr, tuple[Reduce, ...], bool]] = [(body, (), False)]
+    while stack:
+        node, sums, guarded = item = stack.pop()
+        if not node.reads or item in seen:
+            continue
+        seen.add(item)
+        if isinstance(node, Read):
+            sums = tuple(s for s in sums if not node.free.isdisjoint(s.axes))
+            if (use := _Use(node, sums, guarded)) not in found[node.tensor]:
+                found[node.tensor].append(use)
+        inner = (*sums, node) if isinstance(node, Reduce) else sums
+        lazy = is_op(node, "branch")
+        stack += [(arg, inner, guarded or (lazy and i > 0)) for i, arg in enumerate(node.args)]
+    return found
+
+
+def _operations(body: Expr) -> list[Expr]:
+    """What computing the value costs, its index arithmetic aside."""
+    values = walk(body, into=lambda node: node.reads)
+    return [node for node in values if node.reads or (isinstance(node, Op) and not node.is_index)]
+
+
+def _is_view(body: Expr) -> bool:
+    """Whether it costs no more than a read: a rearrangement, perhaps padded, or a plain formula."""
+    if not body.reads:
+        return sum(1 for _ in walk(body)) <= 12
+    if is_op(body, "branch"):
+        return not body.args[0].reads and not body.args[2].reads and _is_view(body.args[1])
+    return isinstance(body, Read) and not any(index.reads for index in body.args)
+
+
+@dataclass(eq=False)
+class _Stage:
+    node: nodes.Compute
+    uses: dict[Tensor, list[_Use]]
+
+
+class _Fuser:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._target = target
+        self._readers = Counter(x for node in graph.body.walk() for x in node.inputs())
+        self._fixed: set[Tensor] = set()  # derived from constants alone
+        for node in graph.body.walk():
+            if isinstance(node, nodes.Compute) and not find(Reduce, node.body):
+                sources = node.inputs()
+                if sources and all(x.constant is not None or x in self._fixed for x in sources):
+                    self._fixed.add(node.output)
+
+    def region(self, region: nodes.Region) -> nodes.Region:
+        stored = set(region.results)
+        readers: dict[Tensor, dict[_Stage, None]] = defaultdict(dict)
+        light = {
+            n.outputs[0]
+            for n in region.nodes
+            if isinstance(n, nodes.Compute) and not find(Reduce, n.body)
+        }
+        kept: list[nodes.Node | _Stage] = []
+        for node in reversed(region.nodes):
+            if isinstance(node, nodes.Concat) and node.outputs[0] not in stored:
+                node = _as_formula(node, light, len(readers[node.outputs[0]])) or node
+            if not isinstance(node, nodes.Compute):
+                kept.append(node)
+                stored.update(node.inputs())
+                for inner in node.regions:
+                    stored.update(inner.results, *[n.inputs() for n in inner.walk()])
+                continue
+            stages = list(readers.pop(node.output, ()))
+            alone = len(stages) == 1 and node.output not in stored
+            remaining = [stage for stage in stages if not self._inline(node, stage, alone)]
+            if remaining or node.output in stored:
+                stages.append(_Stage(node, _uses(node.body)))
+                kept.append(stages[-1])
+            for source in node.inputs():
+                readers[source].update((stage, None) for stage in stages if source in stage.uses)
+        body = tuple(item.node if isinstance(item, _Stage) else item for item in reversed(kept))
+        return nodes.Region(body, region.results)
+
+    def _inline(self, producer: nodes.Compute, stage: _Stage, alone: bool) -> bool:
+        uses = stage.uses.get(producer.output)
+        if not uses:
+            return True
+        if not self._repeats_no_work(producer, stage, uses, alone):
+            return False
+
+        def formula(node: Expr) -> Expr | None:
+            if not isinstance(node, Read) or node.tensor is not producer.output:
+                return None
+            at = {v: i for v, i in zip(producer.axes, node.args, strict=True) if isinstance(v, Var)}
+            return substitute(producer.body, at)
+
+        body = rewriter(formula)(stage.node.body)
+        if (
+            sum(1 for _ in walk(body)) > 3 * _LARGEST_KERNEL
+            or len(_operations(body)) > _LARGEST_KERNEL
+        ):
+            return False
+        if not self._keeps_tiles(producer, stage, uses, body):
+            return False
+        origins = tuple(dict.fromkeys(producer.origins + stage.node.origins))
+        stage.node, stage.uses = replace(stage.node, body=body, origins=origins), _uses(body)
+        return True
+
+    def _repeats_no_work(
+        self, producer: nodes.Compute, stage: _Stage, uses: list[_Use], alone: bool
+    ) -> bool:
+        in_product = any(is_product(s) for use in uses for s in use.sums)
+        if _is_view(producer.body):
+            return True
+        if producer.output in self._fixed and in_product:
+            return analyse(stage.node.axes, stage.node.body, self._target) is not None
+        if not alone:
+            return False
+        axes = [v for v in stage.node.axes if isinstance(v, Var)]
+        reduces = bool(find(Reduce, producer.body))
+        for read, sums, guarded in uses:
+            summed = [v for s in sums for v in s.axes]
+            # A value is computed outside the trailing loops that it does not depend on.
+            depth = max((i + 1 for i, v in enumerate(axes) if v in read.free), default=0)
+            is_row_statistic = depth < len(axes) and not guarded
+            loops = axes[:depth] if is_row_statistic else axes
+            if points([*loops, *summed]) > estimate(producer.output.size):
+                return False
+            if (reduces and (sums or guarded)) or (is_row_statistic and depth == 0):
+                return False
+        if in_product and analyse(stage.node.axes, stage.node.body, self._target):
+            return False
+        return len({use.read for use in uses}) == 1 or self._is_cheap_to_repeat(producer, len(uses))
+
+    def _is_cheap_to_repeat(self, producer: nodes.Compute, times: int) -> bool:
+        """One step on a tensor that is stored anyway, such as the `x - mean` of a layer norm."""
+        body = producer.body
+        large = [x for x in producer.inputs() if x.size == producer.output.size]
+        return (
+            times <= 3
+            and isinstance(body, Op)
+            and body.kind in _CHEAP
+            and not any(isinstance(arg, (Op, Reduce)) for arg in body.args)
+            and len(large) == 1
+            and self._readers[large[0]] > 1
+        )
+
+    def _keeps_tiles(
+        self, producer: nodes.Compute, stage: _Stage, uses: list[_Use], body: Expr
+    ) -> bool:
+        """Fusion must not cost a contraction, on either side, its register tiles."""
+        target, axes = self._target, stage.node.axes
+        if not any(map(is_product, find(Reduce, body))):
+            return True
+        after = analyse(axes, body, target)
+        if own := analyse(producer.axes, producer.body, target):
+            size = estimate(stage.node.output.size)
+            return (
+                after is not None
+                and size >= estimate(producer.output.size)
+                and points(after.columns) >= points(own.columns)
+                and points(after.rows) >= points(own.rows)
+            )
+        before = analyse(axes, stage.node.body, target)
+        if before is None:
+            return True
+        if after is None:
+            return False
+        runs = possible_runs(after)
+        if not runs:
+            return not possible_runs(before)
+        # Padding costs a pointer for each tap, so over a short run it is better stored.
+        newly_padded = unguarded(after.left)[1] is not unguarded(before.left)[1]
+        return not newly_padded or 2 * points(runs[0].axes) > target.lanes(after.total.dtype)
+
+
+def _as_formula(node: nodes.Concat, light: set[Tensor], readers: int) -> nodes.Compute | None:
+    """A few cheap pieces of each row, such as a rotation's halves, are best never joined."""
+    output = node.outputs[0]
+    if node.axis != output.rank - 1 or readers != 1 or len(node.operands) > _MOST_INLINED_PARTS:
+        return None
+    if not light.issuperset(node.operands):
+        return None
+    *outer, last = axes = axes_of(output.shape)
+    stop: Dim = output.shape[-1]
+    body = None
+    for part in reversed(node.operands):
+        start = stop - part.shape[-1]
+        value = part[*outer, last - start]
+        body, stop = value if body is None else branch(last < stop, value, body), start
+    assert body is not None
+    return nodes.Compute(outputs=node.outputs, axes=axes, body=body, origins=node.origins)
+
+
+def fuse(graph: Graph, target: Target) -> Graph:
+    return replace(graph, body=graph.body.transform(_Fuser(graph, target).region))

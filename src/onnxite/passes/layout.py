@@ -1,0 +1,161 @@
+"""Choosing the order of each tensor's axes in memory, for the whole graph.
+
+A contraction writes its columns fastest and wants what it sums over fastest, which makes a
+convolutional network channels-last. Everything else follows its largest operand.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from onnxite.graph import Graph, Read, Tensor, nodes
+from onnxite.graph.primitives import define
+from onnxite.passes.cleanup import copy_of
+from onnxite.passes.contraction import Contraction, Run, analyse, points, possible_runs, unguarded
+from onnxite.passes.packing import Packer
+from onnxite.symbolic import Expr, Var, estimate, extent_of, find, substitute
+from onnxite.symbolic import replace as replace_in
+from onnxite.target import Target
+
+Order = tuple[int, ...]
+
+
+def _ending_in(order: Order, last: Order) -> Order:
+    return (*[d for d in order if d not in last], *last)
+
+
+def _left_tensor(found: Contraction) -> Tensor:
+    read = unguarded(found.left)[0]
+    assert isinstance(read, Read)
+    return read.tensor
+
+
+class _Layouts:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._target, self._packer = target, Packer(target)
+        self.orders: dict[Tensor, Order] = {}
+        self._dense = set(graph.outputs)
+        self._found: dict[nodes.Node, Contraction] = {}
+        self._wishes: dict[Tensor, Order] = {}
+        for node in graph.body.walk():
+            self._dense.update(*[region.results for region in node.regions])
+            if isinstance(node, nodes.Host):
+                self._dense.update(node.operands)
+            if isinstance(node, nodes.Compute) and (found := analyse(node.axes, node.body, target)):
+                self._found[node] = found
+                for run in possible_runs(found)[:1]:
+                    self._wishes.setdefault(_left_tensor(found), run.dimensions)
+
+    def order(self, x: Tensor) -> Order:
+        return self.orders.get(x, tuple(range(x.rank)))
+
+    def _choose(self, x: Tensor, order: Order) -> None:
+        moved = [d for d in order if x.shape[d] != 1]
+        if x not in self._dense and moved != sorted(moved):
+            self.orders[x] = order
+
+    def _is_fastest(self, x: Tensor, dimensions: Order) -> bool:
+        order = tuple(d for d in self.order(x) if x.shape[d] != 1)
+        return order[len(order) - len(dimensions) :] == dimensions
+
+    def region(self, region: nodes.Region) -> nodes.Region:
+        body: list[nodes.Node] = []
+        copies: dict[tuple[Tensor, Order], Tensor] = {}
+        for node in region.nodes:
+            if isinstance(node, nodes.Compute) and node in self._found:
+                body += self._contraction(node, self._found[node], copies)
+                continue
+            if isinstance(node, nodes.Compute):
+                wish = self._wishes.get(node.output, ())
+                self._choose(node.output, _ending_in(self._followed(node), wish))
+            elif isinstance(node, nodes.Concat):
+                largest = max(node.operands, key=lambda x: (x in self.orders, estimate(x.size)))
+                self._choose(node.outputs[0], self.order(largest))
+            body.append(node)
+        return nodes.Region(tuple(body), region.results)
+
+    def _followed(self, node: nodes.Compute) -> Order:
+        """The order in which the largest operand holds the node's axes."""
+        own = [d for d, v in enumerate(node.axes) if isinstance(v, Var)]
+        whole = [
+            read
+            for read in find(Read, node.body)
+            if read.tensor.constant is None and all(node.axes[d] in read.free for d in own)
+        ]
+        if not whole:
+            return tuple(range(node.output.rank))
+        read = max(whole, key=lambda r: (estimate(r.tensor.size), r.tensor in self.orders))
+        order = self.order(read.tensor)
+
+        def speed(d: int) -> int:
+            return max(
+                (i for i, e in enumerate(order) if node.axes[d] in read.args[e].free), default=-1
+            )
+
+        return tuple(sorted(range(node.output.rank), key=speed))
+
+    def _contraction(
+        self, node: nodes.Compute, found: Contraction, copies: dict[tuple[Tensor, Order], Tensor]
+    ) -> list[nodes.Node]:
+        before: list[nodes.Node] = []
+        runs = possible_runs(found)
+        if not runs:
+            before.append(gathered := _gather_left(found))
+            found = replace(found, left=gathered.output[_left_axes(found)])
+            run = Run(found.summed[-1:], ())
+        else:
+            source, enough = (
+                _left_tensor(found),
+                min(points(runs[0].axes), self._target.lanes(found.total.dtype)),
+            )
+            ready = (
+                r
+                for r in runs
+                if self._is_fastest(source, r.dimensions) and points(r.axes) >= enough
+            )
+            run = next(ready, runs[0])
+            if not self._is_fastest(source, run.dimensions):
+                if (source, run.dimensions) not in copies:
+                    before.append(replace(copy_of(source), origins=node.origins))
+                    copy = copies[source, run.dimensions] = before[-1].outputs[0]
+                    self._choose(copy, _ending_in(self.order(source), run.dimensions))
+                read = unguarded(found.left)[0]
+                moved = copies[source, run.dimensions][read.args]
+                found = replace(found, left=replace_in(found.left, {read: moved}))
+
+        fastest = tuple(d for v in found.columns for d, i in enumerate(found.at) if v in i.free)[
+            -1:
+        ]
+        wish = self._wishes.get(node.output, ())
+        order = tuple(range(node.output.rank))
+        self._choose(node.output, _ending_in(order, wish if wish[-1:] == fastest else fastest))
+        return [*before, *self._packer.contract(node, found, run)]
+
+
+def _left_axes(found: Contraction) -> list[Var]:
+    return [*[v for v in (*found.batch, *found.rows) if v in found.left.free], *found.summed]
+
+
+def _gather_left(found: Contraction) -> nodes.Compute:
+    """The left operand stored as a matrix, for when no pointer can walk it as it is."""
+    axes = _left_axes(found)
+
+    def element(*at: Expr) -> Expr:
+        return substitute(found.left, dict(zip(axes, at, strict=True)))
+
+    return define([extent_of(v) for v in axes], element)
+
+
+def lay_out(graph: Graph, target: Target) -> Graph:
+    layouts = _Layouts(graph, target)
+
+    def visit(region: nodes.Region) -> nodes.Region:
+        """In program order, since a nested region follows the tensors made before it."""
+        region = layouts.region(region)
+        body = (
+            replace(n, regions=tuple(map(visit, n.regions))) if n.regions else n
+            for n in region.nodes
+        )
+        return nodes.Region(tuple(body), region.results)
+
+    return replace(graph, body=visit(graph.body), layouts=layouts.orders)

@@ -1,0 +1,83 @@
+"""All that the compiler produces, and all that a run needs."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxite.dtypes import Array
+from onnxite.runtime.signature import Signature
+
+_HUGE_PAGE = 2 << 20
+
+
+class Port(NamedTuple):
+    """A tensor as it crosses into or out of native code."""
+
+    element: str
+    rank: int
+
+
+class CheckInfo(NamedTuple):
+    kind: str  # "input", "run" or "assumption"
+    message: str  # a format string over the context's values
+
+
+class HostCall(NamedTuple):
+    name: str
+    attributes: Mapping[str, Any]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    origin: str
+
+
+class KernelInfo(NamedTuple):
+    """One call of a kernel, as a profile names it."""
+
+    function: str
+    schedule: str
+    origins: tuple[str, ...]
+    result: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a caller must know about an entry point."""
+
+    signature: Signature
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    slots: int
+    checks: tuple[CheckInfo, ...]
+    host_calls: tuple[HostCall, ...]
+    strings: tuple[str, ...]
+    kernels: tuple[KernelInfo, ...]
+    peak_memory: str  # bytes, as a formula in the symbolic dimensions
+
+
+@dataclass(frozen=True)
+class Program:
+    plan: Plan
+    arch: str
+    features: tuple[str, ...]  # what a CPU needs to run the code
+    code: bytes  # this and the next two are ELF objects
+    runtime: bytes
+    bridge: bytes
+    weights: Array  # bytes, page-aligned
+
+
+def allocate_weights(size: int) -> Array:
+    """Zeroed bytes, on huge pages where there are any: weights are streamed on every run."""
+    slack = _HUGE_PAGE if size >= _HUGE_PAGE else 0
+    memory = mmap.mmap(-1, size + slack + 1, flags=mmap.MAP_PRIVATE)
+    block = np.frombuffer(memory, np.uint8)
+    if slack:
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        block = block[-block.ctypes.data % _HUGE_PAGE :]
+    return block[:size]

@@ -1,0 +1,275 @@
+"""The nodes of scalar expressions, shared by dimensions, indices and element values.
+
+Nodes are immutable and interned, so equal expressions are the same object. Build them with the
+functions of `scalar` and `algebra`, or with Python's operators, which fold and simplify.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, TypeAlias, TypeVar
+from weakref import WeakValueDictionary
+
+from onnxite.dtypes import DType, int64
+from onnxite.errors import ShapeError
+
+INT_MIN, INT_MAX = -(2**63), 2**63 - 1
+MAX_SIZE = 2**48  # no dimension is larger: the address space is not
+
+Dim: TypeAlias = "int | Expr"
+Scalar: TypeAlias = "Expr | int | float"
+
+next_serial = itertools.count().__next__
+_interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+_NO_VARS: frozenset[Var] = frozenset()
+E = TypeVar("E", bound="Expr")
+
+
+def intern(cls: type[E], key: tuple[Any, ...], *fields: Any) -> E:
+    """The one node `cls(*fields)`. The key names operands by serial, so it keeps none alive."""
+    key = (cls, *key)
+    node: E | None = _interned.get(key)
+    if node is None:
+        node = _interned.setdefault(key, cls(*fields))
+    return node
+
+
+class Expr:
+    """A value of one element type: a scalar, or a vector when `lanes` is more than 1.
+
+    An *index* is an int64 that is trusted not to overflow. Indices are kept in polynomial normal
+    form and carry a range `lo..hi`; other integers wrap and are left as written.
+    """
+
+    __slots__ = (
+        "__weakref__", "args", "dtype", "free", "hi", "is_index", "lanes", "lo", "reads", "serial",
+    )  # fmt: skip
+    __array_ufunc__ = None  # makes NumPy scalars defer to the reflected operators
+
+    def __init__(self, dtype: DType, args: tuple[Expr, ...] = ()) -> None:
+        self.dtype, self.args, self.serial = dtype, args, next_serial()
+        self.is_index, self.lo, self.hi = False, INT_MIN, INT_MAX
+        free, lanes, reads = _NO_VARS, 1, False
+        for arg in args:
+            if not arg.free <= free:
+                free = free | arg.free if free else arg.free
+            lanes = max(lanes, arg.lanes)
+            reads = reads or arg.reads
+        self.free: frozenset[Var] = free
+        self.lanes: int = lanes
+        self.reads: bool = reads  # whether the value depends on memory
+
+    def rebuild(self, args: Sequence[Expr]) -> Expr:
+        """The same operation on other operands."""
+        raise NotImplementedError
+
+    def describe(self, args: Sequence[str]) -> str:
+        """The node's text, given that of its operands."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return self.describe([repr(arg) for arg in self.args])
+
+    def __bool__(self) -> bool:
+        raise ShapeError(f"{self} is known only at run time, so Python cannot branch on it")
+
+    def __add__(self, other: Scalar) -> Expr:
+        return scalar.apply("add", self, other)
+
+    def __radd__(self, other: Scalar) -> Expr:
+        return scalar.apply("add", other, self)
+
+    def __sub__(self, other: Scalar) -> Expr:
+        return scalar.apply("sub", self, other)
+
+    def __rsub__(self, other: Scalar) -> Expr:
+        return scalar.apply("sub", other, self)
+
+    def __mul__(self, other: Scalar) -> Expr:
+        return scalar.apply("mul", self, other)
+
+    def __rmul__(self, other: Scalar) -> Expr:
+        return scalar.apply("mul", other, self)
+
+    def __truediv__(self, other: Scalar) -> Expr:
+        return scalar.apply("div", self, other)
+
+    def __rtruediv__(self, other: Scalar) -> Expr:
+        return scalar.apply("div", other, self)
+
+    def __floordiv__(self, other: Dim) -> Expr:
+        return scalar.apply("floordiv", self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Expr:
+        return scalar.apply("floordiv", other, self)
+
+    def __mod__(self, other: Dim) -> Expr:
+        return scalar.apply("mod", self, other)
+
+    def __rmod__(self, other: Dim) -> Expr:
+        return scalar.apply("mod", other, self)
+
+    def __neg__(self) -> Expr:
+        return scalar.apply("neg", self)
+
+    def __abs__(self) -> Expr:
+        return scalar.apply("abs", self)
+
+    def __lt__(self, other: Scalar) -> Expr:
+        return scalar.apply("lt", self, other)
+
+    def __le__(self, other: Scalar) -> Expr:
+        return scalar.apply("le", self, other)
+
+    def __gt__(self, other: Scalar) -> Expr:
+        return scalar.apply("lt", other, self)
+
+    def __ge__(self, other: Scalar) -> Expr:
+        return scalar.apply("le", other, self)
+
+    def __and__(self, other: Scalar) -> Expr:
+        return scalar.apply("and", self, other)
+
+    def __or__(self, other: Scalar) -> Expr:
+        return scalar.apply("or", self, other)
+
+    def __xor__(self, other: Scalar) -> Expr:
+        return scalar.apply("xor", self, other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def __invert__(self) -> Expr:
+        return scalar.apply("not", self)
+
+    def __lshift__(self, other: Scalar) -> Expr:
+        return scalar.apply("shl", self, other)
+
+    def __rshift__(self, other: Scalar) -> Expr:
+        return scalar.apply("shr", self, other)
+
+
+class Const(Expr):
+    """A number. An int64 constant equals the plain `int` of the same value."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any, dtype: DType) -> None:
+        super().__init__(dtype)
+        self.value = value
+        if dtype is int64:
+            self.is_index, self.lo, self.hi = True, value, value
+
+    def describe(self, args: Sequence[str]) -> str:
+        return f"{self.value:.7g}" if self.dtype.is_float else str(self.value)
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (self.is_index and isinstance(other, int) and self.value == other)
+
+    def __hash__(self) -> int:
+        return hash(self.value) if self.is_index else self.serial
+
+
+class Var(Expr):
+    """A named value: a symbolic dimension, an axis that runs over `range(extent)`, or a local."""
+
+    __slots__ = ("estimate", "extent", "mutable", "name")
+
+    def __init__(
+        self,
+        name: str,
+        dtype: DType = int64,
+        *,
+        extent: Expr | None = None,
+        bounds: tuple[int, int] | None = None,
+        lanes: int = 1,
+        mutable: bool = False,
+        estimate: int = 128,
+    ) -> None:
+        super().__init__(dtype)
+        self.name, self.extent, self.mutable, self.lanes = name, extent, mutable, lanes
+        self.estimate = estimate  # a likely value, for cost formulas only
+        self.free = frozenset((self,))
+        if extent is not None:
+            bounds = (0, max(min(extent.hi - 1, MAX_SIZE), 0))
+        if bounds is not None:
+            self.is_index, (self.lo, self.hi) = True, bounds
+
+    def describe(self, args: Sequence[str]) -> str:
+        return self.name
+
+
+_INFIX = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "lt": "<",
+    "le": "<=", "eq": "==", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>",
+}  # fmt: skip
+
+
+class Op(Expr):
+    """One operation; `scalar` lists the kinds. `detail` is any part that is not an operand."""
+
+    __slots__ = ("detail", "kind")
+
+    def __init__(self, kind: str, dtype: DType, args: tuple[Expr, ...], detail: Any) -> None:
+        super().__init__(dtype, args)
+        self.kind, self.detail = kind, detail
+
+    def rebuild(self, args: Sequence[Expr]) -> Expr:
+        return scalar.reapply(self, args)
+
+    def describe(self, args: Sequence[str]) -> str:
+        if self.kind in _INFIX:
+            return f"({args[0]} {_INFIX[self.kind]} {args[1]})"
+        if self.kind == "index":
+            return args[0]
+        name = self.dtype.short if self.kind == "cast" else self.kind
+        return f"{name}({', '.join(args if self.detail is None else [*args, str(self.detail)])})"
+
+
+def make_op(kind: str, dtype: DType, args: Sequence[Expr], detail: Any = None) -> Op:
+    """The node as written, with no simplification."""
+    key = (kind, dtype, detail, *[arg.serial for arg in args])
+    return intern(Op, key, kind, dtype, tuple(args), detail)
+
+
+class Binder(Expr):
+    """A node whose first operand ranges over `axes`. The other operands are their extents."""
+
+    __slots__ = ("axes",)
+
+    def __init__(self, body: Expr, axes: tuple[Var, ...]) -> None:
+        super().__init__(body.dtype, (body, *[extent_of(axis) for axis in axes]))
+        self.axes = axes
+        self.free = self.free - frozenset(axes)
+
+    @property
+    def body(self) -> Expr:
+        return self.args[0]
+
+    def rebind(self, body: Expr, axes: Sequence[Var]) -> Expr:
+        """The same operation over other axes."""
+        raise NotImplementedError
+
+    def rebuild(self, args: Sequence[Expr]) -> Expr:
+        moved = {
+            axis: Var(axis.name, extent=extent)
+            for axis, extent in zip(self.axes, args[1:], strict=True)
+            if extent is not axis.extent
+        }
+        body = rewrite.substitute(args[0], moved)
+        return self.rebind(body, [moved.get(axis, axis) for axis in self.axes])
+
+
+def extent_of(axis: Var) -> Expr:
+    assert axis.extent is not None, f"{axis} is not an axis"
+    return axis.extent
+
+
+def is_op(expr: Expr, kind: str) -> bool:
+    return isinstance(expr, Op) and expr.kind == kind
+
+
+from onnxite.symbolic import rewrite, scalar  # noqa: E402  (they build the nodes defined above)

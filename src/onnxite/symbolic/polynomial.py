@@ -1,0 +1,131 @@
+"""The normal form of indices: sums of integer multiples of products of atoms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import TypeAlias
+
+from onnxite.dtypes import int64
+from onnxite.symbolic.expr import INT_MAX, INT_MIN, Const, Expr, intern
+
+Monomial: TypeAlias = tuple[Expr, ...]  # sorted by serial; () is the constant term
+Terms: TypeAlias = dict[Monomial, int]
+
+_serial = attrgetter("serial")
+
+
+class Poly(Expr):
+    """A polynomial that is neither a constant nor a lone atom."""
+
+    __slots__ = ("terms",)
+
+    def __init__(self, terms: Terms) -> None:
+        super().__init__(int64, tuple({atom: None for m in terms for atom in m}))
+        self.terms, self.is_index = terms, True
+        lo, hi = bounds(terms)
+        self.lo, self.hi = max(lo, INT_MIN), min(hi, INT_MAX)
+
+    def rebuild(self, args: Sequence[Expr]) -> Expr:
+        atoms = dict(zip(self.args, map(terms_of, args), strict=True))
+        total: Terms = {}
+        for monomial, coefficient in self.terms.items():
+            product: Terms = {(): coefficient}
+            for atom in monomial:
+                product = multiply(product, atoms[atom])
+            for m, c in product.items():
+                total[m] = total.get(m, 0) + c
+        return from_terms(total)
+
+    def describe(self, args: Sequence[str]) -> str:
+        names = dict(zip(self.args, args, strict=True))
+        parts = []
+        for monomial, c in self.terms.items():
+            factors = [str(abs(c))] * (abs(c) != 1 or not monomial)
+            text = "*".join(factors + sorted(names[atom] for atom in monomial))
+            parts.append((c < 0, not monomial, text))
+        text = "".join(f" {'-' if minus else '+'} {part}" for minus, _, part in sorted(parts))
+        text = text[3:] if text[1] == "+" else "-" + text[3:]
+        return f"({text})" if len(parts) > 1 else text
+
+
+def integer(value: int) -> Const:
+    return intern(Const, (int64, value), value, int64)
+
+
+def terms_of(index: Expr) -> Terms:
+    """The index's terms. The result may be shared: do not change it."""
+    if isinstance(index, Poly):
+        return index.terms
+    if isinstance(index, Const):
+        return {(): index.value} if index.value else {}
+    return {(index,): 1}
+
+
+def from_terms(terms: Terms) -> Expr:
+    ordered = sorted((tuple(map(_serial, m)), c, m) for m, c in terms.items() if c)
+    if not ordered:
+        return integer(0)
+    if len(ordered) == 1:
+        _, coefficient, monomial = ordered[0]
+        if not monomial:
+            return integer((coefficient - INT_MIN) % 2**64 + INT_MIN)
+        if coefficient == 1 and len(monomial) == 1:
+            return monomial[0]
+    return intern(Poly, tuple(t[:2] for t in ordered), {m: c for _, c, m in ordered})
+
+
+def combine(a: Terms, b: Terms, factor: int = 1) -> Terms:
+    """a + factor * b"""
+    total = dict(a)
+    for monomial, coefficient in b.items():
+        if value := total.get(monomial, 0) + factor * coefficient:
+            total[monomial] = value
+        else:
+            total.pop(monomial, None)
+    return total
+
+
+def multiply(a: Terms, b: Terms) -> Terms:
+    product: Terms = {}
+    for m, c in a.items():
+        for n, d in b.items():
+            monomial = tuple(sorted(m + n, key=_serial)) if m and n else m or n
+            product[monomial] = product.get(monomial, 0) + c * d
+    return product
+
+
+def divide(a: Terms, b: Terms) -> tuple[Terms, Terms]:
+    """A quotient and remainder with a = quotient * b + remainder, by long division."""
+
+    def order(monomial: Monomial) -> tuple[int, list[int]]:
+        return len(monomial), [atom.serial for atom in reversed(monomial)]
+
+    lead = max(b, key=order)
+    quotient: Terms = {}
+    remainder: Terms = {}
+    while a:
+        top = max(a, key=order)
+        rest = list(top)
+        for atom in lead:
+            if atom in rest:
+                rest.remove(atom)
+        if len(rest) == len(top) - len(lead) and a[top] % b[lead] == 0:
+            step = {tuple(rest): a[top] // b[lead]}
+            quotient, a = combine(quotient, step), combine(a, multiply(step, b), -1)
+        else:
+            remainder[top] = a[top]
+            a = {m: c for m, c in a.items() if m is not top}
+    return quotient, remainder
+
+
+def bounds(terms: Terms) -> tuple[int, int]:
+    """The least and greatest value that the atoms' ranges allow."""
+    total_lo = total_hi = 0
+    for monomial, coefficient in terms.items():
+        lo = hi = coefficient
+        for atom in monomial:
+            corners = (lo * atom.lo, lo * atom.hi, hi * atom.lo, hi * atom.hi)
+            lo, hi = min(corners), max(corners)
+        total_lo, total_hi = total_lo + lo, total_hi + hi
+    return total_lo, total_hi

@@ -1,0 +1,58 @@
+"""A sum, product, minimum or maximum over axes, as an expression."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeAlias
+
+from onnxite.dtypes import DType
+from onnxite.symbolic.expr import Binder, Dim, Expr, Scalar, Var, extent_of, intern
+from onnxite.symbolic.rewrite import substitute
+from onnxite.symbolic.scalar import as_expr, as_index, cast, const
+from onnxite.symbolic.shapes import axis
+
+Combiner: TypeAlias = Literal["add", "mul", "min", "max"]
+
+
+class Reduce(Binder):
+    """`body` combined over `axes` in any order. An extent below 1 leaves the identity."""
+
+    __slots__ = ("combiner",)
+
+    def __init__(self, combiner: Combiner, body: Expr, axes: tuple[Var, ...]) -> None:
+        super().__init__(body, axes)
+        self.combiner, self.reads = combiner, True
+
+    def rebind(self, body: Expr, axes: Sequence[Var]) -> Expr:
+        return reduce_over(self.combiner, body, axes)
+
+    def describe(self, args: Sequence[str]) -> str:
+        name = {"add": "sum", "mul": "prod"}.get(self.combiner, self.combiner)
+        ranges = ", ".join(f"{v} < {n}" for v, n in zip(self.axes, args[1:], strict=True))
+        return f"{name}({args[0]} for {ranges})"
+
+
+def identity(combiner: Combiner, dtype: DType) -> Expr:
+    return const({"add": 0, "mul": 1, "min": dtype.highest, "max": dtype.lowest}[combiner], dtype)
+
+
+def reduce_over(combiner: Combiner, body: Expr, axes: Sequence[Var]) -> Expr:
+    """Bind `axes` in `body`, under standard names so that equal reductions are one node."""
+    if any(extent_of(v).hi <= 0 for v in axes):
+        return identity(combiner, body.dtype)
+    taken = {v.name for v in body.free if v not in axes}
+    names = (name for i in itertools.count() if (name := f"k{i}") not in taken)
+    renamed = {v: as_index(0) if v.extent == 1 else axis(next(names), extent_of(v)) for v in axes}
+    body = substitute(body, renamed)
+    kept = tuple(v for v in renamed.values() if isinstance(v, Var))
+    if not kept:
+        return body
+    return intern(Reduce, (combiner, body.serial, *[v.serial for v in kept]), combiner, body, kept)
+
+
+def reduce(combiner: Combiner, extents: Sequence[Dim], element: Callable[..., Scalar]) -> Expr:
+    """Combine `element(*k)` over all `k` below `extents`. Narrow types accumulate widened."""
+    axes = [Var("k", extent=as_index(extent)) for extent in extents]
+    body = as_expr(element(*axes))
+    return cast(reduce_over(combiner, cast(body, body.dtype.wide), axes), body.dtype)

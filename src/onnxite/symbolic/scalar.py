@@ -1,0 +1,287 @@
+"""Constructors of scalar expressions. Each checks types, folds constants and simplifies.
+
+`numeric.MEANINGS` lists the kinds that `apply` takes. No rule here changes a float's value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from onnxite.dtypes import DType, bool_, float32, int64
+from onnxite.errors import ShapeError
+from onnxite.symbolic import algebra, numeric
+from onnxite.symbolic.expr import (
+    INT_MAX,
+    INT_MIN,
+    MAX_SIZE,
+    Const,
+    Dim,
+    Expr,
+    Op,
+    Scalar,
+    intern,
+    is_op,
+    make_op,
+)
+from onnxite.symbolic.polynomial import integer, terms_of
+
+_COMPARISONS = frozenset(("lt", "le", "eq"))
+_BITWISE = frozenset(("and", "or", "xor", "not", "shl", "shr", "floordiv", "mod"))
+_ANY_NUMBER = _COMPARISONS | {"add", "sub", "mul", "div", "rem", "neg", "abs", "min", "max"}
+_ON_BOOLS = {"min": "and", "max": "or", "add": "or", "mul": "and"}
+_LARGEST_FACTOR = 2**40  # a larger one is hashing, not indexing: it may be meant to wrap
+
+
+def const(value: Any, dtype: DType) -> Const:
+    """The value, rounded or wrapped to the type."""
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            value = float(np.array(float(value)).astype(dtype.numpy))
+        return intern(Const, (dtype, repr(value)), value, dtype)
+    if dtype is bool_:
+        value = bool(value)
+    else:
+        least = int(dtype.lowest)
+        value = (int(value) - least) % 2**dtype.bits + least
+    return intern(Const, (dtype, value), value, dtype)
+
+
+TRUE, FALSE = const(True, bool_), const(False, bool_)
+
+
+def as_expr(value: Scalar, dtype: DType | None = None) -> Expr:
+    """A Python number as a constant: of `dtype` if given, else bool, int64 or float32."""
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, (bool, np.bool_)):
+        return const(value, dtype or bool_)
+    if isinstance(value, (int, np.integer)):
+        return const(value, dtype or int64)
+    if not isinstance(value, (float, np.floating)):
+        raise ShapeError(f"expected a number or a scalar expression, got {value!r}")
+    if dtype is not None and not dtype.is_float and not float(value).is_integer():
+        raise ShapeError(f"{value} is not a value of type {dtype}")
+    return const(value, dtype or float32)
+
+
+def as_index(value: Dim) -> Expr:
+    """An integer as an index. The caller vouches that arithmetic on it does not overflow."""
+    if not isinstance(value, Expr):
+        return integer(int(value))
+    if value.is_index:
+        return value
+    if not value.dtype.is_integer and value.dtype is not bool_:
+        raise ShapeError(f"expected an integer, got {value.dtype}")
+    lo, hi = int(value.dtype.lowest), int(value.dtype.highest)
+    wide = cast(value, int64)
+    if wide.is_index:
+        return wide
+    return algebra.atom("index", (wide,), lo if hi <= INT_MAX else INT_MIN, hi)
+
+
+def as_dim(value: Dim) -> Dim:
+    """An integer as a dimension: a plain `int` where it is constant."""
+    if type(value) is int:
+        return value
+    index = as_index(value)
+    return index.value if isinstance(index, Const) else index
+
+
+def _unify(kind: str, operands: Sequence[Scalar]) -> list[Expr]:
+    """Python numbers take the type of the expressions beside them."""
+    dtype = next((x.dtype for x in operands if isinstance(x, Expr)), None)
+    if dtype is None and any(isinstance(x, float) for x in operands):
+        dtype = float32
+    args = [as_expr(x, dtype) for x in operands]
+    if any(arg.dtype is not args[0].dtype for arg in args):
+        raise ShapeError(f"operands of {kind} differ in type: {[arg.dtype for arg in args]}")
+    return args
+
+
+def _fold(kind: str, dtype: DType, args: Sequence[Expr]) -> Expr:
+    constants = [arg for arg in args if isinstance(arg, Const)]
+    if len(constants) < len(args):
+        return make_op(kind, dtype, args)
+    arrays = [np.array(c.value, c.dtype.storage) for c in constants]
+    return const(numeric.calculate(kind, dtype, *arrays), dtype)
+
+
+def apply(kind: str, *operands: Scalar) -> Expr:
+    """The operation `kind` on operands of one type."""
+    args = _unify(kind, operands)
+    a, b, dtype = args[0], args[-1], args[0].dtype
+    if a.is_index and b.is_index and (result := _on_indices(kind, a, b)) is not None:
+        return result
+    if dtype.is_narrow:
+        result = apply(kind, *[cast(arg, dtype.wide) for arg in args])
+        return result if kind in _COMPARISONS else cast(result, dtype)
+    if dtype is bool_:
+        kind = _ON_BOOLS.get(kind, kind)
+    valid = kind not in _BITWISE if dtype.is_float else kind in _ANY_NUMBER or kind in _BITWISE
+    if not valid or (dtype.kind == "handle" and kind != "eq"):
+        raise ShapeError(f"{kind} is not defined on {dtype}")
+    if (result := _identity(kind, a, b)) is not None:
+        return result
+    return _fold(kind, bool_ if kind in _COMPARISONS else dtype, args)
+
+
+def _on_indices(kind: str, a: Expr, b: Expr) -> Expr | None:
+    if kind == "neg":
+        return algebra.sub(integer(0), a)
+    if kind in ("div", "rem") and a.lo >= 0 and b.lo >= 0:
+        kind = "floordiv" if kind == "div" else "mod"
+    if kind in algebra.OPERATIONS:
+        result = algebra.OPERATIONS[kind](a, b)
+        if kind in ("add", "sub", "mul") and not isinstance(result, Const):
+            return None if max(map(abs, terms_of(result).values())) > _LARGEST_FACTOR else result
+        return result
+    if kind == "abs" and a.lo >= 0:
+        return a
+    if kind == "le":
+        return ~apply("lt", b, a)
+    if kind == "lt":
+        if algebra.at_most(b, a):
+            return FALSE
+        if a.hi < b.lo or (a.hi < INT_MAX and algebra.at_most(algebra.add(a, integer(1)), b)):
+            return TRUE
+        lanes = max(a.lanes, b.lanes)
+        if lanes > 1 and (aligned := algebra.sub(a, b) // lanes).lanes == 1:
+            return aligned < 0  # the bound falls between vectors, so all lanes agree
+    if kind == "eq":
+        gap = algebra.sub(a, b)
+        if gap == 0 or gap.lo > 0 or gap.hi < 0:
+            return const(gap == 0, bool_)
+    return None
+
+
+def _identity(kind: str, a: Expr, b: Expr) -> Expr | None:
+    if kind == "not" and is_op(a, "not"):
+        return a.args[0]
+    if a is b and kind in ("and", "or", "min", "max"):
+        return a
+    for known, other in ((b, a), (a, b)):
+        if not isinstance(known, Const):
+            continue
+        if a.dtype is bool_ and kind in ("and", "or"):
+            return other if known.value == (kind == "and") else known
+        if known.value == 1 and (kind == "mul" or (kind == "div" and known is b)):
+            return other
+        exact_zero = known.value == 0 and not a.dtype.is_float
+        if exact_zero and (kind == "add" or (kind in ("sub", "shl", "shr") and known is b)):
+            return other
+    return None
+
+
+def _choose(kind: str, condition: Scalar, then: Scalar, otherwise: Scalar) -> Expr:
+    test, (a, b) = as_expr(condition), _unify(kind, (then, otherwise))
+    if test.dtype is not bool_:
+        raise ShapeError(f"a condition must be bool, got {test.dtype}")
+    if isinstance(test, Const) or a is b:
+        return a if a is b or test else b
+    if not a.reads and not b.reads:
+        kind = "select"
+        lo, hi = min(a.lo, b.lo), max(a.hi, b.hi)
+        if a.is_index and b.is_index and max(-lo, hi) <= 2 * MAX_SIZE:
+            return algebra.atom(kind, (test, a, b), lo, hi)
+    return make_op(kind, a.dtype, (test, a, b))
+
+
+def select(condition: Scalar, then: Scalar, otherwise: Scalar) -> Expr:
+    """One of two values. Both are computed, so both must read in bounds."""
+    return _choose("select", condition, then, otherwise)
+
+
+def branch(condition: Scalar, then: Scalar, otherwise: Scalar) -> Expr:
+    """One of two values. The other's reads do not happen, so they may be out of bounds."""
+    return _choose("branch", condition, then, otherwise)
+
+
+def cast(value: Scalar, dtype: DType) -> Expr:
+    """The value converted to another type, as `numeric.convert` does."""
+    x = as_expr(value, dtype if isinstance(value, float) and dtype.is_float else None)
+    if x.dtype is dtype:
+        return x
+    if "handle" in (x.dtype.kind, dtype.kind):
+        raise ShapeError(f"cannot cast {x.dtype} to {dtype}")
+    if is_op(x, "cast") and x.args[0].dtype is dtype and x.dtype is dtype.wide:
+        return x.args[0]
+    return _fold("cast", dtype, (x,))
+
+
+def bitcast(x: Expr, dtype: DType) -> Expr:
+    """The same bits as another type of the same size."""
+    if x.dtype.itemsize != dtype.itemsize:
+        raise ShapeError(f"cannot reinterpret {x.dtype} as {dtype}: their sizes differ")
+    if x.dtype is dtype:
+        return x
+    folded = _fold("bitcast", dtype, (x,))
+    is_nan = isinstance(folded, Const) and folded.value != folded.value
+    return make_op("bitcast", dtype, (x,)) if is_nan else folded  # a constant keeps no payload
+
+
+def vector_op(kind: str, dtype: DType, args: Sequence[Expr], lanes: int, detail: Any) -> Expr:
+    """An operation across lanes, which only the loop IR has; `loops.vector` lists them."""
+    node = make_op(kind, dtype, args, detail)
+    node.lanes = lanes
+    return node
+
+
+def reapply(node: Op, args: Sequence[Expr]) -> Expr:
+    if node.detail is not None:
+        return vector_op(node.kind, node.dtype, args, node.lanes, node.detail)
+    if node.kind in ("select", "branch"):
+        return _choose(node.kind, *args)
+    if node.kind in ("cast", "bitcast"):
+        return (cast if node.kind == "cast" else bitcast)(args[0], node.dtype)
+    return as_index(args[0]) if node.kind == "index" else apply(node.kind, *args)
+
+
+def minimum(a: Scalar, b: Scalar) -> Expr:
+    return apply("min", a, b)
+
+
+def maximum(a: Scalar, b: Scalar) -> Expr:
+    return apply("max", a, b)
+
+
+def clamp(x: Scalar, lo: Scalar, hi: Scalar) -> Expr:
+    return minimum(maximum(x, lo), hi)
+
+
+def equal(a: Scalar, b: Scalar) -> Expr:
+    """Equality at run time. (`==` asks whether two expressions are written the same.)"""
+    return apply("eq", a, b)
+
+
+def is_nan(x: Expr) -> Expr:
+    return ~equal(x, x)
+
+
+def all_of(conditions: Iterable[Scalar]) -> Expr:
+    return reduce(Expr.__and__, conditions, as_expr(True))
+
+
+def any_of(conditions: Iterable[Scalar]) -> Expr:
+    return reduce(Expr.__or__, conditions, as_expr(False))
+
+
+def within(index: Dim, extent: Dim) -> Expr:
+    """0 <= index < extent"""
+    return apply("le", 0, index) & apply("lt", index, extent)
+
+
+def pick(position: Dim, choices: Sequence[Scalar]) -> Expr:
+    """`choices[position]`, for a position that may be known only at run time."""
+    values = _unify("pick", choices)
+
+    def between(start: int, stop: int) -> Expr:
+        if stop - start == 1:
+            return values[start]
+        middle = (start + stop) // 2
+        return select(as_index(position) < middle, between(start, middle), between(middle, stop))
+
+    return between(0, len(values))

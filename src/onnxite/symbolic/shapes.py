@@ -1,0 +1,77 @@
+"""Symbols, axes, and arithmetic on whole shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+from weakref import WeakValueDictionary
+
+from onnxite.symbolic.expr import MAX_SIZE, Const, Dim, Expr, Var
+from onnxite.symbolic.rewrite import substitute
+from onnxite.symbolic.scalar import as_dim, as_index
+
+Shape: TypeAlias = tuple[Dim, ...]
+
+_axes: WeakValueDictionary[tuple[str, int], Var] = WeakValueDictionary()
+
+
+def symbol(name: str, estimate: int = 128) -> Var:
+    """A new size that is known at run time."""
+    return Var(name, bounds=(0, MAX_SIZE), estimate=estimate)
+
+
+def axis(name: str, extent: Dim, lanes: int = 1) -> Var:
+    """The one variable with this name and extent, so that equal formulas are one expression."""
+    size = as_index(extent)
+    key = (name, size.serial)
+    found = _axes.get(key)
+    if found is None:
+        found = _axes.setdefault(key, Var(name, extent=size, lanes=lanes))
+    return found
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    total: Dim = 1
+    for dim in dims:
+        total = total * dim
+    return as_dim(total)
+
+
+def ceil_div(a: Dim, b: Dim) -> Dim:
+    return as_dim((a + b - 1) // b)
+
+
+def dense_strides(shape: Sequence[Dim]) -> Shape:
+    return tuple(product(shape[i + 1 :]) for i in range(len(shape)))
+
+
+def ravel(at: Sequence[Dim], shape: Sequence[Dim]) -> Expr:
+    """The row-major position of an element."""
+    position = as_index(0)
+    for index, extent in zip(at, shape, strict=True):
+        position = position * extent + as_index(index)
+    return position
+
+
+def unravel(position: Dim, shape: Sequence[Dim]) -> list[Expr]:
+    """The element at a row-major position, which must be in range."""
+    at, rest = [], as_index(position)
+    for extent in reversed(shape[1:]):
+        at.append(rest % extent)
+        rest = rest // extent
+    return [rest, *reversed(at)] if shape else []
+
+
+def static(dims: Iterable[Dim]) -> list[int] | None:
+    """The values, if all are known at compile time."""
+    plain = [as_dim(dim) for dim in dims]
+    known = [dim for dim in plain if isinstance(dim, int)]
+    return known if len(known) == len(plain) else None
+
+
+def estimate(dim: Dim) -> int:
+    """A likely value, at least 1. It may guide a choice between right answers, nothing more."""
+    if isinstance(dim, Expr):
+        guess = substitute(dim, {v: as_index(v.estimate) for v in dim.free if v.is_index})
+        dim = guess.value if isinstance(guess, Const) else 128
+    return max(dim, 1)

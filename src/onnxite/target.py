@@ -1,0 +1,124 @@
+"""What schedules know of a CPU: its lanes, registers and caches."""
+
+from __future__ import annotations
+
+import platform
+import sys
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from onnxite.dtypes import DType
+from onnxite.errors import InputError, UnsupportedError
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    """A kind of CPU. `features` are LLVM's names for all that the code may use."""
+
+    name: str
+    arch: str
+    cpu: str
+    features: frozenset[str]
+    vector_bytes: int
+    vector_registers: int
+    address_registers: int  # free for row pointers in an inner loop
+    l1_bytes: int = 32 * KIB
+    l2_bytes: int = 512 * KIB
+    cache_line: int = 64
+
+    def lanes(self, dtype: DType) -> int:
+        """Elements in a vector. Narrow types count as 32 bits, the width they are computed at."""
+        return self.vector_bytes // max(dtype.itemsize, 4)
+
+    def tile_rows(self, vectors: int) -> int:
+        """The most rows in a tile this wide, with its sums and one step's operands in registers."""
+        spare = 1 if self.has_fma else 2
+        return min((self.vector_registers - vectors - spare) // vectors, self.address_registers)
+
+    @property
+    def has_fma(self) -> bool:
+        return self.arch == "aarch64" or "fma" in self.features
+
+
+_V2 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16"})
+_V3 = _V2 | {"avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 32, 8, l2_bytes=1024 * KIB),
+        Target("x86-64-v3", "x86_64", "x86-64-v3", _V3, 32, 16, 8),
+        Target("x86-64-v2", "x86_64", "x86-64-v2", _V2, 16, 16, 8, l2_bytes=256 * KIB),
+        Target("aarch64", "aarch64", "generic", frozenset({"neon"}), 16, 32, 12, 64 * KIB),
+    )
+}
+
+_OPTIONAL = frozenset({"avx512vnni", "avxvnni", "dotprod"})
+_LLVM_NAMES = {
+    "pni": "sse3",
+    "sse4_1": "sse4.1",
+    "sse4_2": "sse4.2",
+    "bmi1": "bmi",
+    "abm": "lzcnt",
+    "avx512_vnni": "avx512vnni",
+    "avx_vnni": "avxvnni",
+    "asimd": "neon",
+    "asimddp": "dotprod",
+}
+
+
+@cache
+def host_features() -> frozenset[str]:
+    """What this CPU can run, as the kernel reports it: asking LLVM would slow every start."""
+    with Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            key, _, flags = line.partition(":")
+            if key.strip() in ("flags", "Features"):
+                return frozenset(_LLVM_NAMES.get(flag, flag) for flag in flags.split())
+    return frozenset()
+
+
+def _cache_bytes(level: int, default: int) -> int:
+    for entry in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+        try:
+            found, kind, size = ((entry / n).read_text().strip() for n in ("level", "type", "size"))
+            if int(found) == level and kind != "Instruction":
+                return int(size.removesuffix("K")) * KIB
+        except (OSError, ValueError):
+            continue
+    return default
+
+
+@cache
+def host() -> Target:
+    """The CPU that this process runs on."""
+    machine = platform.machine()
+    if sys.platform == "linux":
+        for target in TARGETS.values():
+            if target.arch == machine and target.features <= host_features():
+                return replace(
+                    target,
+                    name="host",
+                    features=target.features | (_OPTIONAL & host_features()),
+                    l1_bytes=_cache_bytes(1, target.l1_bytes),
+                    l2_bytes=_cache_bytes(2, target.l2_bytes),
+                )
+    raise UnsupportedError(
+        f"Onnxite runs on Linux, on x86-64-v2 or later or on AArch64; "
+        f"this is {sys.platform} on {machine}"
+    )
+
+
+def resolve(target: str | Target) -> Target:
+    """The target with this name."""
+    if isinstance(target, Target):
+        return target
+    if target == "host":
+        return host()
+    if target not in TARGETS:
+        raise InputError(f"unknown target {target!r}; choose from host, {', '.join(TARGETS)}")
+    return TARGETS[target]
