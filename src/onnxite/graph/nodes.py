@@ -86,7 +86,7 @@ class Contract(Node):
         total = sum(left * right for taps, run);  output[at] = epilogue(total)
 
     `left` does not depend on `column`, steps through memory with `run`, and counts as zero where
-    `guard` is false. `right` is the start of a packed tensor [panel, *taps, run, column in panel].
+    `guard` is false. `right` is the one operand, packed as [*batch, panel, *taps, run, column].
     """
 
     batch: tuple[Var, ...]
@@ -96,7 +96,6 @@ class Contract(Node):
     run: Var
     left: Expr
     guard: Expr
-    right: Expr
     panel: int  # columns
     total: Var
     epilogue: Expr
@@ -112,11 +111,11 @@ class Contract(Node):
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
-        return (self.left, self.guard, self.right, self.epilogue, *self.at)
+        return (self.left, self.guard, self.epilogue, *self.at)
 
     def map(self, change: ExprMap) -> Self:
-        left, guard, right, epilogue, *at = map(change, self.expressions)
-        return replace(self, left=left, guard=guard, right=right, epilogue=epilogue, at=tuple(at))
+        left, guard, epilogue, *at = map(change, self.expressions)
+        return replace(self, left=left, guard=guard, epilogue=epilogue, at=tuple(at))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

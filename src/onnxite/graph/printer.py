@@ -45,9 +45,9 @@ class _GraphPrinter:
                 axes = ", ".join(str(v) if isinstance(v, Var) else "_" for v in node.axes)
                 return f"({axes}) -> {self._text(node.body)}"
             case nodes.Contract():
-                left, guard, right, epilogue, *at = map(self._text, node.expressions)
+                left, guard, epilogue, *at = map(self._text, node.expressions)
                 axes = ", ".join(f"{v} < {v.extent}" for v in node.loop_axes)
-                product = f"{left} if {guard}, by {right} in panels of {node.panel}"
+                product = f"{left} if {guard}, by {operands} in panels of {node.panel}"
                 return f"({', '.join(at)}) -> {epilogue}; total = contract({product} for {axes})"
             case nodes.Concat():
                 return f"concat({operands}, axis={node.axis})"
@@ -55,7 +55,8 @@ class _GraphPrinter:
                 return f"{node.symbol} = {self._text(node.value)}"
             case nodes.Check():
                 reason = node.message.splitlines()[0]
-                return f"{'assume' if node.kind == 'assumption' else 'check'} {self._text(node.condition)}, {reason!r}"
+                verb = "assume" if node.kind == "assumption" else "check"
+                return f"{verb} {self._text(node.condition)}, {reason!r}"
             case nodes.If():
                 return f"if {self._text(node.condition)}:"
             case nodes.Loop():

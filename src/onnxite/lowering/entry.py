@@ -201,7 +201,8 @@ class Entry:
             case _:
                 for x in node.outputs:
                     self._allocate(x)
-                for source, x in zip(node.operands, node.outputs, strict=False):
+                copied = node.operands if isinstance(node, nodes.Kernel) else ()
+                for source, x in zip(copied, node.outputs, strict=False):
                     self._copy(source, x, node)
                 self._call(self._kernels.launch(node), node)
 

@@ -84,8 +84,9 @@ class Kernels:
         return node, lambda: schedule
 
     def _product(self, node: nodes.Contract, operands: Operands) -> Product:
-        left, guard, right, epilogue, *at = map(operands.lower, node.expressions)
-        assert isinstance(left, Load) and isinstance(right, Load)
+        left, guard, epilogue, *at = map(operands.lower, node.expressions)
+        assert isinstance(left, Load)
+        right = operands.buffer(node.operands[0])
         zeros = as_index(0)
         if guard is not TRUE:
             size = estimate(extent_of(node.run)) * left.dtype.itemsize

@@ -59,7 +59,7 @@ class Product:
     left: Load
     guard: Expr
     zeros: Expr
-    right: Load
+    right: Buffer
     panel: int
     total: Var
     epilogue: Expr
@@ -209,10 +209,8 @@ def products(p: Product, target: Target, use: Callable[[Tile], str]) -> Schedule
             with b.loop(slices, name="slice") as piece, b.loop(tiles, name="tile") as tile:
                 start = piece * slice_size if slices > 1 else as_index(0)
                 size = minimum(slice_size, sliced - start)
-                weights = (
-                    p.right.buffer.address_of(p.right.index)
-                    + (panel * depth + start * unit) * step_bytes
-                )
+                place = ravel([*p.batch, panel], [*_extents(p.batch), panels])
+                weights = p.right.address + (place * depth + start * unit) * step_bytes
                 row = b.let(tile * short + minimum(tile, longer), "row")
                 tall = b.let(short + as_index(select(tile < longer, 1, 0)), "tall")
                 sums = Buffer(
@@ -244,8 +242,8 @@ def products(p: Product, target: Target, use: Callable[[Tile], str]) -> Schedule
         cycles=outputs * (depth + size_of(p.epilogue)) // (2 * lanes) + weights_cycles,
         flops=outputs * (2 * depth + operations_per_element(p.epilogue)),
         note=(
-            f"tiles of {height}x{p.panel}: {rows} rows in blocks of {most_rows}, {columns} columns, "
-            f"{taps} taps of {run} in {slices} slice(s)"
+            f"tiles of {height}x{p.panel}: {rows} rows in blocks of {most_rows}, "
+            f"{columns} columns, {taps} taps of {run} in {slices} slice(s)"
         ),
         emit=emit,
         scratch=sums_bytes + ceil_div(taps * table_stride * WORD, ALIGNMENT) * ALIGNMENT,

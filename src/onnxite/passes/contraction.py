@@ -104,7 +104,7 @@ def analyse(axes: Sequence[Expr], body: Expr, target: Target) -> Contraction | N
         )
 
     def merit(option: Contraction) -> tuple[bool, bool, bool]:
-        """Enough columns to fill lanes; constants packed once; the output's last axis as columns."""
+        """Columns that fill lanes; constants packed once; the output's last axis as columns."""
         wide = (
             4 * points(option.columns) >= target.lanes(total.dtype) and points(option.columns) > 1
         )
@@ -137,16 +137,16 @@ class Run:
 
 
 def possible_runs(contraction: Contraction) -> list[Run]:
-    """The longest first. There are none unless the left operand is a plain, perhaps padded, read."""
+    """The longest first. None unless the left operand is a plain, perhaps padded, read."""
     read, guard = unguarded(contraction.left)
     if not isinstance(read, Read) or guard.reads or any(index.reads for index in read.args):
         return []
     steppers: dict[Var, int] = {}
     for v in contraction.summed:
         moved = [d for d, index in enumerate(read.args) if v in index.free]
-        if len(moved) == 1 and stride(read.args[moved[0]], v) == 1 and v not in guard.free:
-            if guard is TRUE or isinstance(v.extent, Const):
-                steppers[v] = moved[0]
+        can_pad = guard is TRUE or (v not in guard.free and isinstance(v.extent, Const))
+        if can_pad and len(moved) == 1 and stride(read.args[moved[0]], v) == 1:
+            steppers[v] = moved[0]
     runs = []
     for v, dimension in steppers.items():
         runs.append(Run((v,), (dimension,)))

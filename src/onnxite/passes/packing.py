@@ -94,7 +94,7 @@ class Packer:
             run=summed[-1],
             left=left,
             guard=guard,
-            right=packed[*found.batch, *[0] * (len(summed) + 2)],
+            operands=(packed,),
             panel=panel,
             total=found.total,
             epilogue=flat(found.epilogue),

@@ -136,7 +136,7 @@ def broadcast(a: Expr, b: Expr) -> Expr:
     for one, other in ((a, b), (b, a)):
         if other == 1 or one is other or (is_op(one, "broadcast") and other in one.args):
             return one
-    for one, other in ((a, b), (b, a)):
+    for one in (a, b):
         if isinstance(one, Const):
             return one
     for one, other in ((a, b), (b, a)):
@@ -211,7 +211,7 @@ def extreme(index: Expr, ranges: Mapping[Var, tuple[Expr, Expr]], *, upper: bool
             total = add(total, term)
         return total
     if isinstance(index, Op) and index.kind in ("floordiv", "mod", "min", "max"):
-        left, right = index.args
+        right = index.args[1]
         monotonic = index.kind in ("min", "max")
         if monotonic or (right.lo >= 0 and right.free.isdisjoint(ranges)):
             if index.kind == "mod":

@@ -45,7 +45,7 @@ def rewriter(rule: Callable[[Expr], Expr | None]) -> Callable[[Expr], Expr]:
 
 def replace(root: Expr, mapping: Mapping[K, Expr]) -> Expr:
     """Replace whole subexpressions, outermost first."""
-    done: dict[Expr, Expr] = {old: new for old, new in mapping.items()}
+    done: dict[Expr, Expr] = dict(mapping.items())
 
     def visit(node: Expr) -> Expr:
         result = done.get(node)

@@ -125,9 +125,8 @@ def parallel(b: Builder, context: Expr, task: Expr, closure: Expr, units: Expr) 
     with b.when(threads <= 1):
         b.call(task, closure, 0, units, 0)
         b.return_if(True, 0)
-    with b.when(equal(b.call("atomic.load", address_of("watches_forks")), 0)):
-        with b.when(equal(b.call("atomic.swap", address_of("watches_forks"), 1), 0)):
-            b.call("__register_atfork", 0, 0, address_of("forget_workers"), 0)
+    with b.when(equal(b.call("atomic.swap", address_of("watches_forks"), 1), 0)):
+        b.call("__register_atfork", 0, 0, address_of("forget_workers"), 0)
 
     job = b.stack(int64, _Job.CURSORS + MAX_THREADS * _LINE_WORDS, "job")
     for name, value in zip(_Job, (task, closure, units, threads, 0, 0), strict=False):
