@@ -19,6 +19,7 @@ from onnxite.symbolic import (
     estimate,
     extent_of,
     find,
+    product,
     recombine,
     rewriter,
     split_axes,
@@ -149,16 +150,22 @@ def cycles_per_element(nest: Nest, vector: Var | None, lanes: int) -> float:
     return cost(nest.target, vector, True) + cost(nest.body, vector, True)
 
 
-def operations_per_element(body: Expr) -> Expr:
-    """Floating-point operations, as a profile counts them."""
+def count_flops(axes: Sequence[Var], body: Expr) -> Expr:
+    """Floating-point operations over all points, none counted in a loop that it is outside of."""
     total = as_index(0)
     for node in walk(body, into=lambda n: not isinstance(n, Reduce)):
         if isinstance(node, Reduce):
-            terms = as_index(1)
+            inside = walk(node.body, into=lambda n: not isinstance(n, Reduce))
+            each = as_index(1 + sum(_flops(x) for x in inside if not x.free.isdisjoint(node.axes)))
             for extent in node.args[1:]:
                 is_known = not extent.reads and all(v.extent is None for v in extent.free)
-                terms *= extent if is_known else estimate(extent)
-            total += terms * (operations_per_element(node.body) + 1)
-        elif isinstance(node, Op) and node.dtype.is_float:
-            total += 2 if node.kind == "fma" else 1
+                each *= extent if is_known else estimate(extent)
+        else:
+            each = as_index(_flops(node))
+        depth = max((i + 1 for i, v in enumerate(axes) if v in node.free), default=0)
+        total += each * product(map(extent_of, axes[:depth]))
     return total
+
+
+def _flops(node: Expr) -> int:
+    return 1 + (node.kind == "fma") if isinstance(node, Op) and node.dtype.is_float else 0

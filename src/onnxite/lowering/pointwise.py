@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from onnxite.loops import Builder, Load, lane
 from onnxite.lowering.emitter import Emitter, conjuncts, size_of, unrolled_points
-from onnxite.lowering.nests import Nest, cycles_per_element, operations_per_element
+from onnxite.lowering.nests import Nest, count_flops, cycles_per_element
 from onnxite.lowering.schedule import GRAIN, Schedule
 from onnxite.symbolic import (
     Dim,
@@ -174,7 +174,7 @@ def pointwise(nest: Nest, target: Target) -> Schedule:
     return Schedule(
         units=as_index(select(as_index(elements) > 0, product(grid), 0)),
         cycles=elements * math.ceil(each * lanes) // lanes,
-        flops=elements * operations_per_element(nest.body),
+        flops=count_flops(nest.axes, nest.body),
         note=f"pointwise: {', '.join(described)}",
         emit=emit,
     )

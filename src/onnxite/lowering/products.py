@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from onnxite.dtypes import int64
 from onnxite.loops import Buffer, Builder, Load, lane
 from onnxite.lowering.emitter import Emitter, size_of
-from onnxite.lowering.nests import are_adjacent, operations_per_element, simplify_address
+from onnxite.lowering.nests import are_adjacent, count_flops, simplify_address
 from onnxite.lowering.schedule import Schedule
 from onnxite.lowering.tiles import Tile
 from onnxite.runtime.abi import ALIGNMENT, WORD
@@ -240,7 +240,7 @@ def products(p: Product, target: Target, use: Callable[[Tile], str]) -> Schedule
     return Schedule(
         units=product(grid),
         cycles=outputs * (depth + size_of(p.epilogue)) // (2 * lanes) + weights_cycles,
-        flops=outputs * (2 * depth + operations_per_element(p.epilogue)),
+        flops=outputs * (2 * depth + count_flops((), p.epilogue)),
         note=(
             f"tiles of {height}x{p.panel}: {rows} rows in blocks of {most_rows}, "
             f"{columns} columns, {taps} taps of {run} in {slices} slice(s)"

@@ -10,10 +10,11 @@ from dataclasses import replace
 
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.graph.primitives import define
+from onnxite.graph.tensor import stored
 from onnxite.passes.cleanup import copy_of
 from onnxite.passes.contraction import Contraction, Run, analyse, points, possible_runs, unguarded
 from onnxite.passes.packing import Packer
-from onnxite.symbolic import Expr, Var, estimate, extent_of, find, substitute
+from onnxite.symbolic import Expr, Var, estimate, extent_of, find, product, rewriter, substitute
 from onnxite.symbolic import replace as replace_in
 from onnxite.target import Target
 
@@ -37,6 +38,7 @@ class _Layouts:
         self._dense = set(graph.outputs)
         self._found: dict[nodes.Node, Contraction] = {}
         self._wishes: dict[Tensor, Order] = {}
+        self._transposed: dict[tuple[Tensor, Order], Tensor] = {}
         for node in graph.body.walk():
             self._dense.update(*[region.results for region in node.regions])
             if isinstance(node, nodes.Host):
@@ -68,11 +70,31 @@ class _Layouts:
             if isinstance(node, nodes.Compute):
                 wish = self._wishes.get(node.output, ())
                 self._choose(node.output, _ending_in(self._followed(node), wish))
+                node = self._with_constants_in_order(node)
             elif isinstance(node, nodes.Concat):
                 largest = max(node.operands, key=lambda x: (x in self.orders, estimate(x.size)))
                 self._choose(node.outputs[0], self.order(largest))
             body.append(node)
         return nodes.Region(tuple(body), region.results)
+
+    def _with_constants_in_order(self, node: nodes.Compute) -> nodes.Compute:
+        """Constants, such as a depthwise filter, are rearranged to run along the fastest axis."""
+        moving = [node.axes[d] for d in self.order(node.output) if isinstance(node.axes[d], Var)]
+
+        def rearranged(read: Expr) -> Expr | None:
+            if not isinstance(read, Read) or read.tensor.constant is None or not moving:
+                return None
+            x, along = read.tensor, [d for d, i in enumerate(read.args) if i is moving[-1]]
+            if len(along) != 1 or product(x.shape[along[0] + 1 :]) == 1:
+                return None
+            if any(index.reads for index in read.args):
+                return None  # a table, which may be large and have other readers
+            order = _ending_in(tuple(range(x.rank)), tuple(along))
+            if (x, order) not in self._transposed:
+                self._transposed[x, order] = stored(read.tensor.constant.transpose(order), x.dtype)
+            return self._transposed[x, order][[read.args[d] for d in order]]
+
+        return node.map(rewriter(rearranged))
 
     def _followed(self, node: nodes.Compute) -> Order:
         """The order in which the largest operand holds the node's axes."""
