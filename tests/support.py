@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -73,3 +74,11 @@ def assert_agrees(model, *feeds, judge=run_onnxruntime, **tolerance):
 def read_tensors(folder: Path, prefix):
     files = sorted(folder.glob(f"{prefix}_*.pb"), key=lambda f: int(f.stem.split("_")[1]))
     return {t.name: numpy_helper.to_array(t) for t in map(onnx.load_tensor, files)}
+
+
+def compiled_for(target, function, **types):
+    """As `compiled`, with code for a lesser CPU than this one."""
+    from onnxite import target as targets
+
+    with mock.patch.object(targets, "host", return_value=target):
+        return compiled(function, **types)

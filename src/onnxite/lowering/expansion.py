@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from onnxite.symbolic import Expr
+from onnxite.dtypes import float32
+from onnxite.lowering import elementary
+from onnxite.symbolic import Expr, Op
 from onnxite.target import Target
 
 
 def expand(node: Expr, target: Target) -> Expr | None:
     """What replaces this one node, if anything. Its operands are already expanded."""
+    if not isinstance(node, Op):
+        return None
+    if node.dtype is float32 and node.kind in elementary.FUNCTIONS:
+        return elementary.FUNCTIONS[node.kind](*node.args, target)
     return None
