@@ -1,0 +1,167 @@
+"""A program as one file, which docs/artifact-format.md describes."""
+
+from __future__ import annotations
+
+import dataclasses
+import mmap
+import os
+import stat
+import struct
+import sys
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from onnxite.errors import InputError, ModelError, UnsupportedError
+from onnxite.runtime.encoding import decode, encode
+from onnxite.runtime.program import Program, allocate_weights
+from onnxite.target import host_features
+
+FilePath: TypeAlias = "str | os.PathLike[str]"
+
+FORMAT = 1
+MAGIC = b"\x89OXT\r\n\x1a\n"
+TEMPORARY_SUFFIX = ".partial"
+_PAGE, _HUGE_PAGE = 4 << 10, 2 << 20
+_OPENING = struct.Struct(
+    "<8sII"
+)  # the magic, the format, and the checksum of all up to the padding
+_LAYOUT = struct.Struct("<5Q")
+_TEXT_START = _OPENING.size + _LAYOUT.size
+
+
+class _Layout(NamedTuple):
+    text_size: int
+    data_size: int
+    weights_start: int
+    weights_size: int
+    weights_checksum: int
+
+
+def _pieces(program: Program) -> list[Any]:
+    names = (field.name for field in dataclasses.fields(program) if field.name != "weights")
+    text, data = encode({name: getattr(program, name) for name in names})
+    weights = program.weights
+    # A huge page can map only a part of a file that is aligned as it is.
+    padding = -(_TEXT_START + len(text) + len(data)) % (
+        _HUGE_PAGE if weights.size >= _HUGE_PAGE else _PAGE
+    )
+    start = _TEXT_START + len(text) + len(data) + padding
+    layout = _LAYOUT.pack(len(text), len(data), start, weights.size, zlib.crc32(weights.data))
+    front = layout + text + data
+    return [_OPENING.pack(MAGIC, FORMAT, zlib.crc32(front)), front, bytes(padding), weights.data]
+
+
+def _parse(content: Any, label: str, verify_weights: bool) -> Program:
+    """The weights are a view of `content`."""
+    if not MAGIC.startswith(content[: len(MAGIC)]):
+        raise ModelError(f"{label} is not an Onnxite artifact; an ONNX model goes to `compile`")
+    if len(content) < _TEXT_START:
+        raise ModelError(f"{label} is truncated: it has only {len(content)} bytes")
+    _, version, checksum = _OPENING.unpack_from(content)
+    if version > FORMAT:
+        raise UnsupportedError(
+            f"{label} is in format {version}, and this Onnxite reads up to {FORMAT}: "
+            "upgrade it, or compile the model again"
+        )
+    layout = _Layout(*_LAYOUT.unpack_from(content, _OPENING.size))
+    data_start = _TEXT_START + layout.text_size
+    data_end, size = data_start + layout.data_size, layout.weights_start + layout.weights_size
+    is_sound = version > 0 and zlib.crc32(content[_OPENING.size : data_end]) == checksum
+    if len(content) < size and (is_sound or len(content) < data_end <= layout.weights_start):
+        raise ModelError(f"{label} is truncated: it has {len(content):,} of {size:,} bytes")
+    if not is_sound:
+        raise ModelError(f"{label} is damaged: its header or code fails the checksum")
+    weights = np.frombuffer(content, np.uint8, layout.weights_size, layout.weights_start)
+    if verify_weights and zlib.crc32(weights.data) != layout.weights_checksum:
+        raise ModelError(f"{label} is damaged: its weights fail the checksum")
+    try:
+        found = decode(content[_TEXT_START:data_start], content[data_start:data_end])
+        names = found.keys() & {field.name for field in dataclasses.fields(Program)}
+        return Program(**{name: found[name] for name in names}, weights=weights)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"{label} has a header that cannot be understood: {error!r}") from error
+
+
+def _check_cpu(program: Program, label: str) -> None:
+    machine = os.uname().machine if sys.platform == "linux" else sys.platform
+    if program.arch != machine:
+        raise UnsupportedError(
+            f"{label} was compiled for Linux on {program.arch}, and this is {machine}"
+        )
+    if missing := sorted(set(program.features) - host_features()):
+        raise UnsupportedError(
+            f"{label} needs {', '.join(missing)}, which this CPU lacks: "
+            "compile the model here, or for an older target"
+        )
+
+
+def write_atomically(path: FilePath, pieces: Iterable[Any], *, durable: bool = True) -> None:
+    """Readers see the old file or the whole new one; if `durable`, after a power cut too."""
+    final = os.path.realpath(path)
+    if os.path.exists(final) and not os.path.isfile(final):
+        raise InputError(f"cannot write {os.fspath(path)!r}: it is not a regular file")
+    temporary = os.path.join(os.path.dirname(final), f".{os.urandom(8).hex()}{TEMPORARY_SUFFIX}")
+    try:
+        with open(temporary, "xb") as file:
+            with suppress(FileNotFoundError):
+                os.fchmod(file.fileno(), stat.S_IMODE(os.stat(final).st_mode))
+            file.writelines(pieces)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(temporary, final)
+    except OSError as error:
+        raise InputError(f"cannot write {os.fspath(path)!r}: {error.strerror}") from error
+    finally:
+        with suppress(OSError):
+            os.unlink(temporary)
+
+
+def write(program: Program, path: FilePath, *, durable: bool = True) -> None:
+    write_atomically(path, _pieces(program), durable=durable)
+
+
+def mapped(path: FilePath) -> mmap.mmap | bytes:
+    with open(path, "rb") as file:
+        is_empty = os.fstat(file.fileno()).st_size == 0
+        return b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def read(path: FilePath, verify_weights: bool = False, *, any_cpu: bool = False) -> Program:
+    """The weights stay in the file, mapped. With `any_cpu` the program may not be fit to run."""
+    label = repr(os.fspath(path))
+    try:
+        content = mapped(path)
+    except OSError as error:
+        raise ModelError(f"cannot read {label}: {error.strerror}") from error
+    if isinstance(content, mmap.mmap) and len(content) > _HUGE_PAGE:
+        with suppress(OSError):
+            content.madvise(mmap.MADV_HUGEPAGE)
+    program = _parse(content, label, verify_weights)
+    if not any_cpu:
+        _check_cpu(program, label)
+    return program
+
+
+def is_artifact(path: FilePath) -> bool:
+    if not os.path.isfile(path):  # reading a pipe would use it up
+        return False
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+    return False
+
+
+def dumps(program: Program) -> bytes:
+    return b"".join(_pieces(program))
+
+
+def loads(content: bytes) -> Program:
+    program = _parse(content, "the saved model", verify_weights=True)
+    _check_cpu(program, "the saved model")
+    weights = allocate_weights(program.weights.size)
+    weights[:] = program.weights
+    return dataclasses.replace(program, weights=weights)
