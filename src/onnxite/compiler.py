@@ -28,6 +28,8 @@ class Settings:
 
     target: Target
     optimize: bool = True  # off, every operator is a kernel of its own: a judge of the passes
+    fast_conv: bool = True  # convolutions may use Winograd's algorithm, which rounds more
+    checked: bool = False  # every load and store is tested against its buffer
 
 
 def _optimized(graph: Graph, settings: Settings) -> Graph:

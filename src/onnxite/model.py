@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from onnxite.dtypes import Array, as_dtype
+from onnxite.dtypes import Array
 from onnxite.errors import InputError
 from onnxite.runtime.executable import Executable
 from onnxite.runtime.signature import TensorInfo
 
 
 def _converted(info: TensorInfo, value: Any) -> Array:
-    array = np.asarray(value)
+    array = np.asarray(value, object if info.dtype == object else None)
     if array.dtype.newbyteorder("=") != info.dtype or array.ndim != len(info.shape):
         got = f"{array.dtype}[{', '.join(map(str, array.shape))}]"
         raise InputError(f"input {info.name!r}: expected {info.type}, got {got}")
-    storage = as_dtype(info.element).storage
+    storage = info.dtype
     return np.require(array, storage, "CAE").view(storage)
 
 
@@ -33,11 +33,7 @@ class Model:
         self._output_names = tuple(info.name for info in self.outputs)
 
     def _call(self, arguments: tuple[Any, ...]) -> tuple[Array, ...]:
-        results = self._executable.call(arguments)
-        if results is None:
-            results = self._executable.call(tuple(map(_converted, self.inputs, arguments)))
-            assert results is not None
-        return results
+        return self._executable.call(tuple(map(_converted, self.inputs, arguments)))
 
     def _ordered(self, feeds: Mapping[str, Any]) -> tuple[Any, ...]:
         if feeds.keys() != set(self._input_names):

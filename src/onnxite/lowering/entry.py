@@ -256,6 +256,9 @@ class Entry:
                 b.call("atomic.load", words(context).address_of(Context.CANCEL)) > 0,
                 Status.CANCELLED,
             )
+            poll = b.let(field(context, Context.POLL))
+            with b.when(~equal(poll, 0)):
+                b.return_if(~equal(b.call(poll, context), 0), Status.CANCELLED)
             self._region(region, spares)
             for stack, item, slot in zip(
                 node.outputs[count:], region.results[count:], slots[count:], strict=True

@@ -15,6 +15,8 @@ VERSION = 1
 ENTRY = "onnxite_entry"
 RUNTIME_TABLE = "onnxite_runtime_v1"  # a function that returns the address of the `Table`
 BRIDGE = "onnxite_bridge_v1"
+BRIDGE_HOST = "onnxite_bridge_host_v1"  # for `Context.HOST`: calls the Python object `HOST_DATA`
+BRIDGE_POLL = "onnxite_bridge_poll_v1"  # for `Context.POLL`: minds `DEADLINE` and Python's signals
 WORD = 8
 ALIGNMENT = 64
 ERROR_VALUES = 32
@@ -33,6 +35,10 @@ class Context(IntEnum):
     SEED = 7  # of random operators that name none
     MEMORY = 8  # bytes that the slots hold
     FAULT = 9  # set by a checked build at an access out of bounds
+    POLL = 10  # 0, or poll(context), called at each trip of a loop: nonzero stops the run
+    HOST_DATA = 11  # this and the next two are for the caller's `HOST` and `POLL` functions
+    DEADLINE = 12
+    POLLED = 13
     VALUES = 16  # the numbers that a failed check's message quotes
     SLOTS = VALUES + ERROR_VALUES
 

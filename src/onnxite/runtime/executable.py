@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import ctypes
 import os
-import threading
+import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnxite import host
 from onnxite.dtypes import Array, as_dtype
 from onnxite.errors import InputError, OnnxiteError, RunError
 from onnxite.runtime import abi
 from onnxite.runtime.abi import Call, Context, Slot, Status, Table
+from onnxite.runtime.callback import Callback, Objects
 from onnxite.runtime.loader import Image
 from onnxite.runtime.program import Program
 
@@ -28,40 +31,69 @@ class AssumptionError(InputError):
 class _Shared(NamedTuple):
     """The code that all models use. It is never unloaded: parked workers are inside it."""
 
-    images: tuple[Image, ...]
     table: int
     bridge: Callable[[int, tuple[Any, ...]], tuple[Array, ...] | int]
+    host: int
+    poll: int
     numpy: int
 
 
 _shared: dict[int, _Shared] = {}
-_loading = threading.Lock()
-os.register_at_fork(
-    before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release
-)
 
 
 def _load_shared(program: Program) -> _Shared:
-    with _loading:
-        if abi.VERSION not in _shared:
-            images = runtime, bridge = Image(program.runtime), Image(program.bridge)
-            for image in images:  # not even at exit
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(image))
-            unwrap = ctypes.PYFUNCTYPE(_WORD, ctypes.py_object, _WORD)
-            capsule = np._core.multiarray._ARRAY_API  # type: ignore[attr-defined]
-            call = ctypes.PYFUNCTYPE(ctypes.py_object, _WORD, ctypes.py_object)
-            _shared[abi.VERSION] = _Shared(
-                images,
-                ctypes.CFUNCTYPE(_WORD)(runtime.addresses[abi.RUNTIME_TABLE])(),
-                call(bridge.addresses[abi.BRIDGE]),
-                unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, 0),
-            )
-        return _shared[abi.VERSION]
+    """It takes no lock, which a fork could strand: of threads that race, the first one's is used."""
+    if abi.VERSION not in _shared:
+        images = runtime, bridge = Image(program.runtime), Image(program.bridge)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(images))  # not even at exit
+        unwrap = ctypes.PYFUNCTYPE(_WORD, ctypes.py_object, _WORD)
+        capsule = np._core.multiarray._ARRAY_API  # type: ignore[attr-defined]
+        call = ctypes.PYFUNCTYPE(ctypes.py_object, _WORD, ctypes.py_object)
+        loaded = _Shared(
+            ctypes.CFUNCTYPE(_WORD)(runtime.addresses[abi.RUNTIME_TABLE])(),
+            call(bridge.addresses[abi.BRIDGE]),
+            bridge.addresses[abi.BRIDGE_HOST],
+            bridge.addresses[abi.BRIDGE_POLL],
+            unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, 0),
+        )
+        _shared.setdefault(abi.VERSION, loaded)
+    return _shared[abi.VERSION]
 
 
 def runtime_function(table: int, function: Table, arity: int) -> Callable[..., int]:
     address = _WORD.from_address(table + function * abi.WORD).value
     return ctypes.CFUNCTYPE(_WORD, *[_WORD] * arity)(address)
+
+
+@dataclass
+class Control:
+    """How calls are to be watched and stopped."""
+
+    timeout: float | None = None  # seconds
+    log: Array | None = None  # what `Context.PROFILE` points to
+    stopped: bool = False
+    running: dict[int, Array] = field(default_factory=dict)  # the contexts of calls under way
+
+    def stop(self) -> None:
+        """From any thread: end the calls under this control, at a loop's next trip."""
+        self.stopped = True
+        for context in list(self.running.values()):
+            context[Context.CANCEL] = 1
+
+    def attach(self, context: Array) -> None:
+        self.running[id(context)] = context
+        if self.stopped:
+            context[Context.CANCEL] = 1
+        if self.timeout is not None:
+            deadline = time.monotonic_ns() + self.timeout * 1e9
+            context[Context.DEADLINE] = min(deadline, 2**62)
+        if self.log is not None:
+            self.log[0] = 0
+            context[Context.PROFILE] = self.log.ctypes.data
+
+    def detach(self, context: Array) -> None:
+        del self.running[id(context)]
+        context[Context.DEADLINE] = context[Context.PROFILE] = 0
 
 
 class Frame:
@@ -72,6 +104,8 @@ class Frame:
         self.context = np.zeros(Context.SLOTS + plan.slots * Slot.WORDS, np.int64)
         self.context[Context.TABLE] = shared.table
         self.context[Context.WEIGHTS] = program.weights.ctypes.data
+        self.context[Context.HOST] = shared.host
+        self.context[Context.POLL] = shared.poll
         self.context[Context.SEED] = int.from_bytes(os.urandom(7))
         self._inputs = np.zeros(2 * len(plan.inputs), np.int64)
         self._shapes = np.zeros(sum(port.rank for port in plan.outputs), np.int64)
@@ -90,9 +124,14 @@ class Frame:
         types = [x for t, port in zip(self._dtypes, ports, strict=True) for x in (id(t), port.rank)]
         self._call = np.array([*fields.values(), *types], np.int64)
         self.address = self._call.ctypes.data
+        self._reserve = runtime_function(shared.table, Table.RESERVE, 4)
         release = runtime_function(shared.table, Table.RELEASE, 2)
         free = lambda context: release(context.ctypes.data, plan.slots)
-        weakref.finalize(self, free, self.context).atexit = False
+        self.release = weakref.finalize(self, free, self.context)
+        self.release.atexit = False
+
+    def reserve(self, slot: int, size: int) -> int:
+        return self._reserve(self.context.ctypes.data, slot, size, 0)
 
 
 class Executable:
@@ -100,43 +139,94 @@ class Executable:
 
     def __init__(self, program: Program, threads: int, max_memory: int) -> None:
         self.program, self.threads, self.max_memory = program, threads, max_memory
+        plan = program.plan
+        for call in plan.host_calls:
+            host.lookup(call.name)  # a missing one is better found now than in mid-run
+        self._takes = [as_dtype(port.element) for port in plan.inputs]
+        self._gives = [as_dtype(port.element) for port in plan.outputs]
+        self.needs_python = bool(plan.host_calls) or any(
+            element.kind == "handle" for element in (*self._takes, *self._gives)
+        )
         self._shared = _load_shared(program)
         self._image = Image(program.code)
-        self.bridge = self._shared.bridge
-        self.idle: list[Frame] = []
+        self._bridge = self._shared.bridge
+        self._idle: list[Frame] = []
 
-    def borrow(self) -> Frame:
-        """A frame, to be put back in `idle` after the call."""
+    def _new_frame(self) -> Frame:
+        frame = Frame(self.program, self._shared, self._image.addresses[abi.ENTRY])
+        frame.context[Context.THREADS] = self.threads
+        frame.context[Context.MAX_MEMORY] = self.max_memory
+        return frame
+
+    def attempt(self, arguments: tuple[Any, ...]) -> tuple[Array, ...] | None:
+        """The cheapest call, for a program that never `needs_python`. The arguments may be
+        anything. None means that something is amiss, which `call` will mend or report.
+        """
         try:
-            return self.idle.pop()
+            frame = self._idle.pop()
         except IndexError:
-            frame = Frame(self.program, self._shared, self._image.addresses[abi.ENTRY])
-            frame.context[Context.THREADS] = self.threads
-            frame.context[Context.MAX_MEMORY] = self.max_memory
-            return frame
+            return None
+        result = self._bridge(frame.address, arguments)
+        if isinstance(result, tuple):
+            self._idle.append(frame)
+            return result
+        if result != Status.OUT_OF_MEMORY:
+            self._idle.append(frame)
+        return None
 
-    def call(self, arrays: tuple[Any, ...]) -> tuple[Array, ...] | None:
-        """The outputs; or None, having done nothing, if an argument needs converting first."""
-        frame = self.borrow()
+    def call(self, arrays: Sequence[Array], control: Control | None = None) -> tuple[Array, ...]:
+        """The outputs, for dense arrays of the right types and ranks."""
+        if not self.needs_python:
+            return self._run(tuple(arrays), control, None)
+        objects = Objects(self.program.plan.strings)
+        results = self._run(tuple(map(objects.to_native, arrays, self._takes)), control, objects)
+        return tuple(map(objects.from_native, results, self._gives))
+
+    def _run(
+        self, arrays: tuple[Array, ...], control: Control | None, objects: Objects | None
+    ) -> tuple[Array, ...]:
         try:
-            result = self.bridge(frame.address, arrays)
-            if isinstance(result, tuple):
-                return result
-            if result == Status.NEEDS_CONVERSION:
-                return None
-            raise self.error(result, frame)
+            frame = self._idle.pop()
+        except IndexError:
+            frame = self._new_frame()
+        context = frame.context
+        held = context[Context.MEMORY]
+        if objects is not None:
+            callback = Callback(self.program.plan, frame.reserve, objects)
+            context[Context.HOST_DATA] = id(callback)
+        if control is not None:
+            control.attach(context)
+        try:
+            result = self._bridge(frame.address, arrays)
         finally:
-            self.idle.append(frame)
+            if control is not None:
+                control.detach(context)
+        record = context if isinstance(result, tuple) else context.copy()
+        # A frame that ran out of memory gives it all back; one that was stopped may stay flagged.
+        if result != Status.OUT_OF_MEMORY and not (control and control.stopped):
+            self._idle.append(frame)
+        if isinstance(result, tuple):
+            return result
+        if result == Status.OUT_OF_MEMORY:
+            frame.release()
+            if held:  # it may have run out only for what earlier runs left
+                return self._run(arrays, control, objects)
+        raise self._error(result, record, control)
 
-    def error(self, status: int, frame: Frame) -> OnnxiteError:
-        values = frame.context[Context.VALUES : Context.SLOTS].tolist()
+    def _error(self, status: int, context: Array, control: Control | None) -> OnnxiteError:
+        values = context[Context.VALUES : Context.SLOTS].tolist()
         if status == Status.OUT_OF_MEMORY:
             return RunError(
                 f"out of memory: a tensor needs {values[0]:,} bytes, with "
-                f"{frame.context[Context.MEMORY]:,} in use and a limit of {self.max_memory:,}"
+                f"{context[Context.MEMORY]:,} in use and max_memory at {self.max_memory:,}"
             )
         if status == Status.CANCELLED:
+            if control and not control.stopped:
+                return RunError(f"the run passed its timeout of {control.timeout} s in a loop")
             return RunError("the run was stopped")
+        if status == Status.OUT_OF_BOUNDS:
+            return RunError("the compiled code reached out of bounds: this is a bug in Onnxite")
+        assert status > 0, Status(status)
         kind, message = self.program.plan.checks[status - 1]
         error = {"input": InputError, "run": RunError, "assumption": AssumptionError}[kind]
         return error(message.format(*values))

@@ -22,4 +22,10 @@ def runtime_module() -> Module:
 
 
 def bridge_module() -> Module:
-    return Module([define(bridge.free_block), define(bridge.bridge, abi.BRIDGE, exported=True)])
+    exports = {
+        abi.BRIDGE: bridge.bridge,
+        abi.BRIDGE_HOST: bridge.host,
+        abi.BRIDGE_POLL: bridge.poll,
+    }
+    functions = [define(write, name, exported=True) for name, write in exports.items()]
+    return Module([define(bridge.free_block), *functions])

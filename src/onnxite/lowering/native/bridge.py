@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from onnxite.dtypes import int32
+from onnxite.dtypes import int32, int64
 from onnxite.loops import Buffer, Builder, address_of
-from onnxite.lowering.native.records import field, slot_record, words
-from onnxite.runtime.abi import Call, Context, Slot, Status
-from onnxite.symbolic import Expr, as_index, equal
+from onnxite.lowering.native.records import call_runtime, field, slot_record, words
+from onnxite.runtime.abi import Call, Context, Slot, Status, Table
+from onnxite.symbolic import Expr, all_of, as_index, equal
 
 # Positions in NumPy's table of C functions, and in an array after its object header. Both are
 # part of NumPy's binary interface.
@@ -14,10 +14,49 @@ _ARRAY_TYPE, _NEW_FROM_DESCR, _SET_BASE = 2, 94, 282
 _DATA, _RANK, _DIMENSIONS, _DESCR, _FLAGS = 0, 1, 2, 5, 6
 _TYPE_OF_OBJECT = -1
 _DENSE_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
+_SIGNAL_NANOSECONDS = 100_000_000  # between looks at Python's signals, each of which takes the GIL
 
 
 def free_block(b: Builder, capsule: Expr) -> None:
     b.call("free", b.call("PyCapsule_GetPointer", capsule, 0))
+
+
+# The next two leave a Python exception pending, so that it surfaces when the bridge returns. A
+# ctypes callback would swallow it, and a KeyboardInterrupt can arise outside any `try`.
+
+
+def host(
+    b: Builder, context: Expr, operator: Expr, inputs: Expr, slots: Expr, shapes: Expr
+) -> None:
+    gil = b.call("PyGILState_Ensure", returns=int32)
+    status = b.variable(int(Status.HOST_FAILED), "status")
+    numbers = [b.call("PyLong_FromLongLong", word) for word in (operator, inputs, slots, shapes)]
+    with b.when(all_of(~equal(number, 0) for number in numbers)):
+        arguments = b.stack(int64, len(numbers), "arguments")
+        for position, number in enumerate(numbers):
+            b.store(arguments, position, number)
+        callback = field(context, Context.HOST_DATA)
+        result = b.call("PyObject_Vectorcall", callback, arguments.address, len(numbers), 0)
+        with b.when(~equal(result, 0)):
+            b.assign(status, b.call("PyLong_AsLongLong", result))
+            b.call("Py_DecRef", result)
+    for number in numbers:
+        b.call("Py_DecRef", number)
+    b.call("PyGILState_Release", gil)
+    b.return_if(True, status)
+
+
+def poll(b: Builder, context: Expr) -> None:
+    now = call_runtime(b, context, Table.CLOCK)
+    deadline, polled = (b.let(field(context, name)) for name in (Context.DEADLINE, Context.POLLED))
+    b.return_if((deadline > 0) & (now > deadline), 1)
+    b.return_if((polled > 0) & (now - polled < _SIGNAL_NANOSECONDS), 0)
+    b.store(words(context), Context.POLLED, now)
+    b.return_if(equal(polled, 0), 0)
+    gil = b.call("PyGILState_Ensure", returns=int32)
+    raised = b.call("PyErr_CheckSignals", returns=int32)
+    b.call("PyGILState_Release", gil)
+    b.return_if(~equal(raised, 0), 1)
 
 
 def _fail_if(b: Builder, condition: Expr, status: int | Expr) -> None:
@@ -45,6 +84,7 @@ def bridge(b: Builder, call: Expr, arrays: Expr) -> None:
         b.store(words(inputs), 2 * i, field(array, _DATA))
         b.store(words(inputs), 2 * i + 1, field(array, _DIMENSIONS))
 
+    b.store(words(context), Context.POLLED, 0)
     thread = b.call("PyEval_SaveThread")
     status = b.call(entry, context, inputs, shapes)
     b.call("PyEval_RestoreThread", thread)
