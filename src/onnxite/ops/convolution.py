@@ -9,7 +9,7 @@ from onnxite.graph import Tensor, compute, require
 from onnxite.ops.operands import widened
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.windows import padded, sliding_windows, sources
-from onnxite.symbolic import Expr
+from onnxite.symbolic import Dim, Expr
 
 
 def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
@@ -19,6 +19,17 @@ def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     fits = bias.rank == 1 and sym.equal(bias.shape[0], y.shape[1])
     require(fits, "expected one bias for each output channel", bias, y)
     return compute(y.shape, lambda *at: y[at] + bias[at[1]])
+
+
+def kernel_of(x: Tensor, weights: Tensor, kernel_shape: Sequence[int] | None) -> Sequence[Dim]:
+    """The size of the window, which the attribute makes static where the weights do not."""
+    require(x.rank == weights.rank >= 3, "the ranks differ or are below 3", x, weights)
+    kernel = weights.shape[2:]
+    if not kernel_shape:
+        return kernel
+    fits = len(kernel_shape) == len(kernel) and sym.all_of(map(sym.equal, kernel, kernel_shape))
+    require(fits, f"kernel_shape is {kernel_shape}", weights)
+    return kernel_shape
 
 
 @onnx_op("Conv")
@@ -36,14 +47,10 @@ def conv(
     kernel_shape: Sequence[int] | None = None,
 ) -> Tensor:
     """x is [batch, channels, ...]; weights is [filters, channels / group, ...]."""
-    require(x.rank == weights.rank >= 3, "the ranks differ or are below 3", x, weights)
-    filters, depth, *kernel = weights.shape
+    kernel = kernel_of(x, weights, kernel_shape)
+    filters, depth = weights.shape[:2]
     fits = group > 0 and sym.equal(x.shape[1], depth * group) & sym.equal(filters % group, 0)
     require(fits, f"the channels do not fit {group} group(s)", x, weights)
-    if kernel_shape:
-        fits = len(kernel_shape) == len(kernel) and sym.all_of(map(sym.equal, kernel, kernel_shape))
-        require(fits, f"kernel_shape is {kernel_shape}", weights)
-        kernel = list(kernel_shape)
     windows = sliding_windows(
         x, kernel, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad
     )

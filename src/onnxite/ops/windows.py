@@ -33,6 +33,30 @@ class Window(NamedTuple):
         return sym.maximum(last - first, 0)
 
 
+def window_attributes(
+    x: Tensor,
+    kernel: Sequence[Dim],
+    strides: Sequence[int] | None,
+    dilations: Sequence[int] | None,
+    pads: Sequence[int] | None,
+    auto_pad: str,
+) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
+    """The strides, dilations and explicit pads, checked and with their defaults."""
+    rank = x.rank - 2
+    require(rank >= 1 and len(kernel) == rank, f"a {len(kernel)}-D window does not fit", x)
+    require(sym.all_of(taps > 0 for taps in kernel), "the window is empty")
+    modes = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    known = auto_pad in modes or not auto_pad  # some exporters leave it empty
+    require(known, f"auto_pad is {auto_pad!r}, not one of {', '.join(modes)}")
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    pads = pads if pads and auto_pad in ("NOTSET", "") else [0] * 2 * rank
+    fits = (len(strides), len(dilations), len(pads)) == (rank, rank, 2 * rank)
+    require(fits, "strides, dilations or pads have the wrong length", x)
+    require(min(*strides, *dilations) > 0, "strides and dilations must be positive")
+    require(min(pads) >= 0, "pads must not be negative")
+    return strides, dilations, pads
+
+
 def sliding_windows(
     x: Tensor,
     kernel: Sequence[Dim],
@@ -44,33 +68,18 @@ def sliding_windows(
     ceil_mode: bool = False,
 ) -> list[Window]:
     """A window for each axis of `x` after batch and channel, from ONNX's attributes."""
-    rank = x.rank - 2
-    require(rank >= 1 and len(kernel) == rank, f"a {len(kernel)}-D window does not fit", x)
-    strides, dilations, pads = (
-        strides or [1] * rank,
-        dilations or [1] * rank,
-        pads or [0] * 2 * rank,
-    )
-    lengths = (len(strides), len(dilations), len(pads))
-    require(
-        lengths == (rank, rank, 2 * rank), "strides, dilations or pads have the wrong length", x
-    )
-    require(min(*strides, *dilations) > 0, "strides and dilations must be positive")
-    require(min(pads) >= 0, "pads must not be negative")
-    modes = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
-    require(auto_pad in modes, f"auto_pad is {auto_pad!r}, not one of {', '.join(modes)}")
+    strides, dilations, pads = window_attributes(x, kernel, strides, dilations, pads, auto_pad)
     windows = []
     for i, (size, taps) in enumerate(zip(x.shape[2:], kernel, strict=True)):
-        require(taps > 0, "the window is empty")
         stride, span = strides[i], (taps - 1) * dilations[i] + 1
-        before: Dim = 0 if auto_pad == "VALID" else pads[i]
-        after: Dim = 0 if auto_pad == "VALID" else pads[rank + i]
+        before: Dim = pads[i]
+        after: Dim = pads[len(kernel) + i]
         if auto_pad.startswith("SAME"):
             positions = ceil_div(size, stride)
             total = sym.maximum((positions - 1) * stride + span - size, 0)
             before = as_dim((total + (auto_pad == "SAME_LOWER")) // 2)
             after = as_dim(total - before)
-        elif ceil_mode and auto_pad == "NOTSET":
+        elif ceil_mode and auto_pad != "VALID":
             # A window that would start in the end padding is dropped.
             positions = ceil_div(size + before + after - span, stride) + 1
             positions = sym.minimum(positions, ceil_div(size + before, stride))

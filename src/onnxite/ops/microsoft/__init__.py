@@ -1,0 +1,1 @@
+"""The operators of ONNX Runtime's `com.microsoft` domain that published models hold."""
