@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, TypeAlias
 from onnxite.graph.tensor import Read, Tensor
 from onnxite.loops import ir
 from onnxite.runtime.signature import Signature
-from onnxite.symbolic import Expr, Var, find
+from onnxite.symbolic import Expr, Var, find, symbol
 
 ExprMap: TypeAlias = Callable[[Expr], Expr]
 
@@ -66,10 +66,15 @@ class Compute(Node):
 
     axes: tuple[Expr, ...]  # a variable for each dimension, or 0 where that is 1
     body: Expr
+    place: tuple[Expr, ...] | None = None  # inside a `Chain`, `axes` cover only part of the output
 
     @property
     def output(self) -> Tensor:
         return self.outputs[0]
+
+    @property
+    def at(self) -> tuple[Expr, ...]:
+        return self.axes if self.place is None else self.place
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
@@ -96,6 +101,7 @@ class Contract(Node):
     run: Var
     left: Expr
     guard: Expr
+    matrix: Expr  # which of the operand's batch, counted flat
     panel: int  # columns
     total: Var
     epilogue: Expr
@@ -111,11 +117,50 @@ class Contract(Node):
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
-        return (self.left, self.guard, self.epilogue, *self.at)
+        return (self.left, self.guard, self.matrix, self.epilogue, *self.at)
 
     def map(self, change: ExprMap) -> Self:
-        left, guard, epilogue, *at = map(change, self.expressions)
-        return replace(self, left=left, guard=guard, epilogue=epilogue, at=tuple(at))
+        left, guard, matrix, epilogue, *at = map(change, self.expressions)
+        return replace(self, left=left, guard=guard, matrix=matrix, epilogue=epilogue, at=tuple(at))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Winograd(Contract):
+    """A contraction whose two taps slide over its last two rows, computed `block` x `block`
+    outputs at a time. A second operand holds the transformed weights, packed like the first.
+    """
+
+    block: int
+
+
+FIRST, LAST = symbol("first"), symbol("last")
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    """A stage of a `Chain`, and the part of its output that one step computes."""
+
+    node: Compute | Contract
+    pinned: tuple[int, ...]  # dimensions held at one position, the same in every stage
+    sliding: int  # the dimension that steps advance along
+    # The first and last position that the next stage needs for its own FIRST to LAST.
+    needed: tuple[Expr, Expr] = (FIRST, LAST)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Chain(Node):
+    """Stages that run together a few rows at a time. Only the last one's output is ever whole."""
+
+    links: tuple[Link, ...]
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+    def inputs(self) -> list[Tensor]:
+        inner = {link.node.output for link in self.links}
+        used = (x for link in self.links for x in link.node.inputs() if x not in inner)
+        return list(dict.fromkeys(used))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -45,10 +45,12 @@ class _GraphPrinter:
                 axes = ", ".join(str(v) if isinstance(v, Var) else "_" for v in node.axes)
                 return f"({axes}) -> {self._text(node.body)}"
             case nodes.Contract():
-                left, guard, epilogue, *at = map(self._text, node.expressions)
+                left, guard, _, epilogue, *at = map(self._text, node.expressions)
                 axes = ", ".join(f"{v} < {v.extent}" for v in node.loop_axes)
                 product = f"{left} if {guard}, by {operands} in panels of {node.panel}"
                 return f"({', '.join(at)}) -> {epilogue}; total = contract({product} for {axes})"
+            case nodes.Chain():
+                return f"chain along dimension {node.links[-1].sliding}:"
             case nodes.Concat():
                 return f"concat({operands}, axis={node.axis})"
             case nodes.Bind():
@@ -74,6 +76,9 @@ class _GraphPrinter:
                     yield f"{indent}{self._declared(tensor)} = constant"
             outputs = f"{self._declared(*node.outputs)} = " if node.outputs else ""
             yield indent + outputs + self._head(node)
+            if isinstance(node, nodes.Chain):
+                stages = nodes.Region(tuple(link.node for link in node.links), node.outputs)
+                yield from self.region(stages, indent + "  ")
             if isinstance(node, nodes.Kernel):
                 yield from Printer(self._spell).lines(node.body, indent + "  ")
             for position, inner in enumerate(node.regions):

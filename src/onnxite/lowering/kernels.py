@@ -13,6 +13,7 @@ from onnxite.graph.primitives import axes_of
 from onnxite.graph.tensor import stored
 from onnxite.loops import Builder, Function, Load, address_of, parameter
 from onnxite.loops.ir import free_variables
+from onnxite.lowering.chains import chain
 from onnxite.lowering.handwritten import handwritten
 from onnxite.lowering.memory import Views
 from onnxite.lowering.native.records import call_runtime, field
@@ -20,8 +21,9 @@ from onnxite.lowering.nests import normalize
 from onnxite.lowering.operands import Operands, Parameters
 from onnxite.lowering.pointwise import pointwise
 from onnxite.lowering.products import Product, products
-from onnxite.lowering.schedule import Schedule
+from onnxite.lowering.schedule import THREADS, Schedule
 from onnxite.lowering.tiles import Tile, tile_function
+from onnxite.lowering.winograd import winograd
 from onnxite.runtime.abi import Context, Status, Table
 from onnxite.symbolic import TRUE, Dim, Var, as_index, equal, estimate, extent_of
 from onnxite.target import Target
@@ -45,7 +47,7 @@ class Kernels:
         self._views, self._target, self._scratch_slot = views, target, scratch_slot
         self._parameters = Parameters()
         self._launches: dict[Hashable, Launch] = {}
-        self._tiles: set[Tile] = set()
+        self._shared: set[str] = set()
         self._zeros: dict[int, Tensor] = {}
 
     def operands(self) -> Operands:
@@ -73,8 +75,15 @@ class Kernels:
     ) -> tuple[Hashable, Callable[[], Schedule]]:
         """What identifies the node's kernel, and how to schedule it if it is new."""
         target = self._target
+        if isinstance(node, nodes.Chain):
+            order = self._views.order
+            return chain(node, operands, self._parameters, order, target, self._plan)
+        if isinstance(node, nodes.Winograd):
+            direct, weights = self._product(node, operands), operands.buffer(node.operands[1])
+            fast = (direct, weights, node.block)
+            return fast, lambda: winograd(*fast, target, self._use_tile, self._use)
         if isinstance(node, nodes.Compute):
-            nest = (node.axes, operands.element(node.output, node.axes), operands.lower(node.body))
+            nest = (node.axes, operands.element(node.output, node.at), operands.lower(node.body))
             return nest, lambda: pointwise(normalize(*nest), target)
         if isinstance(node, nodes.Contract):
             product = self._product(node, operands)
@@ -84,24 +93,28 @@ class Kernels:
         return node, lambda: schedule
 
     def _product(self, node: nodes.Contract, operands: Operands) -> Product:
-        left, guard, epilogue, *at = map(operands.lower, node.expressions)
+        left, guard, matrix, epilogue, *at = map(operands.lower, node.expressions)
         assert isinstance(left, Load)
         right = operands.buffer(node.operands[0])
         zeros = as_index(0)
-        if guard is not TRUE:
+        if guard is not TRUE or isinstance(node, nodes.Winograd):
             size = estimate(extent_of(node.run)) * left.dtype.itemsize
             row = self._zeros.setdefault(size, stored(np.zeros(size, np.uint8)))
             zeros = operands.buffer(row).address
         return Product(
             node.batch, node.rows, node.column, node.taps, node.run, left, guard, zeros, right,
-            node.panel, node.total, epilogue, operands.element(node.output, at),
+            matrix, node.panel, node.total, epilogue, operands.element(node.output, at),
         )  # fmt: skip
 
     def _use_tile(self, tile: Tile) -> str:
-        if tile not in self._tiles:
-            self._tiles.add(tile)
-            self.functions.append(tile_function(tile, self._target))
-        return tile.name
+        return self._use(tile.name, lambda: tile_function(tile, self._target))
+
+    def _use(self, name: str, build: Callable[[], Function]) -> str:
+        """The name of a function that kernels share, which is built on first use."""
+        if name not in self._shared:
+            self._shared.add(name)
+            self.functions.append(build())
+        return name
 
     def _task(self, name: str, schedule: Schedule, scratch: Var) -> list[Var]:
         """Emit the function that runs some of the units. It takes the result from a closure."""
@@ -127,12 +140,13 @@ class Kernels:
         captured = self._task(f"{name}_task", schedule, scratch)
 
         b = Builder()
+        b.define(THREADS, field(context, Context.THREADS))
         b.return_if(as_index(schedule.units) <= 0, Status.OK)
         profiled, started = field(context, Context.PROFILE) > 0, b.variable(0, "started")
         with b.when(profiled):
             b.assign(started, call_runtime(b, context, Table.CLOCK))
         if schedule.scratch != 0:
-            size = field(context, Context.THREADS) * schedule.scratch
+            size = THREADS * schedule.scratch
             b.define(
                 scratch,
                 call_runtime(b, context, Table.RESERVE, context, self._scratch_slot, size, 0),

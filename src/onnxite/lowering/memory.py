@@ -56,7 +56,7 @@ class Views:
         self._inside: dict[Tensor, tuple[Tensor, int, Dim]] = {}
         self._place_parts(graph.body)
 
-    def _order(self, x: Tensor) -> list[int]:
+    def order(self, x: Tensor) -> list[int]:
         return list(self._layouts.get(x, range(x.rank)))
 
     def _place_parts(self, region: nodes.Region) -> None:
@@ -76,15 +76,15 @@ class Views:
                         made.remove(part)
                         self._inside[part] = node.outputs[0], node.axis, offset
                     offset += part.shape[node.axis]
-            elif isinstance(node, (nodes.Compute, nodes.Contract)):
+            elif isinstance(node, (nodes.Compute, nodes.Contract, nodes.Chain)):
                 made.add(node.output)
 
     def _fits(self, part: Tensor, node: nodes.Concat) -> bool:
         """The block is sized before later parts are checked, so their sizes must be sound as is."""
         joined, axis = node.outputs[0], node.axis
-        moving = [d for d in self._order(joined) if joined.shape[d] != 1]
+        moving = [d for d in self.order(joined) if joined.shape[d] != 1]
         return (
-            moving == [d for d in self._order(part) if joined.shape[d] != 1]
+            moving == [d for d in self.order(part) if joined.shape[d] != 1]
             and all(part.shape[d] == joined.shape[d] for d in range(part.rank) if d != axis)
             and all(as_index(other.shape[axis]).lo >= 0 for other in node.operands)
             and part.shape[axis] != 1
@@ -95,7 +95,7 @@ class Views:
             joined, axis, position = self._inside[x]
             strides = self[joined].strides
             return View(joined, position * strides[axis], strides)
-        order = self._order(x)
+        order = self.order(x)
         packed = dense_strides([x.shape[d] for d in order])
         return View(x, 0, tuple(packed[order.index(d)] for d in range(x.rank)))
 

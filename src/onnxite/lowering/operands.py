@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from onnxite.dtypes import DType
 from onnxite.graph import Read, Tensor
 from onnxite.loops import Buffer, Load, parameter
 from onnxite.lowering.expansion import expand
 from onnxite.lowering.memory import Views
-from onnxite.symbolic import Dim, Expr, Var, as_index, rewriter
+from onnxite.symbolic import Dim, Expr, Shape, Var, as_index, rewriter, symbol
 from onnxite.target import Target
 
 
@@ -18,12 +19,25 @@ class Parameters:
 
     def __init__(self) -> None:
         self._addresses: list[Var] = []
+        self._symbols: dict[tuple[str, int], Var] = {}
         self._buffers: dict[tuple[int, DType, Expr], Buffer] = {}
 
     def address(self, position: int) -> Var:
         while len(self._addresses) <= position:
             self._addresses.append(parameter(f"p{len(self._addresses)}"))
         return self._addresses[position]
+
+    def symbol(self, name: str, likely: int = 1) -> Var:
+        if (name, likely) not in self._symbols:
+            self._symbols[name, likely] = symbol(name, likely)
+        return self._symbols[name, likely]
+
+    def local(self, position: int, dtype: DType, extent: Expr) -> Buffer:
+        """A buffer in the kernel's scratch memory."""
+        key = (-1 - position, dtype, extent)
+        if key not in self._buffers:
+            self._buffers[key] = Buffer(self.symbol(f"local{position}"), dtype, extent)
+        return self._buffers[key]
 
     def buffer(self, position: int, dtype: DType, extent: Expr) -> Buffer:
         key = (position, dtype, extent)
@@ -36,12 +50,21 @@ def offset_of(at: Sequence[Dim], strides: Sequence[Dim]) -> Expr:
     return sum((as_index(i) * step for i, step in zip(at, strides, strict=True)), as_index(0))
 
 
+class Window(NamedTuple):
+    """The part of a tensor that a buffer holds: it starts at the offset `origin`."""
+
+    buffer: Buffer
+    origin: Dim
+    strides: Shape
+
+
 class Operands:
     """The tensors that one kernel touches, in the order of its parameters."""
 
     def __init__(self, views: Views, parameters: Parameters, target: Target) -> None:
         self._views, self._parameters = views, parameters
         self.buffers: dict[Tensor, Buffer] = {}
+        self.windows: dict[Tensor, Window] = {}  # of tensors that live only inside this kernel
 
         def lowered(node: Expr) -> Expr | None:
             return (
@@ -59,6 +82,7 @@ class Operands:
         return self.buffers[x]
 
     def element(self, x: Tensor, at: Sequence[Dim]) -> Load:
-        element = self.buffer(x)[offset_of(at, self._views[x].strides)]
+        buffer, origin, strides = self.windows.get(x) or (self.buffer(x), 0, self._views[x].strides)
+        element = buffer[offset_of(at, strides) - origin]
         assert isinstance(element, Load)
         return element

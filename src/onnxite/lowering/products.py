@@ -7,8 +7,8 @@ So a convolution needs no patch matrix, and its padding is the address of a row 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from onnxite.dtypes import int64
@@ -42,6 +42,8 @@ from onnxite.symbolic import (
 )
 from onnxite.target import Target
 
+UseTile = Callable[[Tile], str]  # names a tile's function, and sees that it is emitted
+
 _MOST_BLOCK_ROWS = 256
 _FEWEST_BLOCK_TILES = 8
 _UNROLLED_EPILOGUE = 40  # nodes
@@ -60,6 +62,7 @@ class Product:
     guard: Expr
     zeros: Expr
     right: Buffer
+    matrix: Expr
     panel: int
     total: Var
     epilogue: Expr
@@ -103,54 +106,84 @@ def _fill_table(
         b.assign(done, row + length)
 
 
-def _finish(
-    b: Builder, p: Product, sums: Buffer, first: Expr, count: Expr, panel: Expr, lanes: int
+def finish(
+    b: Builder,
+    p: Product,
+    panel: Expr,
+    lanes: int,
+    rows: Callable[[], AbstractContextManager[Buffer]],
 ) -> None:
-    """Apply the epilogue to `count` rows of sums, and store them."""
-    columns, vectors = extent_of(p.column), p.panel // lanes
-    emitter, flat = Emitter(b, lanes), Var("m", extent=as_index(product(_extents(p.rows))))
-    at_row = substituter(dict(zip(p.rows, unravel(flat, _extents(p.rows)), strict=True)))
-    exprs = [rewriter(simplify_address)(at_row(e)) for e in (p.target, p.epilogue)]
+    """Apply the epilogue to one panel of some rows, and store them.
 
-    def store(row: Expr, vector: Dim, masked: bool) -> None:
+    `rows()` loops over the rows: it defines the row axes and gives that row's sums.
+    """
+    columns, vectors, emitter = extent_of(p.column), p.panel // lanes, Emitter(b, lanes)
+
+    def store(sums: Buffer, vector: Dim, masked: bool) -> None:
         within = vector * lanes + lane(lanes)
         column = panel * p.panel + within
-        place = substituter({p.column: column, p.total: sums[row * p.panel + within]})
-        target, value = map(place, exprs)
+        place = substituter({p.column: column, p.total: sums[within]})
+        target, value = (rewriter(simplify_address)(place(e)) for e in (p.target, p.epilogue))
         assert isinstance(target, Load)
         with emitter.scope(column < columns if masked else TRUE):
             b.store(target.buffer, target.index, emitter.values([value])[0], emitter.tail)
 
-    def rows(body: Callable[[Expr], None]) -> None:
-        with b.loop(count, name="r") as row, emitter.scope():
-            b.define(flat, first + row)
-            emitter.hoist(exprs[1:], (p.column, p.total))
-            body(row)
-
-    def whole(row: Expr) -> None:
-        if size_of(p.epilogue) <= _UNROLLED_EPILOGUE:
-            for vector in range(vectors):
-                store(row, vector, False)
-        else:
-            with b.loop(vectors, name="v") as each:
-                store(row, each, False)
-
-    def partial(row: Expr) -> None:
-        vector = Var("v", extent=as_index(vectors))
-        with b.over(vector, 0, ceil_div(columns - panel * p.panel, lanes)):
-            store(row, vector, columns % lanes != 0)
+    def each_row(*, whole: bool) -> None:
+        with rows() as sums, emitter.scope():
+            emitter.hoist([p.epilogue], (p.column, p.total))
+            if whole and size_of(p.epilogue) <= _UNROLLED_EPILOGUE:
+                for number in range(vectors):
+                    store(sums, number, False)
+                return
+            vector = Var("v", extent=as_index(vectors))
+            with b.over(
+                vector, 0, vectors if whole else ceil_div(columns - panel * p.panel, lanes)
+            ):
+                store(sums, vector, not whole and columns % lanes != 0)
 
     if columns % p.panel == 0 or columns.hi < p.panel:
-        rows(whole if columns % p.panel == 0 else partial)
+        each_row(whole=columns % p.panel == 0)
         return
     with b.when((panel + 1) * p.panel <= columns):
-        rows(whole)
+        each_row(whole=True)
     with b.otherwise():
-        rows(partial)
+        each_row(whole=False)
 
 
-def products(p: Product, target: Target, use: Callable[[Tile], str]) -> Schedule:
-    """`use` names the function of a tile, and sees that it is emitted."""
+def _finish_tile(
+    b: Builder, p: Product, sums: Buffer, first: Expr, count: Expr, panel: Expr, lanes: int
+) -> None:
+    """Rows are counted flat, since most addresses then need no division."""
+    flat = Var("m", extent=as_index(product(_extents(p.rows))))
+    at_row = substituter(dict(zip(p.rows, unravel(flat, _extents(p.rows)), strict=True)))
+    target, epilogue = (rewriter(simplify_address)(at_row(e)) for e in (p.target, p.epilogue))
+    assert isinstance(target, Load)
+
+    @contextmanager
+    def rows() -> Iterator[Buffer]:
+        with b.loop(count, name="r") as row:
+            b.define(flat, first + row)
+            yield Buffer(sums.address_of(row * p.panel), sums.dtype)
+
+    finish(b, replace(p, target=target, epilogue=epilogue), panel, lanes, rows)
+
+
+def call_tile(b: Builder, p: Product, use: UseTile, lanes: int, panel: Expr, *args: Dim) -> None:
+    """The last panel may need a narrower tile."""
+    columns, full = extent_of(p.column), p.panel // lanes
+    panels = as_index(ceil_div(columns, p.panel))
+    last = as_index(ceil_div(columns - (panels - 1) * p.panel, lanes))
+    narrower = [last.value] if isinstance(last, Const) else range(1, full)
+    tile = Tile(p.total.dtype, p.right.dtype, p.panel, full)
+    with ExitStack() as otherwise:
+        for vectors in (v for v in narrower if v < full):
+            with b.when(equal(panel, panels - 1) & equal(last, vectors)):
+                b.call(use(tile._replace(vectors=vectors)), *args)
+            otherwise.enter_context(b.otherwise())
+        b.call(use(tile), *args)
+
+
+def products(p: Product, target: Target, use: UseTile) -> Schedule:
     p = _with_longest_run(p)
     dtype, stored = p.total.dtype, p.right.dtype
     lanes, columns, run = target.lanes(dtype), extent_of(p.column), extent_of(p.run)
@@ -177,17 +210,6 @@ def products(p: Product, target: Target, use: Callable[[Tile], str]) -> Schedule
     sums_bytes = (most_rows if slices > 1 else height) * p.panel * dtype.itemsize
     grid = [*_extents(p.batch), blocks, panels]
 
-    def call_tile(b: Builder, panel: Expr, *args: Dim) -> None:
-        full = p.panel // lanes
-        last = as_index(ceil_div(columns - (panels - 1) * p.panel, lanes))
-        narrower = [last.value] if isinstance(last, Const) else range(1, full)
-        with ExitStack() as otherwise:
-            for vectors in (v for v in narrower if v < full):
-                with b.when(equal(panel, panels - 1) & equal(last, vectors)):
-                    b.call(use(Tile(dtype, stored, p.panel, vectors)), *args)
-                otherwise.enter_context(b.otherwise())
-            b.call(use(Tile(dtype, stored, p.panel, full)), *args)
-
     def emit(b: Builder, begin: Expr, end: Expr, scratch: Expr) -> None:
         table = Buffer(b.let(scratch + sums_bytes, "table"), int64)
         tabled = b.variable(-1, "tabled")
@@ -209,7 +231,7 @@ def products(p: Product, target: Target, use: Callable[[Tile], str]) -> Schedule
             with b.loop(slices, name="slice") as piece, b.loop(tiles, name="tile") as tile:
                 start = piece * slice_size if slices > 1 else as_index(0)
                 size = minimum(slice_size, sliced - start)
-                place = ravel([*p.batch, panel], [*_extents(p.batch), panels])
+                place = p.matrix * panels + panel
                 weights = p.right.address + (place * depth + start * unit) * step_bytes
                 row = b.let(tile * short + minimum(tile, longer), "row")
                 tall = b.let(short + as_index(select(tile < longer, 1, 0)), "tall")
@@ -219,21 +241,10 @@ def products(p: Product, target: Target, use: Callable[[Tile], str]) -> Schedule
                 span = (size, 0, run) if along_taps else (taps, start, size)
                 entry = table.address_of(row + (start * table_stride if along_taps else 0))
                 ahead = weights + size * unit * (step_bytes + tile * pace)
-                call_tile(
-                    b,
-                    panel,
-                    tall,
-                    entry,
-                    table_stride,
-                    *span,
-                    weights,
-                    sums.address,
-                    piece,
-                    ahead,
-                    pace,
-                )
+                operands = (entry, table_stride, *span, weights, sums.address)
+                call_tile(b, p, use, lanes, panel, tall, *operands, piece, ahead, pace)
                 with b.when(equal(piece, slices - 1)):
-                    _finish(b, p, sums, first + row, tall, panel, lanes)
+                    _finish_tile(b, p, sums, first + row, tall, panel, lanes)
 
     outputs = product(_extents(p.batch)) * rows * columns
     weights_cycles = product(_extents(p.batch)) * depth * panels * step_bytes // target.cache_line

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from onnxite.loops import Builder
-from onnxite.symbolic import Dim, Expr
+from onnxite.symbolic import Dim, Expr, Var
 
+THREADS = Var("threads", bounds=(1, 2**31), estimate=1)  # may shape units, never arithmetic
 GRAIN = 2000  # cycles: a unit of work this long hides the cost of finding its place
 
 

@@ -1,0 +1,255 @@
+"""The schedule of a `Winograd` node.
+
+For a group of patches: transform the input, multiply each point of the patch by its weights with
+the ordinary register tiles, and transform back. The transforms mix neighbours, so one NaN or
+infinity would spoil a whole block of outputs: such a block is computed again directly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from onnxite.dtypes import float32, int64
+from onnxite.loops import Buffer, Builder, Function, any_lane, lane, load
+from onnxite.lowering.emitter import size_of
+from onnxite.lowering.native.records import define, field
+from onnxite.lowering.nests import count_flops
+from onnxite.lowering.products import Product, UseTile, call_tile, finish
+from onnxite.lowering.schedule import THREADS, Schedule
+from onnxite.runtime.abi import ALIGNMENT, WORD
+from onnxite.symbolic import (
+    TRUE,
+    Dim,
+    Expr,
+    Var,
+    apply,
+    as_index,
+    ceil_div,
+    clamp,
+    estimate,
+    extent_of,
+    is_nan,
+    maximum,
+    minimum,
+    product,
+    select,
+    substituter,
+    unravel,
+)
+from onnxite.target import Target
+
+UseFunction = Callable[[str, Callable[[], Function]], str]
+Transform = Callable[[Sequence[Expr]], list[Expr]]
+
+_FLOAT = float32.itemsize
+
+
+def _plus(x: Expr, factor: float, y: Expr) -> Expr:
+    return apply("fma", y, factor, x)
+
+
+def _forward(d: Sequence[Expr]) -> list[Expr]:
+    """The data transform, at the points 0, 1, -1 and, for six values, 2 and -2."""
+    if len(d) == 4:
+        return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
+    even, odd, wide, skew = _plus(d[4], -4, d[2]), _plus(d[3], -4, d[1]), d[4] - d[2], d[3] - d[1]
+    first, last = _plus(wide, 4, d[0] - d[2]), _plus(d[5] - d[3], -4, skew)
+    return [first, even + odd, even - odd, _plus(wide, 2, skew), _plus(wide, -2, skew), last]
+
+
+def _backward(m: Sequence[Expr]) -> list[Expr]:
+    near, near_skew = m[1] + m[2], m[1] - m[2]
+    if len(m) == 4:
+        return [m[0] + near, near_skew - m[3]]
+    far, far_skew = m[3] + m[4], m[3] - m[4]
+    ends = m[0] + near + far, _plus(near_skew, 8, far_skew) + m[5]
+    return [ends[0], _plus(near_skew, 2, far_skew), _plus(near, 4, far), ends[1]]
+
+
+def _both_ways(
+    b: Builder, transform: Transform, size: int, element: Callable[[int], Expr]
+) -> Iterator[Expr]:
+    """The transform of a square patch, in row-major order. Each value is made as it is asked for."""
+    columns = [
+        list(map(b.let, transform([b.let(element(i * size + j)) for i in range(size)])))
+        for j in range(size)
+    ]
+    for row in zip(*columns, strict=True):
+        yield from transform(row)
+
+
+def _input_transform(name: str, size: int, lanes: int, ragged: bool) -> Function:
+    def write(b: Builder, patch: Expr, depth: Expr, out: Expr, point_stride: Expr) -> None:
+        with b.loop(ceil_div(depth, lanes)) as vector:
+            at = vector * lanes + lane(lanes)
+            mask = at < depth if ragged else TRUE
+            cursor = b.variable(0, "cursor")
+            b.assign(cursor, out + vector * lanes * _FLOAT)
+            sources = lambda point: load(Buffer(b.let(field(patch, point)), float32), at, mask)
+            for value in _both_ways(b, _forward, size, sources):
+                b.store(Buffer(b.let(cursor), float32), lane(lanes), value)
+                b.assign(cursor, cursor + point_stride)
+
+    return define(write, name)
+
+
+def _output_transform(name: str, size: int, lanes: int, panel: int) -> Function:
+    def write(b: Builder, sums: Expr, point_stride: Expr, vectors: Expr, out: Expr) -> None:
+        """Returns whether any result is not finite."""
+        spoilt = b.variable(0.0, "spoilt", lanes)
+        with b.loop(vectors) as vector:
+            at = vector * lanes + lane(lanes)
+            element = lambda point: Buffer(b.let(sums + point * point_stride), float32)[at]
+            for position, value in enumerate(_both_ways(b, _backward, size, element)):
+                result = b.let(value)
+                b.store(Buffer(out, float32), position * panel + at, result)
+                b.assign(spoilt, _plus(spoilt, 0.0, result))
+        b.return_if(any_lane(is_nan(spoilt)), 1)
+
+    return define(write, name)
+
+
+def winograd(
+    p: Product, weights: Buffer, block: int, target: Target, use_tile: UseTile, use: UseFunction
+) -> Schedule:
+    lanes, size = target.lanes(float32), block + 2
+    area, height = size * size, target.tile_rows(p.panel // lanes)
+    *outer, down, across = p.rows
+    depth, columns = estimate(extent_of(p.run)), extent_of(p.column)
+    padded, panels = -(-depth // lanes) * lanes, as_index(ceil_div(columns, p.panel))
+    patch_grid = [*map(extent_of, outer), *[ceil_div(extent_of(v), block) for v in (down, across)]]
+    patches = as_index(product(patch_grid))
+
+    # A group's transformed inputs and sums stay in cache, with the weights if those fit too.
+    step_bytes = p.panel * _FLOAT
+    weight_bytes = estimate(panels) * area * depth * step_bytes
+    room = (
+        target.l2_bytes - weight_bytes
+        if 3 * weight_bytes < 2 * target.l2_bytes
+        else target.l2_bytes
+    )
+    fit = 3 * room // 4 // (area * (padded * _FLOAT + step_bytes) * height)
+    most = height * min(max(fit, 2 if room < target.l2_bytes else 3), 5)
+    fewest_groups = as_index(ceil_div(patches, most))
+    # Threads share out groups where there are enough, and else the panels of each.
+    groups = as_index(
+        select(fewest_groups > THREADS, ceil_div(fewest_groups, THREADS) * THREADS, fewest_groups)
+    )
+    groups = minimum(groups, patches)
+    shares = clamp(
+        ceil_div(THREADS, maximum(groups * product(map(extent_of, p.batch)), 1)), 1, panels
+    )
+    grid = [*map(extent_of, p.batch), groups, shares]
+
+    # An odd number of cache lines between points keeps their streams out of each other's sets.
+    spaced = lambda size_bytes: (-(-size_bytes // ALIGNMENT) | 1) * ALIGNMENT
+    input_stride, sums_stride = spaced(most * padded * _FLOAT), spaced(most * step_bytes)
+    sizes = [area * input_stride, area * sums_stride, block * block * step_bytes]
+    sizes += [spaced(most * area * WORD), spaced(most * WORD)]
+
+    def shared(name: str, build: Callable[[str], Function]) -> str:
+        return use(name, partial(build, name))
+
+    def source(origin: Sequence[Expr], offsets: Sequence[Expr]) -> Expr:
+        """The address of one pixel of a patch, as some real output's tap would find it."""
+        at: dict[Var, Expr] = {p.run: as_index(0)}
+        inside: Expr = TRUE
+        for row, tap, first, offset in zip((down, across), p.taps, origin, offsets, strict=True):
+            at[row] = minimum(first + offset, extent_of(row) - 1)
+            at[tap] = first + offset - at[row]
+            inside &= first + offset < extent_of(row) + 2
+        place = substituter(at)
+        return select(
+            inside & place(p.guard), p.left.buffer.address_of(place(p.left.index)), p.zeros
+        )
+
+    def emit(b: Builder, begin: Expr, end: Expr, scratch: Expr) -> None:
+        inputs, sums, results, pixels, rows = (b.let(scratch + sum(sizes[:i])) for i in range(5))
+        forward = shared(
+            f"winograd{block}_in{'_ragged' * (depth % lanes > 0)}",
+            partial(_input_transform, size=size, lanes=lanes, ragged=depth % lanes > 0),
+        )
+        backward = shared(
+            f"winograd{block}_out{p.panel}",
+            partial(_output_transform, size=size, lanes=lanes, panel=p.panel),
+        )
+
+        @contextmanager
+        def each_patch(first: Expr, count: Expr) -> Iterator[tuple[Expr, list[Expr]]]:
+            with b.loop(count, name="patch") as patch:
+                *at, y, x = unravel(first + patch, patch_grid)
+                for var, value in zip(outer, at, strict=True):
+                    b.define(var, value)
+                yield patch, [b.let(y * block, "top"), b.let(x * block, "left")]
+
+        def multiply(panel: Expr, place: Expr, count: Expr) -> None:
+            tiles = b.let(maximum(ceil_div(count, height), 1), "tiles")
+            short, longer = b.let(count // tiles), b.let(count % tiles)
+            pace = b.let(minimum(ceil_div(step_bytes, tiles), target.cache_line), "pace")
+            with b.loop(area, name="point") as point, b.loop(tiles, name="tile") as tile:
+                row = b.let(tile * short + minimum(tile, longer), "row")
+                tall = short + as_index(select(tile < longer, 1, 0))
+                packed = weights.address + (place * area + point) * depth * step_bytes
+                left = (rows + row * WORD, 0, 1, point * (input_stride // _FLOAT), depth)
+                out = sums + point * sums_stride + row * step_bytes
+                ahead = packed + depth * (step_bytes + tile * pace)
+                call_tile(b, p, use_tile, lanes, panel, tall, *left, packed, out, 0, ahead, pace)
+
+        def redo(panel: Expr, place: Expr, patch: Expr) -> None:
+            with b.loop(block) as i, b.loop(block) as j, b.loop(3) as tap:
+                left = (pixels + (patch * area + (i + tap) * size + j) * WORD, 1, 3, 0, depth)
+                packed = p.right.address + (place * 3 + tap) * 3 * depth * step_bytes
+                out = results + (i * block + j) * step_bytes
+                call_tile(b, p, use_tile, lanes, panel, 1, *left, packed, out, tap, packed, 0)
+
+        @contextmanager
+        def outputs(origin: Sequence[Expr]) -> Iterator[Buffer]:
+            tall, wide = (
+                minimum(extent_of(v) - first, block)
+                for v, first in zip((down, across), origin, strict=True)
+            )
+            with b.loop(tall) as i, b.loop(wide) as j:
+                b.define(down, origin[0] + i)
+                b.define(across, origin[1] + j)
+                yield Buffer(results + (i * block + j) * step_bytes, float32)
+
+        with b.loop(end, start=begin, name="unit") as unit:
+            *batch, group, share = unravel(unit, grid)
+            for var, value in zip(p.batch, batch, strict=True):
+                b.define(var, value)
+            first = b.let(patches * group // groups, "first")
+            count = b.let(patches * (group + 1) // groups - first, "count")
+            with each_patch(first, count) as (patch, origin):
+                table = Buffer(b.let(pixels + patch * area * WORD), int64)
+                with b.loop(size) as i, b.loop(size) as j:
+                    b.store(table, i * size + j, source(origin, (i, j)))
+                own = b.let(inputs + patch * padded * _FLOAT)
+                b.store(Buffer(rows, int64), patch, own)
+                b.call(forward, table.address, depth, own, input_stride)
+            panel = Var("panel", extent=panels)
+            with b.over(panel, panels * share // shares, panels * (share + 1) // shares):
+                place = b.let(p.matrix * panels + panel)
+                multiply(panel, place, count)
+                vectors: Dim = ceil_div(minimum(columns - panel * p.panel, p.panel), lanes)
+                with each_patch(first, count) as (patch, origin):
+                    with b.when(
+                        b.call(backward, sums + patch * step_bytes, sums_stride, vectors, results)
+                        > 0
+                    ):
+                        redo(panel, place, patch)
+                    finish(b, p, panel, lanes, partial(outputs, origin))
+
+    elements = product(map(extent_of, (*p.batch, *p.rows))) * columns
+    return Schedule(
+        units=product(grid),
+        cycles=elements * (3 * depth + size_of(p.epilogue)) // (2 * lanes),
+        flops=elements * (18 * depth + count_flops((), p.epilogue)),
+        note=(
+            f"winograd F({block}x{block}, 3x3) on tiles of {height}x{p.panel}: {patches} patches "
+            f"in groups of {most}, {columns} columns, depth {depth}"
+        ),
+        emit=emit,
+        scratch=sum(sizes),
+    )
