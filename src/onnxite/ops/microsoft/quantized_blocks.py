@@ -1,0 +1,146 @@
+"""ONNX Runtime's operators on weights that are quantized in blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxite import symbolic as sym
+from onnxite.dtypes import float32, int32, uint2, uint4, uint8
+from onnxite.graph import Tensor, broadcast_index, compute, require, require_broadcasts
+from onnxite.ops.linear import matmul
+from onnxite.ops.operands import converted, normalize_axis, require_all, wrap_index
+from onnxite.ops.quantization import dequantized, unfolded
+from onnxite.ops.registry import onnx_op
+from onnxite.symbolic import Dim, Expr, as_index, ceil_div
+
+_DOMAIN = "com.microsoft"
+_CODES = {2: uint2, 4: uint4, 8: uint8}
+
+
+def _code(byte: Expr, position: Expr, bits: int) -> Expr:
+    """The code with this position in a row, from the byte that holds it."""
+    return (byte >> sym.cast(position % (8 // bits) * bits, uint8)) & (2**bits - 1)
+
+
+def _as_rows(x: Tensor, rows: int, length: Dim, what: str) -> Tensor:
+    """Writers differ on whether these operands are flat."""
+    require(sym.equal(x.size, rows * length), f"expected {rows} rows of {length} {what}", x)
+    return compute((rows, length), lambda i, j: x[sym.unravel(i * length + j, x.shape)])
+
+
+def _unpacked(x: Tensor, rows: int, length: int, bits: int) -> Tensor:
+    each = 8 // bits
+    packed = _as_rows(x, rows, ceil_div(length, each), "bytes")
+    return compute(
+        (rows, length), lambda i, j: sym.cast(_code(packed[i, j // each], j, bits), _CODES[bits])
+    )
+
+
+@onnx_op("MatMulNBits", domain=_DOMAIN)
+def matmul_n_bits(
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+    weight_prepacked: int = 0,
+) -> Tensor:
+    """`accuracy_level` is a lower bound, and the sums are float32 at every level."""
+    require(bits in _CODES, f"bits is {bits}, not 2, 4 or 8")
+    require(block_size > 0 and block_size % 8 == 0, f"block_size is {block_size}")
+    require(min(K, N) >= 0, "K or N is negative")
+    require(not weight_prepacked, "the weights are prepacked for another device")
+    require(b.dtype is uint8, "the weights must be packed in uint8", b)
+    require(a.rank > 0 and sym.equal(a.shape[-1], K), f"the last dimension is not K, {K}", a)
+    if b.size == 0:  # a projection that the model leaves out
+        y = compute((*a.shape[:-1], N), lambda *_: 0.0)
+    else:
+        weights = _weights(b, scales, zeros, groups, (K, N), block_size, bits)
+        y = matmul(converted(a, float32), weights)
+    if bias is not None:
+        require_broadcasts(bias, y.shape, y)
+        y += converted(bias, float32)
+    return converted(y, a.dtype)
+
+
+def _weights(
+    packed: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    groups: Tensor | None,
+    shape: tuple[int, int],
+    block_size: int,
+    bits: int,
+) -> Tensor:
+    depth, columns = shape
+    blocks = -(-depth // block_size)
+    codes = _unpacked(packed, columns, blocks * block_size, bits)
+    scales = _as_rows(scales, columns, blocks, "scales")
+    if zeros is not None and zeros.dtype is uint8:
+        zeros = _unpacked(zeros, columns, blocks, bits)
+    elif zeros is not None:
+        zeros = _as_rows(zeros, columns, blocks, "zero points")
+    if groups is not None:
+        require(groups.rank == 1 and groups.shape[0] >= depth, "expected K block numbers", groups)
+        require_all(groups, lambda g: sym.within(as_index(g), blocks), "a block is out of range")
+
+    def element(k: Expr, n: Expr) -> Expr:
+        block = k // block_size if groups is None else groups[k]
+        zero = sym.const(2 ** (bits - 1), int32) if zeros is None else zeros[n, block]
+        return dequantized(codes[n, k], zero, scales[n, block])
+
+    return unfolded(shape, element)
+
+
+@onnx_op("GatherBlockQuantized", domain=_DOMAIN)
+def gather_block_quantized(
+    data: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Tensor:
+    """An index out of range gives zeros. In uint8, codes are packed along the last axis."""
+    gathered, blocked = (normalize_axis(axis, data.rank) for axis in (gather_axis, quantize_axis))
+    is_packed = data.dtype is uint8
+    require(not is_packed or bits in _CODES, f"bits is {bits}, not 2, 4 or 8")
+    require(block_size >= 0, "block_size is negative")
+    each = 8 // bits if is_packed else 1
+    shape = [*data.shape[:-1], data.shape[-1] * each]
+    blocks = list(shape)
+    blocks[blocked] = ceil_div(shape[blocked], block_size) if block_size else 1
+    require(scales.rank == data.rank, "the scales differ in rank from the data", scales, data)
+    require_broadcasts(scales, blocks, data)
+    if zeros is not None:
+        fits = zeros.dtype is data.dtype and zeros.rank == data.rank
+        wanted = [*blocks[:-1], ceil_div(blocks[-1], each)]
+        fits_blocks = fits and sym.all_of(map(sym.equal, zeros.shape, wanted))
+        require(fits_blocks, "expected one zero point for each block", zeros, data)
+
+    def code(x: Tensor, at: Sequence[Expr]) -> Expr:
+        return _code(x[*at[:-1], at[-1] // each], at[-1], bits) if each > 1 else x[at]
+
+    def element(*at: Expr) -> Expr:
+        after = gathered + indices.rank
+        index = wrap_index(indices[at[gathered:after]], shape[gathered])
+        source = [*at[:gathered], index, *at[after:]]
+        block = list(source)
+        block[blocked] = source[blocked] // block_size if block_size else as_index(0)
+        middle = sym.const(2 ** (bits - 1) if is_packed else 0, int32)
+        zero = middle if zeros is None else code(zeros, block)
+        scale = scales[broadcast_index(scales.shape, blocks, block)]
+        value = sym.cast(dequantized(code(data, source), zero, scale), scales.dtype)
+        return sym.branch(sym.within(index, shape[gathered]), value, 0)
+
+    return compute((*shape[:gathered], *indices.shape, *shape[gathered + 1 :]), element)
