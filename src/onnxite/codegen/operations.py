@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxite.codegen.writer import Value, Writer, literal, scalar_type, suffix
-from onnxite.dtypes import DType, bool_, float32
+from onnxite.dtypes import DType, bool_, float16, float32
 from onnxite.symbolic import Const, Op
 
 _FLOAT_OPCODES = {
@@ -135,6 +135,11 @@ def _divide(w: Writer, node: Op, a: Value, b: Value) -> Value:
 
 def _cast(w: Writer, x: Value, source: DType, dtype: DType) -> Value:
     element = scalar_type(dtype)
+    # LLVM sees a `half` only here: on some targets even moving one calls a library.
+    if source is float16:
+        return w.convert("fpext", w.convert("bitcast", x, "half"), element)
+    if dtype is float16:
+        return w.convert("bitcast", w.convert("fptrunc", x, "half"), element)
     if dtype is bool_:
         zero = literal("0.0" if source.is_float else 0, x.element, x.lanes)
         return w.binary("fcmp une" if source.is_float else "icmp ne", x, zero)

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxite.dtypes import DType, bool_, float16, float32, float64
+from onnxite.dtypes import DType, bool_, float32, float64
 from onnxite.symbolic import Const, Expr
 from onnxite.target import Target
 
 
 def scalar_type(dtype: DType) -> str:
-    """Narrow floats other than float16 are only ever moved, so they are integers here."""
-    named = {bool_: "i1", float16: "half", float32: "float", float64: "double"}
+    """Narrow floats are only ever moved, so they are integers here."""
+    named = {bool_: "i1", float32: "float", float64: "double"}
     return named.get(dtype) or f"i{8 * dtype.itemsize}"
 
 
@@ -28,7 +28,7 @@ def vector_of(element: str, lanes: int) -> str:
 
 def suffix(element: str, lanes: int) -> str:
     """How an intrinsic's name spells the type."""
-    name = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}.get(element, element)
+    name = {"float": "f32", "double": "f64", "ptr": "p0"}.get(element, element)
     return name if lanes == 1 else f"v{lanes}{name}"
 
 
@@ -51,7 +51,7 @@ def literal(text: str | int, element: str, lanes: int = 1) -> Value:
 
 def constant(node: Const, lanes: int) -> Value:
     element = scalar_type(node.dtype)
-    if element in ("half", "float", "double"):
+    if element in ("float", "double"):
         return literal(f"0x{struct.pack('>d', node.value).hex()}", element, lanes)
     if node.dtype.is_narrow:
         bits = np.array(node.value, node.dtype.numpy).tobytes()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxite.dtypes import float32
-from onnxite.lowering import elementary
+from onnxite.lowering import conversions, elementary
 from onnxite.symbolic import Expr, Op
 from onnxite.target import Target
 
@@ -14,4 +14,6 @@ def expand(node: Expr, target: Target) -> Expr | None:
         return None
     if node.dtype is float32 and node.kind in elementary.FUNCTIONS:
         return elementary.FUNCTIONS[node.kind](*node.args, target)
+    if node.kind == "cast" and (node.dtype.is_narrow or node.args[0].dtype.is_narrow):
+        return conversions.convert(node.args[0], node.dtype, target)
     return None
