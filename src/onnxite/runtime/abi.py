@@ -11,7 +11,6 @@ dimensions. On success output `i` is the block in slot `i`, which the caller may
 
 from enum import IntEnum
 
-VERSION = 1
 ENTRY = "onnxite_entry"
 RUNTIME_TABLE = "onnxite_runtime_v1"  # a function that returns the address of the `Table`
 BRIDGE = "onnxite_bridge_v1"
@@ -59,7 +58,8 @@ class Table(IntEnum):
     RELEASE = 2  # (context, slots): free every block
     CLOCK = 3  # (): nanoseconds
     RECORD = 4  # (context, kernel, start, flops, bytes)
-    WORDS = 5
+    STOP = 5  # (): end the pool's idle threads
+    WORDS = 6
 
 
 class Event(IntEnum):

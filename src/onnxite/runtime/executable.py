@@ -38,12 +38,14 @@ class _Shared(NamedTuple):
     numpy: int
 
 
-_shared: dict[int, _Shared] = {}
+# Keyed by the code itself: an artifact from another release runs on the runtime that it came with.
+_shared: dict[tuple[bytes, bytes], _Shared] = {}
 
 
 def _load_shared(program: Program) -> _Shared:
     """It takes no lock, which a fork could strand: of threads that race, the first one's is used."""
-    if abi.VERSION not in _shared:
+    key = program.runtime, program.bridge
+    if key not in _shared:
         images = runtime, bridge = Image(program.runtime), Image(program.bridge)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(images))  # not even at exit
         unwrap = ctypes.PYFUNCTYPE(_WORD, ctypes.py_object, _WORD)
@@ -56,8 +58,8 @@ def _load_shared(program: Program) -> _Shared:
             bridge.addresses[abi.BRIDGE_POLL],
             unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, 0),
         )
-        _shared.setdefault(abi.VERSION, loaded)
-    return _shared[abi.VERSION]
+        _shared.setdefault(key, loaded)
+    return _shared[key]
 
 
 def runtime_function(table: int, function: Table, arity: int) -> Callable[..., int]:

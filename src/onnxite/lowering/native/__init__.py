@@ -9,7 +9,8 @@ from onnxite.runtime import abi
 
 
 def _table(b: Builder) -> None:
-    for position, name in enumerate(("parallel", "reserve", "release", "clock_ns", "record")):
+    names = "parallel", "reserve", "release", "clock_ns", "record", "stop_workers"
+    for position, name in enumerate(names):
         b.store(words(address_of("table")), position, address_of(name))
     b.return_if(True, address_of("table"))
 

@@ -21,13 +21,14 @@ _SPIN_NANOSECONDS = 300_000  # longer than the gaps within a run, and between ba
 _SPINS_PER_LOOK = 128
 _CHUNKS_PER_SHARE = 4  # each grab takes this fraction of what is left
 _LINE_WORDS = 16  # two cache lines, since prefetchers fetch them in pairs
-_IDLE, _BUSY = 0, 1  # any other mail is the address of a job
+_IDLE, _BUSY, _STOP = 0, 1, 2  # any other mail is the address of a job
 
 
 class _Worker(IntEnum):
     MAIL = 0
     ASLEEP = 1
     STARTED = 2
+    HANDLE = 3
     MUTEX = 16  # all zeros is how glibc and musl both initialise a mutex and a condition
     CONDITION = 24
     WORDS = 32
@@ -83,7 +84,8 @@ def serve(b: Builder, worker: Expr) -> None:
     spins, idle_since = b.variable(0, "spins"), b.variable(0, "idle_since")
     with b.forever():
         job = b.call("atomic.load", worker)
-        with b.when(equal(job, _IDLE)):
+        b.return_if(equal(job, _STOP), 0)
+        with b.when(job <= _BUSY):
             b.call("pause")
             b.assign(spins, spins + 1)
             with b.when(equal(spins % _SPINS_PER_LOOK, 0)):
@@ -100,18 +102,33 @@ def serve(b: Builder, worker: Expr) -> None:
             b.assign(spins, 0)
 
 
-def wake(b: Builder, worker: Expr) -> None:
-    """Only the caller whose offer is in the worker's mail calls this."""
+def start(b: Builder, worker: Expr) -> None:
+    """A thread is started, or stopped, only by whoever holds its mail."""
+    b.return_if(~equal(b.call("atomic.compare_swap", worker, _IDLE, _BUSY), _IDLE), 0)
     with b.when(equal(b.call("atomic.load", _at(worker, _Worker.STARTED)), 0)):
-        handle = b.stack(int64, 1)
-        start = (handle.address, 0, address_of("serve"), worker)
-        with b.when(equal(b.call("pthread_create", *start, returns=int32), 0)):
-            b.call("pthread_detach", handle[0])
+        arguments = (_at(worker, _Worker.HANDLE), 0, address_of("serve"), worker)
+        with b.when(equal(b.call("pthread_create", *arguments, returns=int32), 0)):
             b.call("atomic.swap", _at(worker, _Worker.STARTED), 1)
+    b.call("atomic.swap", worker, _IDLE)
+
+
+def wake(b: Builder, worker: Expr) -> None:
     with b.when(b.call("atomic.load", _at(worker, _Worker.ASLEEP)) > 0):
         b.call("pthread_mutex_lock", _at(worker, _Worker.MUTEX))
         b.call("pthread_cond_signal", _at(worker, _Worker.CONDITION))
         b.call("pthread_mutex_unlock", _at(worker, _Worker.MUTEX))
+
+
+def stop_workers(b: Builder) -> None:
+    """End the threads that are idle. A later job starts them again."""
+    with b.loop(MAX_THREADS) as number:
+        worker = b.let(_worker(number))
+        with b.when(equal(b.call("atomic.compare_swap", worker, _IDLE, _STOP), _IDLE)):
+            with b.when(b.call("atomic.load", _at(worker, _Worker.STARTED)) > 0):
+                b.call("wake", worker)
+                b.call("pthread_join", field(worker, _Worker.HANDLE), 0)
+                b.call("atomic.swap", _at(worker, _Worker.STARTED), 0)
+            b.call("atomic.swap", worker, _IDLE)
 
 
 def forget_workers(b: Builder) -> None:
@@ -138,6 +155,8 @@ def parallel(b: Builder, context: Expr, task: Expr, closure: Expr, units: Expr) 
     with b.loop(pool_size - 1) as number:
         b.break_if(equal(helpers, threads - 1))
         worker = b.let(_worker(number))
+        with b.when(equal(b.call("atomic.load", _at(worker, _Worker.STARTED)), 0)):
+            b.call("start", worker)
         with b.when(equal(b.call("atomic.compare_swap", worker, _IDLE, job.address), _IDLE)):
             b.call("wake", worker)
             b.store(offered, helpers, worker)
@@ -157,4 +176,4 @@ def parallel(b: Builder, context: Expr, task: Expr, closure: Expr, units: Expr) 
             b.call("sched_yield")  # the helper may be waiting for this very core
 
 
-FUNCTIONS = (take_part, serve, wake, forget_workers, parallel)
+FUNCTIONS = (take_part, serve, start, wake, stop_workers, forget_workers, parallel)
