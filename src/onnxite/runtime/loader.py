@@ -14,7 +14,8 @@ from typing import NamedTuple
 from onnxite.errors import UnsupportedError
 
 _X86_64 = 62
-_SYMTAB, _RELA, _NOBITS = 2, 4, 8
+SECTION, SYMBOL = struct.Struct("<IIQQQQIIQQ"), struct.Struct("<IBBHQQ")
+SYMTAB, _RELA, _NOBITS = 2, 4, 8
 _WRITE, _ALLOC = 1, 2
 _STUB_BYTES, _STUB_TARGET = 16, 8
 # Jump through the address in the stub's second word, which also serves as the GOT entry.
@@ -22,7 +23,7 @@ _X86_STUB = b"\xff\x25\x02\x00\x00\x00\xcc\xcc"
 _ARM_STUB = struct.pack("<II", 0x58000050, 0xD61F0200)
 
 
-class _Section(NamedTuple):
+class Section(NamedTuple):
     name: int
     type: int
     flags: int
@@ -33,6 +34,16 @@ class _Section(NamedTuple):
     info: int
     alignment: int
     entry_size: int
+
+    def content(self, elf: bytes) -> bytes:
+        return elf[self.offset : self.offset + self.size]
+
+
+def section_table(elf: bytes) -> tuple[int, list[Section]]:
+    """Where the table is, and what it holds."""
+    (table,), (count,) = struct.unpack_from("<Q", elf, 40), struct.unpack_from("<H", elf, 60)
+    rows = SECTION.iter_unpack(elf[table : table + count * SECTION.size])
+    return table, [Section(*row) for row in rows]
 
 
 @cache
@@ -56,17 +67,10 @@ class Image:
 
     def __init__(self, elf: bytes) -> None:
         self._is_x86 = struct.unpack_from("<H", elf, 18)[0] == _X86_64
-        (table,), (count,) = struct.unpack_from("<Q", elf, 40), struct.unpack_from("<H", elf, 60)
-        sections = [
-            _Section(*struct.unpack_from("<IIQQQQIIQQ", elf, table + 64 * i)) for i in range(count)
-        ]
-
-        def content(section: _Section) -> bytes:
-            return elf[section.offset : section.offset + section.size]
-
-        symtab = next(section for section in sections if section.type == _SYMTAB)
-        symbols = list(struct.iter_unpack("<IBBHQQ", content(symtab)))
-        strings = content(sections[symtab.link])
+        _, sections = section_table(elf)
+        symtab = next(section for section in sections if section.type == SYMTAB)
+        symbols = list(SYMBOL.iter_unpack(symtab.content(elf)))
+        strings = sections[symtab.link].content(elf)
 
         # Stubs, code and constants come first; writable data starts on a page of its own.
         places: dict[int, int] = {}
@@ -81,7 +85,7 @@ class Image:
         self._base = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         for i, place in places.items():
             if sections[i].type != _NOBITS:
-                self._memory[place : place + sections[i].size] = content(sections[i])
+                self._memory[place : place + sections[i].size] = sections[i].content(elf)
 
         self.addresses: dict[str, int] = {}
         offsets = []
@@ -96,7 +100,7 @@ class Image:
         relocate = self._relocate_x86 if self._is_x86 else self._relocate_arm
         for section in sections:
             if section.type == _RELA and section.info in places:
-                for at, kind, symbol, addend in struct.iter_unpack("<QIIq", content(section)):
+                for at, kind, symbol, addend in struct.iter_unpack("<QIIq", section.content(elf)):
                     entry = _STUB_BYTES * symbol + _STUB_TARGET
                     relocate(
                         kind, places[section.info] + at, offsets[symbol] + addend, entry + addend

@@ -1,0 +1,155 @@
+"""The C text of an export, from the templates beside this file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from importlib.resources import files
+from string import Formatter, Template
+
+from onnxite.errors import UnsupportedError
+from onnxite.export.interface import Interface, Member, distinct
+from onnxite.runtime import abi
+from onnxite.runtime.program import Program
+
+_EXAMPLE_SIZE = 256  # suits the strides of most networks
+
+# How C asks whether the CPU has a feature; glue.c.in defines the macros.
+CPU_TESTS = {
+    "sse3": "CPUID(1, 0, ECX, 0)",
+    "ssse3": "CPUID(1, 0, ECX, 9)",
+    "fma": "CPUID(1, 0, ECX, 12)",
+    "cx16": "CPUID(1, 0, ECX, 13)",
+    "sse4.1": "CPUID(1, 0, ECX, 19)",
+    "sse4.2": "CPUID(1, 0, ECX, 20)",
+    "movbe": "CPUID(1, 0, ECX, 22)",
+    "popcnt": "CPUID(1, 0, ECX, 23)",
+    "avx": "CPUID(1, 0, ECX, 28) && OS_SAVES(0x06)",
+    "f16c": "CPUID(1, 0, ECX, 29)",
+    "bmi": "CPUID(7, 0, EBX, 3)",
+    "avx2": "CPUID(7, 0, EBX, 5)",
+    "bmi2": "CPUID(7, 0, EBX, 8)",
+    "avx512f": "CPUID(7, 0, EBX, 16) && OS_SAVES(0xe6)",
+    "avx512dq": "CPUID(7, 0, EBX, 17)",
+    "avx512cd": "CPUID(7, 0, EBX, 28)",
+    "avx512bw": "CPUID(7, 0, EBX, 30)",
+    "avx512vl": "CPUID(7, 0, EBX, 31)",
+    "avx512vbmi": "CPUID(7, 0, ECX, 1)",
+    "avx512vnni": "CPUID(7, 0, ECX, 11)",
+    "avxvnni": "CPUID(7, 1, EAX, 4)",
+    "avx512bf16": "CPUID(7, 1, EAX, 5)",
+    "lzcnt": "CPUID(0x80000001, 0, ECX, 5)",
+    "neon": "HWCAP(1)",
+    "dotprod": "HWCAP(20)",
+}
+
+
+def _filled(template: str, **values: object) -> str:
+    return Template((files(__package__) / f"{template}.in").read_text()).substitute(values)
+
+
+def _lines(lines: Iterable[str]) -> str:
+    return "\n".join(f"    {line}" for line in lines)
+
+
+def _string(text: str) -> str:
+    """A C literal. `?` is escaped too, since it could start a trigraph."""
+    escape = lambda match: b"\\%03o" % match[0][0]
+    content = re.sub(rb'[^ -~]|["\\?]', escape, text.encode(errors="replace"))
+    return f'"{content.decode()}"'
+
+
+def _comment(text: str) -> str:
+    harmless = re.sub(r"[^ -~]|\\|(?<=\*)/|(?<=/)\*|(?<=\?)\?", "_", text)
+    return f"/* {harmless} */"
+
+
+def _struct(members: Sequence[Member], qualifier: str) -> str:
+    def declaration(member: Member) -> str:
+        shape = f" int64_t shape[{member.rank}];" if member.rank else ""
+        return f"struct {{ {qualifier}{member.element} *data;{shape} }} {member.name};"
+
+    lines = [line for x in members for line in (_comment(repr(x.info)), declaration(x))]
+    return _lines(lines or ["char none; /* C has no empty struct */"])
+
+
+def header(interface: Interface, program: Program) -> str:
+    return _filled(
+        "header.h",
+        name=interface.name,
+        arch=program.arch,
+        inputs=_struct(interface.inputs, "const "),
+        outputs=_struct(interface.outputs, ""),
+    )
+
+
+def _message(template: str) -> str:
+    """A Python format string for the glue, where value `i` is the two bytes 1 and `i` + 1."""
+    parts = Formatter().parse(template)
+    return _string(
+        "".join(
+            re.sub("[\0\1]", "?", text) + (f"\1{int(field) + 1:c}" if field else "")
+            for text, field, _, _ in parts
+        )
+    )
+
+
+def _ports(struct: str, members: Sequence[Member]) -> str:
+    def port(x: Member) -> str:
+        data = f"offsetof({struct}, {x.name}.data)"
+        shape = f"offsetof({struct}, {x.name}.shape)" if x.rank else "0"
+        return f"{{{_string(x.info.name)}, {data}, {shape}, {x.rank}}},"
+
+    return _lines(map(port, members))
+
+
+def glue(interface: Interface, program: Program, *, entry: str, runtime: str, stamp: str) -> str:
+    if unknown := set(program.features) - CPU_TESTS.keys():
+        raise UnsupportedError(f"a C library cannot test a CPU for {', '.join(sorted(unknown))}")
+    name, records = interface.name, (abi.Context, abi.Slot, abi.Table, abi.Status)
+    return _filled(
+        "glue.c",
+        name=name,
+        entry=entry,
+        runtime=runtime,
+        stamp=_string(stamp),
+        weights_size=program.weights.size,
+        abi=_lines(f"{r.__name__.upper()}_{x.name} = {x.value}," for r in records for x in r),
+        slots=program.plan.slots,
+        input_count=len(interface.inputs),
+        output_count=len(interface.outputs),
+        dimensions=sum(member.rank for member in interface.outputs),
+        inputs=_ports(f"{name}_inputs", interface.inputs),
+        outputs=_ports(f"{name}_outputs", interface.outputs),
+        checks=_lines(f"{_message(check.message)}," for check in program.plan.checks),
+        cpu_tests=_lines(f'if (!({CPU_TESTS[f]})) return "{f}";' for f in program.features),
+    )
+
+
+def example(interface: Interface) -> str:
+    sizes: dict[str, int] = {}
+    for member in interface.inputs:
+        symbols = [dim for dim in member.info.shape if isinstance(dim, str)]
+        for position, symbol in enumerate(symbols):
+            is_batch = position == 0 and member.rank > 1
+            sizes.setdefault(symbol, 1 if is_batch else _EXAMPLE_SIZE)
+    names = dict(zip(sizes, distinct((f"n_{symbol}" for symbol in sizes), "n"), strict=True))
+
+    fill = [f"const int64_t {names[symbol]} = {size};" for symbol, size in sizes.items()]
+    for x in interface.inputs:
+        dims = [names[dim] if isinstance(dim, str) else str(dim) for dim in x.info.shape]
+        fill += [f"in.{x.name}.shape[{axis}] = {dim};" for axis, dim in enumerate(dims)]
+        count = f"count(in.{x.name}.shape, {x.rank})" if x.rank else "1"
+        fill.append(f"in.{x.name}.data = calloc({count}, sizeof({x.element}));")
+    show = []
+    for x in interface.outputs:
+        shape = f"out.{x.name}.shape" if x.rank else "NULL"
+        first = f"count({shape}, {x.rank}) ? out.{x.name}.data[0] : 0"
+        show.append(f'    show("{x.name}", {shape}, {x.rank}, {first});')
+    return _filled(
+        "example.c",
+        name=interface.name,
+        fill=_lines(fill),
+        show=_lines(show),
+        free=_lines(f"free((void *)in.{x.name}.data);" for x in interface.inputs),
+    )

@@ -1,0 +1,53 @@
+"""The C compiler and archiver that link an export: the system's if it has them, else Zig's."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from onnxite.errors import UnsupportedError
+
+_OLDEST_GLIBC = "2.17"
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    compiler: tuple[str, ...]
+    archiver: tuple[str, ...]
+
+    @classmethod
+    def find(cls, arch: str) -> Toolchain:
+        if sys.platform == "linux" and platform.machine() == arch:
+            compiler, archiver = shlex.split(os.environ.get("CC", "")) or ["cc"], "ar"
+        else:
+            compiler, archiver = [f"{arch}-linux-gnu-gcc"], f"{arch}-linux-gnu-ar"
+        if shutil.which(compiler[0]) and shutil.which(archiver):
+            return cls(tuple(compiler), (archiver,))
+        if find_spec("ziglang") is None:
+            raise UnsupportedError(
+                f"linking for {arch} needs {compiler[0]} and {archiver}, "
+                "or Onnxite's `link` extra: pip install ziglang"
+            )
+        zig = sys.executable, "-m", "ziglang"
+        return cls((*zig, "cc", "-target", f"{arch}-linux-gnu.{_OLDEST_GLIBC}"), (*zig, "ar"))
+
+    def cc(self, folder: Path, *arguments: str) -> None:
+        _run([*self.compiler, *arguments], folder)
+
+    def ar(self, folder: Path, *arguments: str) -> None:
+        _run([*self.archiver, *arguments], folder)
+
+
+def _run(command: list[str], folder: Path) -> None:
+    done = subprocess.run(
+        command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
+    )
+    if done.returncode:
+        raise UnsupportedError(f"`{shlex.join(command)}` failed:\n{done.stderr.strip()}")
