@@ -75,6 +75,11 @@ def view(x: Tensor, dims: Sequence[Dim]) -> Tensor:
     return compute(dims, element)
 
 
+def around_axis(x: Tensor, axis: int) -> Tensor:
+    """x as [all axes before, the axis, all axes after]."""
+    return view(x, [product(x.shape[:axis]), x.shape[axis], product(x.shape[axis + 1 :])])
+
+
 @onnx_op("Reshape")
 def reshape(x: Tensor, shape: Integers, *, allowzero: bool = False) -> Tensor:
     """A -1 stands for whatever is left; unless `allowzero`, a 0 keeps the input's dimension."""
@@ -95,8 +100,7 @@ def reshape(x: Tensor, shape: Integers, *, allowzero: bool = False) -> Tensor:
     require(count <= 1, "more than one dimension is -1", *about)
     fixed = [bind(sym.select(flag, 1, dim), *about) for flag, dim in zip(open_, dims, strict=True)]
     if any(dim.reads for dim in dims):  # the product must not wrap around to the right size
-        approximate = math.prod(sym.cast(dim, float64) for dim in fixed)
-        require(approximate <= 2.0**62, "the sizes differ", *about)
+        require_countable(fixed, x)
     rest = as_index(x.size) // product(fixed)
     result = [bind(sym.select(flag, rest, dim)) for flag, dim in zip(open_, fixed, strict=True)]
     require(sym.equal(product(result), x.size), "the sizes differ", *about)
@@ -160,3 +164,54 @@ def expand(x: Tensor, shape: Integers) -> Tensor:
 def concat(*parts: Tensor, axis: int) -> Tensor:
     require(len(parts) > 0, "expected at least one input")
     return graph.concat(parts, normalize_axis(axis, parts[0].rank))
+
+
+@onnx_op("Tile", since=6)
+def tile(x: Tensor, repeats: Integers) -> Tensor:
+    counts = [bind(count, x, likely=2) for count in integers(repeats)]
+    require(len(counts) == x.rank, f"repeats has {len(counts)} values", x)
+    require_countable([*counts, *x.shape], x)
+    shape = [count * size for count, size in zip(counts, x.shape, strict=True)]
+    source = lambda i, count, size: i if count == 1 else i % size
+    return compute(shape, lambda *at: x[list(map(source, at, counts, x.shape))])
+
+
+def require_countable(factors: Sequence[Dim], *about: Tensor) -> None:
+    """Require that a product of sizes does not overflow."""
+    approximate = math.prod(sym.cast(factor, float64) for factor in factors)
+    require(approximate <= 2.0**62, "the result is too large", *about)
+
+
+def _require_blocks(x: Tensor, blocksize: int, mode: str) -> None:
+    require(x.rank == 4, "expected [batch, channels, height, width]", x)
+    require(blocksize > 0, f"blocksize is {blocksize}")
+    require(mode in ("DCR", "CRD"), f"mode {mode!r} is unknown")
+
+
+@onnx_op("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    _require_blocks(x, blocksize, mode)
+    (batch, depth, height, width), cells = x.shape, blocksize**2
+    require(sym.equal(depth % cells, 0), f"the channels are no multiple of {cells}", x)
+    channels = depth // cells
+
+    def element(n: Expr, c: Expr, h: Expr, w: Expr) -> Expr:
+        cell = h % blocksize * blocksize + w % blocksize
+        source = cell * channels + c if mode == "DCR" else c * cells + cell
+        return x[n, source, h // blocksize, w // blocksize]
+
+    return compute((batch, channels, height * blocksize, width * blocksize), element)
+
+
+@onnx_op("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    _require_blocks(x, blocksize, mode)
+    (batch, channels, height, width), cells = x.shape, blocksize**2
+    for size in (height, width):
+        require(sym.equal(size % blocksize, 0), f"the map is no multiple of {blocksize}", x)
+
+    def element(n: Expr, d: Expr, h: Expr, w: Expr) -> Expr:
+        c, cell = (d % channels, d // channels) if mode == "DCR" else (d // cells, d % cells)
+        return x[n, c, h * blocksize + cell // blocksize, w * blocksize + cell % blocksize]
+
+    return compute((batch, channels * cells, height // blocksize, width // blocksize), element)
