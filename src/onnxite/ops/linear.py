@@ -1,22 +1,26 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 from __future__ import annotations
 
 from onnxite import symbolic as sym
+from onnxite.dtypes import float64
 from onnxite.graph import (
     Tensor,
+    Writable,
     broadcast_index,
     broadcast_read,
     broadcast_shapes,
     compute,
+    kernel,
     require,
     require_broadcasts,
     same,
 )
-from onnxite.ops.operands import widened
+from onnxite.loops import Builder
+from onnxite.ops.operands import converted, widened
 from onnxite.ops.registry import onnx_op
-from onnxite.ops.reshaping import transpose
-from onnxite.symbolic import Expr
+from onnxite.ops.reshaping import transpose, view
+from onnxite.symbolic import Expr, product
 
 
 @onnx_op("MatMul")
@@ -24,6 +28,7 @@ from onnxite.symbolic import Expr
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """The matrix product as NumPy has it: leading axes broadcast, and vectors are allowed."""
     require(a.rank > 0 and b.rank > 0, "an operand is a scalar", a, b)
+    require(a.dtype is b.dtype, "the types differ", a, b)
     inner = same(a.shape[-1], b.shape[-min(b.rank, 2)], "inner dimensions differ", a, b)
     batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]], a, b)
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
@@ -48,9 +53,55 @@ def gemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Tensor:
-    require(a.rank == 2 and b.rank == 2, "the operands must be matrices", a, b)
-    y = matmul(transpose(a) if transA else a, transpose(b) if transB else b) * alpha
-    if c is None or beta == 0:
-        return y
-    require_broadcasts(c, y.shape, y)
-    return compute(y.shape, lambda *at: y[at] + broadcast_read(c, y.shape, at) * beta)
+    """Open in the spec: a fractional `alpha` or `beta` scales integers in float64, and the result
+    is truncated.
+    """
+    require(a.rank > 0 and b.rank == 2, "expected a tensor and a matrix", a, b)
+    if transA and a.rank > 1:
+        a = transpose(a, [*range(a.rank - 2), a.rank - 1, a.rank - 2])
+    y = matmul(a, transpose(b) if transB else b)
+    addend = None if beta == 0 else c
+    if addend is not None:
+        require_broadcasts(addend, y.shape, y)
+    is_exact = float(alpha).is_integer() and (addend is None or float(beta).is_integer())
+    work = y.dtype if y.dtype.is_float or is_exact else float64
+
+    def element(*at: Expr) -> Expr:
+        total = sym.cast(y[at], work) * alpha
+        if addend is not None:
+            total += sym.cast(broadcast_read(addend, y.shape, at), work) * beta
+        return sym.cast(total, y.dtype)
+
+    return compute(y.shape, element)
+
+
+@onnx_op("Det", since=11)
+def det(x: Tensor) -> Tensor:
+    """By Gaussian elimination with partial pivoting, in float64."""
+    require(x.rank >= 2, "expected matrices", x)
+    n, count = same(x.shape[-1], x.shape[-2], "expected square matrices", x), product(x.shape[:-2])
+
+    def write(b: Builder, task: Expr, m: Writable, result: Writable) -> None:
+        total = b.variable(sym.const(1, float64), "total")
+        with b.loop(n) as k:
+            best = b.variable(0, "best")
+            b.assign(best, k)
+            with b.loop(n, start=k + 1) as i:
+                entry = m[task, i, k]
+                with b.when((abs(entry) > abs(m[task, best, k])) | sym.is_nan(entry)):
+                    b.assign(best, i)
+            with b.loop(n, start=k) as j:
+                displaced = b.let(m[task, k, j])
+                m[task, k, j] = m[task, best, j]
+                m[task, best, j] = displaced
+            pivot = b.let(m[task, k, k])
+            b.assign(total, total * sym.select(sym.equal(best, k), pivot, -pivot))
+            with b.loop(n, start=k + 1) as i:
+                factor = b.let(sym.select(sym.equal(pivot, 0), 0, m[task, i, k] / pivot))
+                with b.loop(n, start=k + 1) as j:
+                    m[task, i, j] = m[task, i, j] - factor * m[task, k, j]
+        result[task] = total
+
+    matrices = view(converted(x, float64), [count, n, n])
+    _, results = kernel(write, [matrices, (float64, [count])], tasks=count, work=n * n * n)
+    return view(converted(results, x.dtype), x.shape[:-2])

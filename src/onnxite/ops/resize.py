@@ -220,7 +220,8 @@ def resize(
     axes: Sequence[int] | None = None,
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Tensor:
-    """Open in the spec: sizes and nearest positions are computed in float32, as in ONNX Runtime.
+    """Open in the spec: sizes and nearest positions are computed in float32, and `roi` does not
+    change the size that `scales` gives, as in ONNX Runtime.
     Interpolated integers are rounded to nearest and saturate, as in ONNX's reference.
     """
     transform, chosen = coordinate_transformation_mode, Axes(axes, x.rank)
