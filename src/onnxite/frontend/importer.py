@@ -2,103 +2,261 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import onnx
-from onnx import numpy_helper
 
-from onnxite.dtypes import as_dtype
-from onnxite.errors import InputError, ModelError, OnnxiteError, UnsupportedError
+from onnxite.errors import InputError, ModelError, OnnxiteError, ShapeError, UnsupportedError
+from onnxite.frontend.boundary import ModelBoundary, read_type
+from onnxite.frontend.forks import Path, Scope
+from onnxite.frontend.inputs import Shapes, declared_shape, fed_inputs
+from onnxite.frontend.library import Function, Library, Opsets, find_operator, opset_of, upgraded
+from onnxite.frontend.limits import MAX_NODES, MAX_RANK
+from onnxite.frontend.schemas import Schema, find_schema
+from onnxite.frontend.structure import (
+    Body,
+    Node,
+    check_nesting,
+    initializers,
+    read_graph,
+    require_closed,
+)
+from onnxite.frontend.tensors import Stored, to_array
 from onnxite.graph import Graph, Tensor, constant
-from onnxite.graph.boundary import Boundary
 from onnxite.graph.tracer import current, tracing
-from onnxite.ops.registry import lookup
+from onnxite.ops.containers import Listed, Maybe, Packed, Value
+from onnxite.ops.control import Subgraph, squeeze_to_any_rank
+from onnxite.ops.registry import Operator
 
-Shapes = Mapping[str, Sequence[int | str | None]]
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+Operands = Sequence[Value | None]
 
 
-def _attribute(attribute: onnx.AttributeProto) -> Any:
-    value = onnx.helper.get_attribute_value(attribute)
-    if isinstance(value, onnx.TensorProto):
-        return numpy_helper.to_array(value)
-    if attribute.type == attribute.STRINGS:
-        return [text.decode() for text in value]
-    return value.decode() if isinstance(value, bytes) else value
+class Attribute:
+    """Read on first use, and once: it may hold weights."""
+
+    def __init__(self, proto: onnx.AttributeProto, graph: Subgraph | None = None) -> None:
+        self.proto, self._graph = proto, graph
+
+    @cached_property
+    def value(self) -> Any:
+        def plain(item: Any) -> Any:
+            if isinstance(item, Stored):
+                return to_array(item)
+            if isinstance(item, onnx.TypeProto):
+                return read_type(item)
+            return item.decode() if isinstance(item, bytes) else item
+
+        try:
+            value = self._graph or onnx.helper.get_attribute_value(self.proto)
+            return list(map(plain, value)) if isinstance(value, list) else plain(value)
+        except ValueError as error:
+            raise ModelError(f"its attribute {self.proto.name!r} is malformed: {error}") from None
 
 
-def _apply(node: onnx.NodeProto, opset: int, values: dict[str, Tensor]) -> None:
-    operator = lookup(_domain(node.domain), node.op_type, opset)
-    assert operator is not None
-    missing = [name for name in node.input if name and name not in values]
-    if missing:
-        raise ModelError(f"its input {missing[0]!r} is not defined")
-    inputs = [values[name] if name else None for name in node.input]
-    while inputs and inputs[-1] is None:
-        inputs.pop()
-    attributes = {attribute.name: _attribute(attribute) for attribute in node.attribute}
-    context = {"opset": opset, "outputs": len(node.output)}
-    attributes |= {k: v for k, v in context.items() if k in operator.parameters.parameters}
-    try:
-        operator.parameters.bind(*inputs, **attributes)
-    except TypeError as error:
-        raise ModelError(f"its inputs or attributes do not fit: {error}") from None
-    result = operator.function(*inputs, **attributes)
-    for name, tensor in zip(
-        node.output, result if isinstance(result, tuple) else [result], strict=False
-    ):
-        if name:
-            tensor.name = tensor.name or name
-            values[name] = tensor
+class Call(NamedTuple):
+    node: Node
+    opset: int
+    inputs: Operands
+    attributes: dict[str, Attribute]
 
 
-def _declared_shape(value: onnx.ValueInfoProto) -> list[int | str | None]:
-    return [
-        dim.dim_value
-        if dim.HasField("dim_value") and dim.dim_value >= 0
-        else None
-        if dim.dim_param in ("", "?", "-1")
-        else dim.dim_param
-        for dim in value.type.tensor_type.shape.dim
-    ]
+@dataclass(frozen=True)
+class Frame:
+    """What the nodes of one graph or function call share."""
+
+    opsets: Opsets
+    attributes: Mapping[str, Attribute] = field(default_factory=dict)  # that they may refer to
+    depth: int = 0
+    is_expansion: bool = False  # ONNX wrote them, so errors speak of the node that they replace
 
 
-def import_model(model: onnx.ModelProto, shapes: Shapes | None = None) -> Graph:
-    """The model's graph. `shapes` replaces the declared shapes of the inputs that it names."""
-    opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
-    graph, shapes = model.graph, shapes or {}
-    unsupported = {
-        f"{node.domain}.{node.op_type}".lstrip(".")
-        for node in graph.node
-        if lookup(_domain(node.domain), node.op_type, opsets.get(_domain(node.domain), 1)) is None
-    }
-    if unsupported:
-        raise UnsupportedError(f"unsupported operators: {', '.join(sorted(unsupported))}")
+class Importer:
+    def __init__(self, library: Library) -> None:
+        self._library, self._traced = library, 0
+        # A body may be traced many times, and its weights must not multiply.
+        self._constants: dict[tuple[Body, str], Tensor] = {}
+        self._attributes: dict[tuple[Node, str], Attribute] = {}
+
+    def run(self, body: Body, scope: Scope, frame: Frame) -> list[Value | None]:
+        """The body's outputs. `scope` holds its inputs, and takes its other values."""
+        check_nesting(frame.depth)
+        for name, stored in body.constants.items():
+            if name not in scope.maps[0]:
+                if (body, name) not in self._constants:
+                    self._constants[body, name] = constant(to_array(stored), name=name)
+                scope[name] = self._constants[body, name]
+        path, last_uses = Path(scope, partial(self._apply, frame=frame)), body.last_uses
+        for position, node in enumerate(body.nodes):
+            path.feed(node, lambda name, now=position: last_uses.get(name, -1) > now)  # type: ignore[misc]
+        path.close()
+        return [scope[name] if name else None for name in body.outputs]
+
+    def _subgraph(self, body: Body, scope: Scope, frame: Frame) -> Subgraph:
+        def call(inputs: Sequence[Value]) -> list[Value]:
+            if len(inputs) != len(body.inputs):
+                raise ModelError(f"its subgraph takes {len(body.inputs)} inputs, not {len(inputs)}")
+            inner = scope.new_child(dict(zip(body.inputs, inputs, strict=True)))
+            results = self.run(body, inner, replace(frame, depth=frame.depth + 1))
+            if any(value is None for value in results):
+                raise ModelError("an output of its subgraph is not defined")
+            return [value for value in results if value is not None]
+
+        ranks = [len(declared_shape(value.type.tensor_type) or ()) for value in body.declared]
+        return Subgraph(call, ranks or [0] * len(body.inputs), len(body.outputs))
+
+    def _read_attributes(self, node: Node, scope: Scope, frame: Frame) -> dict[str, Attribute]:
+        found = {}
+        for proto in node.proto.attribute:
+            name = proto.name
+            if proto.ref_attr_name:
+                if proto.ref_attr_name in frame.attributes:
+                    found[name] = frame.attributes[proto.ref_attr_name]
+            elif name in node.graphs:
+                found[name] = Attribute(proto, self._subgraph(node.graphs[name], scope, frame))
+            elif not name.startswith("__"):  # ONNX sets those aside for tools
+                found[name] = self._attributes.setdefault((node, name), Attribute(proto))
+        return found
+
+    def _apply(self, node: Node, scope: Scope, frame: Frame) -> None:
+        self._traced += 1
+        if self._traced > MAX_NODES:
+            raise UnsupportedError(f"the model expands to more than {MAX_NODES:,} nodes")
+        tracer, opset = current(), opset_of(node, frame.opsets)
+        outer, label = tracer.origin, f"{node} (opset {opset})"
+        tracer.origin = outer if frame.is_expansion else label
+        try:
+            inputs = [scope[name] if name else None for name in node.inputs]
+            while inputs and inputs[-1] is None:
+                inputs.pop()
+            call = Call(node, opset, inputs, self._read_attributes(node, scope, frame))
+            _define(node, self._evaluate(call, scope, frame), scope)
+        except OnnxiteError as error:
+            if frame.is_expansion:
+                raise
+            raise type(error)(f"{label}: {error}") from error.__cause__
+        finally:
+            tracer.origin = outer
+
+    def _evaluate(self, call: Call, scope: Scope, frame: Frame) -> Operands:
+        node, opset = call.node, call.opset
+        if (function := self._library.function(node, opset)) is not None:
+            return self._inline(function, call, ChainMap(), frame)
+        schema, protos = find_schema(node.domain, node.op, opset), _protos(call)
+        if schema is not None and not frame.is_expansion:
+            schema.check_node(node, call.inputs, protos)
+            schema.check_types(call.inputs)
+        inputs = [_operand(value, i, schema) for i, value in enumerate(call.inputs)]
+        call = call._replace(inputs=inputs)
+        if (operator := find_operator(node, opset)) is not None:
+            return self._operate(operator, call, scope, frame)
+        if schema is None or not schema.has_body:
+            raise UnsupportedError(f"it needs the unsupported operator {node.op}")
+        function = Function(schema.expand(node, opset, inputs, protos), frame.opsets)
+        defaults = {name: Attribute(proto) for name, proto in schema.defaults.items()}
+        call = call._replace(attributes=defaults | call.attributes)
+        # The expansion may hold the node's subgraphs, which read outer values.
+        return self._inline(function, call, scope, replace(frame, is_expansion=True))
+
+    def _inline(self, function: Function, call: Call, outer: Scope, frame: Frame) -> Operands:
+        body = function.body
+        if len(call.inputs) > len(body.inputs):
+            raise ModelError(f"it has {len(call.inputs)} inputs, and takes {len(body.inputs)}")
+        given: dict[str, Value | None] = dict.fromkeys(body.inputs)
+        scope = outer.new_child(given | dict(zip(body.inputs, call.inputs, strict=False)))
+        inner = Frame(function.opsets, {}, frame.depth + 1, frame.is_expansion)
+        defaults = self._read_attributes(function.defaults, scope, inner)
+        return self.run(body, scope, replace(inner, attributes=defaults | call.attributes))
+
+    def _operate(self, operator: Operator, call: Call, scope: Scope, frame: Frame) -> Operands:
+        node, inputs = call.node, call.inputs
+        keywords = {name: attribute.value for name, attribute in call.attributes.items()}
+        for name in node.graphs.keys() - keywords.keys():
+            keywords[name] = self._subgraph(node.graphs[name], scope, frame)
+        context = {"opset": call.opset, "outputs": len(node.outputs)}
+        keywords |= {k: v for k, v in context.items() if k in operator.parameters.parameters}
+        try:
+            operator.parameters.bind(*inputs, **keywords)
+        except TypeError as error:
+            raise ModelError(f"its inputs or attributes do not fit: {error}") from None
+        function = operator.function
+        if (node.domain, node.op) == ("", "Squeeze"):
+            function = squeeze_to_any_rank
+        try:
+            result = function(*inputs, **keywords)
+        except (OnnxiteError, MemoryError):
+            raise
+        except Exception as error:
+            # Operators take for granted what valid nodes have, such as a stride for each axis.
+            operands = "    ".join(str(x) for x in inputs if isinstance(x, Tensor))
+            cause = f"{type(error).__name__}: {error}"
+            raise ShapeError(
+                f"its inputs or attributes do not fit ({cause})\n  {operands}"
+            ) from error
+        return result if isinstance(result, tuple) else [result]
+
+
+def _protos(call: Call) -> dict[str, onnx.AttributeProto]:
+    return {name: attribute.proto for name, attribute in call.attributes.items()}
+
+
+def _operand(value: Value | None, position: int, schema: Schema | None) -> Value | None:
+    """A loop's state is optional on every trip if it is on the first, so a plain use unwraps it."""
+    if isinstance(value, Maybe) and not (schema and schema.takes_optional(position)):
+        value = value.get()
+    if schema is None and isinstance(value, Listed | Packed):
+        raise ModelError(f"its input {position} is a sequence, not a tensor")
+    return value
+
+
+def _define(node: Node, results: Operands, scope: Scope) -> None:
+    for position, name in enumerate(node.outputs):
+        if not name:
+            continue
+        value = results[position] if position < len(results) else None
+        if value is None:
+            raise ModelError(f"it gives no value for its output {name!r}")
+        if isinstance(value, Tensor):
+            if value.rank > MAX_RANK:
+                raise UnsupportedError(f"its result has rank {value.rank}; the limit is {MAX_RANK}")
+            value.name = value.name or name
+        scope[name] = value
+
+
+def _chosen(graph: onnx.GraphProto, outputs: Sequence[str] | None) -> list[str]:
+    if outputs is None:
+        if not graph.output or not all(value.name for value in graph.output):
+            raise ModelError("the graph has no outputs, or one with no name")
+        return [value.name for value in graph.output]
+    if isinstance(outputs, str) or not outputs:
+        raise InputError(f"outputs must be a list of one or more names, got {outputs!r}")
+    known = {name for node in graph.node for name in node.output if name}
+    known |= {*initializers(graph), *[value.name for value in graph.input]}
+    if unknown := [name for name in outputs if name not in known]:
+        raise InputError(f"outputs names {unknown}, which the model's graph does not define")
+    return list(outputs)
+
+
+def import_model(
+    model: onnx.ModelProto, shapes: Shapes | None = None, outputs: Sequence[str] | None = None
+) -> Graph:
+    """The model's graph, with only the nodes that its outputs need.
+
+    `shapes` replaces the declared shapes of the inputs that it names. `outputs` replaces the
+    declared outputs with any of the main graph's values.
+    """
+    names, shapes = _chosen(model.graph, outputs), shapes or {}
+    inputs, metadata = fed_inputs(model, shapes), {e.key: e.value for e in model.metadata_props}
+    model = upgraded(model, names)
+    body, library = read_graph(model.graph, names), Library(model)
+    require_closed(body)
+    library.survey(body)
     with tracing():
-        values = {
-            t.name: constant(numpy_helper.to_array(t), name=t.name) for t in graph.initializer
-        }
-        boundary = Boundary()
-        for value in graph.input:
-            if value.name not in values:
-                dtype = as_dtype(value.type.tensor_type.elem_type)
-                shape = shapes.get(value.name, _declared_shape(value))
-                values[value.name] = boundary.input(value.name, dtype, shape)
-        if unknown := set(shapes) - set(boundary.inputs):
-            raise InputError(
-                f"shapes names {sorted(unknown)}; the inputs are {list(boundary.inputs)}"
-            )
-        for node in graph.node:
-            opset = opsets.get(_domain(node.domain), 1)
-            name = node.name or next(iter(node.output), "")
-            origin = current().origin = f"{node.op_type} {name!r} (opset {opset})"
-            try:
-                _apply(node, opset, values)
-            except OnnxiteError as error:
-                raise type(error)(f"{origin}: {error}") from None
-        outputs = [(value.name, values[value.name]) for value in graph.output]
-        return boundary.finish(outputs, {entry.key: entry.value for entry in model.metadata_props})
+        boundary = ModelBoundary()
+        scope: Scope = ChainMap({value.name: boundary.input(value, shapes) for value in inputs})
+        results = Importer(library).run(body, scope, Frame(library.opsets))
+        named = [(name, x) for name, x in zip(names, results, strict=True) if x is not None]
+        return boundary.finish(named, metadata)

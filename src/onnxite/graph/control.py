@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from onnxite.dtypes import bool_
 from onnxite.errors import ShapeError
@@ -26,26 +27,67 @@ from onnxite.symbolic import (
     estimate,
     maximum,
 )
+from onnxite.symbolic.expr import next_serial
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 
-@dataclass
-class Arm:
-    """One traced side of a branch. It has no results if it cannot be typed: then taking it is an
-    error at run time. More nodes can be added to it inside `current().block(arm.block)`.
+def decided(condition: Scalar) -> Expr:
+    """The condition; or a constant, where an enclosing branch or an earlier check settles it."""
+    test, tracer = as_expr(condition), current()
+    if isinstance(test, Const):
+        return test
+    require(test.dtype is bool_, f"a condition must be bool, got {test.dtype}")
+    if tracer.recall(("check", test)):
+        return TRUE
+    return FALSE if tracer.recall(("check", ~test)) else test
+
+
+@dataclass(frozen=True)
+class Arm(Generic[T]):
+    """One side of a branch, traced a piece at a time. If a piece cannot be typed, the arm keeps the
+    `error`, and taking it fails at run time.
     """
 
-    block: Block
-    results: list[Tensor] | None
+    condition: Expr
+    block: Block = field(default_factory=Block)
+    since: int = field(default_factory=next_serial)  # its own symbols are all newer
+    results: Sequence[T] = ()
     error: ShapeError | None = None
 
+    def then(self, build: Callable[[], Sequence[U]]) -> Arm[U]:
+        """The arm continued with `build`."""
+        results: Sequence[U] = ()
+        error, tracer = self.error, current()
+        if error is None:
+            with tracer.block(self.block):
+                tracer.remember(("check", self.condition), True)
+                try:
+                    results = build()
+                except ShapeError as failure:
+                    error = failure
+        return Arm(self.condition, self.block, self.since, results, error)
 
-def trace_arm(build: Callable[[], Sequence[Tensor]], block: Block | None = None) -> Arm:
-    with current().block(block) as inside:
-        try:
-            return Arm(inside, list(build()))
-        except ShapeError as error:
-            inside.nodes.append(nodes.Check(condition=FALSE, message=literal(str(error))))
-            return Arm(inside, None, error)
+    def inline(self) -> list[T]:
+        """Its results, its nodes having moved to where the caller stands: it is always taken."""
+        if self.error is not None:
+            raise self.error
+        outer = current().blocks[-1]
+        outer.nodes += self.block.nodes
+        outer.seen |= self.block.seen
+        return list(self.results)
+
+
+def sole_survivor(then: Arm[T], otherwise: Arm[T]) -> list[T] | None:
+    """If only one arm can be typed, its results: the branch becomes a check and its nodes."""
+    failed, kept = (then, otherwise) if then.error else (otherwise, then)
+    if failed.error is None:
+        return None
+    if kept.error is not None:
+        raise failed.error
+    current().add(nodes.Check(condition=kept.condition, message=literal(str(failed.error))))
+    return kept.inline()
 
 
 def _local_symbols(block: Block) -> set[Var]:
@@ -60,13 +102,11 @@ def _mentions(dim: Dim, symbols: set[Var]) -> bool:
     return isinstance(dim, Expr) and not dim.free.isdisjoint(symbols)
 
 
-def join(condition: Expr, then: Arm, otherwise: Arm) -> list[Tensor]:
+def join(then: Arm[Tensor], otherwise: Arm[Tensor]) -> list[Tensor]:
     """The `If` of two arms. A dimension on which they differ becomes a new symbol."""
-    arms = (then, otherwise)
-    typed = [arm.results for arm in arms if arm.results is not None]
-    if not typed:
-        raise then.error or ShapeError("neither branch can be typed")
-    first, second = typed[0], typed[-1]
+    if (survivor := sole_survivor(then, otherwise)) is not None:
+        return survivor
+    arms, first, second = (then, otherwise), then.results, otherwise.results
     require(len(first) == len(second), "the branches differ in their number of results")
     local = _local_symbols(then.block) | _local_symbols(otherwise.block)
     learnt: dict[tuple[Dim, Dim], Var] = {}
@@ -83,9 +123,9 @@ def join(condition: Expr, then: Arm, otherwise: Arm) -> list[Tensor]:
     tracer.add(
         nodes.If(
             outputs=tuple(outputs),
-            regions=tuple(nodes.Region(tuple(a.block.nodes), tuple(a.results or ())) for a in arms),
+            regions=tuple(nodes.Region(tuple(a.block.nodes), tuple(a.results)) for a in arms),
             symbols=tuple(learnt.values()),
-            condition=condition,
+            condition=then.condition,
             origins=tracer.origins,
         )
     )
@@ -98,10 +138,10 @@ def cond(
     otherwise: Callable[[], Sequence[Tensor]],
 ) -> list[Tensor]:
     """The results of one function or the other. They must agree in types and ranks."""
-    test = as_expr(condition)
+    test = decided(condition)
     if isinstance(test, Const):
         return list(then() if test else otherwise())
-    return join(test, trace_arm(then), trace_arm(otherwise))
+    return join(Arm[Tensor](test).then(then), Arm[Tensor](~test).then(otherwise))
 
 
 LoopBody = Callable[[Expr, list[Tensor]], tuple[Scalar, Sequence[Tensor], Sequence[Tensor]]]
@@ -143,7 +183,7 @@ def loop(
             break
 
     local = {counter, *varying, *_local_symbols(block)}
-    counted = limit is not None and as_expr(start) is TRUE and as_expr(again) is TRUE
+    counted = most.hi <= MAX_SIZE and as_expr(start) is TRUE and as_expr(again) is TRUE
     symbols = list(varying)
 
     def learnt(likely: int = 128) -> Var:

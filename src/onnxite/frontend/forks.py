@@ -1,0 +1,122 @@
+"""Tracing nodes once for each rank that a tensor may have, until the paths can rejoin."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import partial
+
+from onnxite import symbolic as sym
+from onnxite.frontend.limits import MAX_OPEN_FORKS
+from onnxite.frontend.structure import Node
+from onnxite.graph import Tensor
+from onnxite.graph.control import Arm, decided
+from onnxite.ops.containers import Unranked, Value
+from onnxite.ops.paths import merge
+
+Scope = ChainMap[str, Value | None]  # None for an input that a function's caller omits
+Apply = Callable[[Node, Scope], None]
+IsLive = Callable[[str], bool]
+
+_ANY_RANK = frozenset(("Identity", "Optional", "OptionalGetElement", "OptionalHasElement"))
+_ANY_RANK |= {"SequenceConstruct", "SequenceInsert"}
+
+_open_forks = ContextVar("open_forks", default=0)  # around the node being traced
+
+
+class Path:
+    """Takes a graph's nodes in order. Those that depend on an open fork go to each of its arms."""
+
+    def __init__(self, scope: Scope, apply: Apply) -> None:
+        self.scope, self._apply = scope, apply
+        self.fork: Fork | None = None
+
+    def _unranked_operand(self, node: Node) -> str | None:
+        if not node.domain and node.op in _ANY_RANK:
+            return None
+        return next((n for n in node.uses if isinstance(self.scope.get(n), Unranked)), None)
+
+    def feed(self, node: Node, is_live: IsLive) -> None:
+        """`is_live` tells whether a value is used after this node."""
+        if self.fork is None or not self.fork.reaches(node):
+            name = self._unranked_operand(node)
+            if name is None:
+                self._apply(node, self.scope)
+                return
+            self.fork = self.fork or Fork(name, self.scope, self._apply)
+        self.fork.feed(node, is_live)
+        if self.fork.is_settled() or _open_forks.get() >= MAX_OPEN_FORKS:
+            self.close()
+
+    def close(self) -> None:
+        if self.fork is not None:
+            self.scope.update(self.fork.close())
+            self.fork = None
+
+
+class Fork:
+    def __init__(self, name: str, scope: Scope, apply: Apply) -> None:
+        value = scope[name]
+        assert isinstance(value, Unranked)
+        self._name, self._live = name, {name: None}  # the values that differ between the arms
+        tests = {rank: sym.equal(value.rank, rank) for rank in sorted(value.shapes)}
+        possible = [rank for rank in tests if decided(tests[rank]) is sym.TRUE] or list(tests)
+        self._arms: list[tuple[Arm[Value], Path]] = []
+        for rank in possible:
+            path = Path(scope.new_child(), apply)
+            arm = Arm[Value](tests[rank]).then(lambda rank=rank: [value.ranked(rank)])  # type: ignore[misc]
+            path.scope.update(zip([name], arm.results, strict=False))
+            self._arms.append((arm, path))
+
+    def _each(self, action: Callable[[Path], Sequence[Value] | None]) -> None:
+        def continued(arm: Arm[Value], path: Path) -> tuple[Arm[Value], Path]:
+            return arm.then(lambda: action(path) or ()), path
+
+        self._arms = [continued(*pair) for pair in self._arms]
+
+    @property
+    def _typed(self) -> list[Path]:
+        return [path for arm, path in self._arms if arm.error is None]
+
+    def reaches(self, node: Node) -> bool:
+        return not self._live.keys().isdisjoint(node.uses)
+
+    def feed(self, node: Node, is_live: IsLive) -> None:
+        token = _open_forks.set(_open_forks.get() + 1)
+        try:
+            self._each(lambda path: path.feed(node, is_live))
+        finally:
+            _open_forks.reset(token)
+        self._live |= dict.fromkeys(node.outputs)
+        for name in (*node.uses, *node.outputs):
+            if not is_live(name):
+                self._live.pop(name, None)
+
+    def is_settled(self) -> bool:
+        """Whether rejoining now loses no rank, and nothing that is known at compile time."""
+        paths = self._typed
+        if any(path.fork for path in paths):
+            return False
+
+        def agree(name: str) -> bool:
+            values = [path.scope[name] for path in paths]
+            tensors = [x for x in values if isinstance(x, Tensor)]
+            is_opaque = all(x.constant is None and x.known is None for x in tensors)
+            return is_opaque and len({x.rank for x in tensors}) <= 1
+
+        return len(paths) <= 1 or all(map(agree, self._live))
+
+    def close(self) -> dict[str, Value]:
+        self._each(Path.close)
+        names = [name for name in self._live if name != self._name or len(self._typed) == 1]
+        self._each(lambda path: [x for name in names if (x := path.scope[name]) is not None])
+        first, *others = (arm for arm, _ in self._arms)
+        return dict(zip(names, _chain(first, others), strict=True))
+
+
+def _chain(first: Arm[Value], others: Sequence[Arm[Value]]) -> list[Value]:
+    """The results of the one arm whose condition holds."""
+    if not others:
+        return first.inline()
+    return merge(first, Arm[Value](~first.condition).then(partial(_chain, others[0], others[1:])))

@@ -1,0 +1,8 @@
+"""How large a model may be. Beyond these, it is refused before it can exhaust the machine."""
+
+MAX_NESTING = 48  # subgraphs and function calls inside one another
+MAX_NODES = 1_000_000  # once every function call is inlined
+MAX_RANK = 32
+
+# Not a refusal: how many undecided ranks are followed at once, each doubling the code.
+MAX_OPEN_FORKS = 3
