@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 
 from onnxite.graph import Tensor, compute, constant
+from onnxite.ops.activations import relu, sigmoid
 from onnxite.ops.arithmetic import (
     add,
     clip,
@@ -20,6 +21,7 @@ from onnxite.ops.arithmetic import (
     sum,
     where,
 )
+from onnxite.ops.casting import cast
 from onnxite.ops.convolution import conv
 from onnxite.ops.detection import non_max_suppression, roi_pool
 from onnxite.ops.indexing import gather, slice
@@ -38,7 +40,7 @@ from onnxite.ops.reshaping import (
     transpose,
     unsqueeze,
 )
-from onnxite.ops.unary import abs, cast, erf, exp, log, neg, relu, sigmoid, sqrt, tanh
+from onnxite.ops.unary import abs, erf, exp, log, neg, sqrt, tanh
 
 __all__ = [
     "Tensor",

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from onnxite import symbolic as sym
-from onnxite.graph import Tensor, compute
-from onnxite.ops.operands import Integers, integers, widened, with_axes
+from onnxite.dtypes import float64, int32, int64, uint64
+from onnxite.graph import Tensor, compute, elementwise, operate, require
+from onnxite.ops.operands import Integers, converted, integers, normalize_axis, widened, with_axes
 from onnxite.ops.registry import onnx_op
+from onnxite.ops.reshaping import flatten, reshape
 from onnxite.symbolic import Combiner, Expr
 
 
@@ -26,8 +29,46 @@ def reduce(x: Tensor, combiner: Combiner, axes: Sequence[int], keepdims: bool = 
 
 
 def average(x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
-    count = sym.product(x.shape[i] for i in axes)
-    return reduce(x, "add", axes, keepdims) / sym.cast(count, x.dtype)
+    """The mean along static, non-negative axes. That of integers is rounded toward zero."""
+    terms, count = _roomy(x), sym.product(x.shape[i] for i in axes)
+    return converted(reduce(terms, "add", axes, keepdims) / sym.cast(count, terms.dtype), x.dtype)
+
+
+def _roomy(x: Tensor) -> Tensor:
+    """Integers in 64 bits: a sum may overflow where the result that comes of it does not."""
+    return converted(x, {"int": int64, "uint": uint64}.get(x.dtype.kind, x.dtype))
+
+
+def _real(x: Tensor) -> Tensor:
+    return x if x.dtype.is_float else converted(x, float64)
+
+
+def _sum_of_squares(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
+    return reduce(x * x, "add", axes, keepdims)
+
+
+def _square_root(x: Expr) -> Expr:
+    if x.dtype.is_float:
+        return sym.apply("sqrt", x)
+    root = sym.cast(sym.apply("sqrt", sym.cast(x, float64)), x.dtype)
+    root = sym.minimum(root, math.isqrt(int(x.dtype.highest)))
+    return sym.select(root * root > x, root - 1, root)  # beyond 2^53, x may have been rounded up
+
+
+def _norm(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
+    return converted(elementwise(_square_root, _sum_of_squares(_roomy(x), axes, keepdims)), x.dtype)
+
+
+def _log_sum(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
+    return converted(operate("log", _real(reduce(_roomy(x), "add", axes, keepdims))), x.dtype)
+
+
+def _log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
+    real = _real(x)
+    greatest = reduce(real, "max", axes)
+    shift = elementwise(lambda top: sym.select(abs(top) < math.inf, top, 0), greatest)
+    result = converted(_log_sum(operate("exp", real - shift), axes, True) + shift, x.dtype)
+    return reduce(result, "max", axes, keepdims)  # over axes of one element, only to drop them
 
 
 def _reduction(
@@ -54,3 +95,63 @@ reduce_sum = _reduction("ReduceSum", lambda x, axes, keep: reduce(x, "add", axes
 reduce_max = _reduction("ReduceMax", lambda x, axes, keep: reduce(x, "max", axes, keep))
 reduce_min = _reduction("ReduceMin", lambda x, axes, keep: reduce(x, "min", axes, keep))
 reduce_mean = _reduction("ReduceMean", average)
+reduce_prod = _reduction("ReduceProd", lambda x, axes, keep: reduce(x, "mul", axes, keep))
+reduce_l1 = _reduction(
+    "ReduceL1", lambda x, axes, keep: reduce(operate("abs", x), "add", axes, keep)
+)
+reduce_l2 = _reduction("ReduceL2", _norm)
+reduce_sum_square = _reduction("ReduceSumSquare", _sum_of_squares)
+reduce_log_sum = _reduction("ReduceLogSum", _log_sum)
+reduce_log_sum_exp = _reduction("ReduceLogSumExp", _log_sum_exp)
+
+
+def _position(x: Tensor, combiner: Combiner, axis: int, keepdims: bool, last: bool) -> Tensor:
+    """Where the extreme is. Finding its value first makes two plain reductions, which vectorize."""
+    extreme, count = reduce(x, combiner, [axis]), sym.as_index(x.shape[axis])
+    dtype = int32 if count.hi <= int32.highest else int64
+
+    def candidate(*at: Expr) -> Expr:
+        is_extreme = sym.equal(x[at], extreme[at])
+        if x.dtype.is_float:
+            is_extreme |= sym.is_nan(x[at])
+        return sym.select(
+            is_extreme, sym.cast(at[axis], dtype), sym.cast(0 if last else count - 1, dtype)
+        )
+
+    candidates = compute(x.shape, candidate)
+    return converted(reduce(candidates, "max" if last else "min", [axis], keepdims), int64)
+
+
+def _filled_axis(x: Tensor, axis: int) -> int:
+    axis = normalize_axis(axis, x.rank)
+    others = sym.product(n for i, n in enumerate(x.shape) if i != axis)
+    require(sym.equal(others, 0) | (sym.as_index(x.shape[axis]) > 0), f"axis {axis} is empty", x)
+    return axis
+
+
+@onnx_op("ArgMax")
+def argmax(
+    x: Tensor, *, axis: int = 0, keepdims: bool = True, select_last_index: bool = False
+) -> Tensor:
+    """Open in the spec: NaN counts as the greatest, as it does in ReduceMax."""
+    return _position(x, "max", _filled_axis(x, axis), keepdims, select_last_index)
+
+
+@onnx_op("ArgMin")
+def argmin(
+    x: Tensor, *, axis: int = 0, keepdims: bool = True, select_last_index: bool = False
+) -> Tensor:
+    """Open in the spec: NaN counts as the least, as it does in ReduceMin."""
+    return _position(x, "min", _filled_axis(x, axis), keepdims, select_last_index)
+
+
+@onnx_op("Hardmax", since=13)
+def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
+    axis = normalize_axis(axis, x.rank)
+    first = _position(x, "max", axis, keepdims=True, last=False)
+    return compute(x.shape, lambda *at: sym.cast(sym.equal(first[at], at[axis]), x.dtype))
+
+
+@onnx_op("Hardmax")
+def _hardmax_of_rows(x: Tensor, *, axis: int = 1) -> Tensor:
+    return reshape(hardmax(flatten(x, axis=normalize_axis(axis, x.rank))), x.shape, allowzero=True)
