@@ -224,6 +224,13 @@ class Check(Node):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Draw(Node):
+    """An int64 scalar that is new each time the node runs: the key of a random operator."""
+
+    repeatable: bool  # whether every run of the model sees the same series
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Defining(Node):
     """A node that learns some of its outputs' dimensions as it runs."""
 

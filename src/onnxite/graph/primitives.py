@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxite.dtypes import DType, as_dtype, string
+from onnxite.dtypes import DType, as_dtype, int64, string
 from onnxite.errors import ShapeError
 from onnxite.graph import nodes
 from onnxite.graph.evaluator import evaluate_compute
@@ -198,6 +198,13 @@ def bind(value: Dim, *about: Tensor | Scalar | str, likely: Dim = 128) -> Dim:
         tracer.remember(("bind", index), symbol)
         tracer.add(nodes.Bind(symbol=symbol, value=index))
     return symbol
+
+
+def draw(*, repeatable: bool) -> Tensor:
+    """A counter that differs between a loop's trips and, unless `repeatable`, between runs."""
+    result, tracer = Tensor(int64, ()), current()
+    tracer.add(nodes.Draw(outputs=(result,), repeatable=repeatable, origins=tracer.origins))
+    return result
 
 
 def host(

@@ -55,6 +55,8 @@ class _GraphPrinter:
                 return f"concat({operands}, axis={node.axis})"
             case nodes.Bind():
                 return f"{node.symbol} = {self._text(node.value)}"
+            case nodes.Draw():
+                return f"draw(repeatable={node.repeatable})"
             case nodes.Check():
                 reason = node.message.splitlines()[0]
                 verb = "assume" if node.kind == "assumption" else "check"

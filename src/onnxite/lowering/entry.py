@@ -41,6 +41,11 @@ class Entry:
 
         b, inputs, shapes = self._b, parameter("inputs"), parameter("shapes")
         self._weights_address = b.let(field(self._context, Context.WEIGHTS), "weights")
+        self._draws = {
+            node: b.variable(0, "draws")
+            for node in graph.body.walk()
+            if isinstance(node, nodes.Draw) and node.repeatable
+        }
         self._bind_inputs(inputs)
         self._region(graph.body, range(len(graph.outputs)))
         for position, dim in enumerate(dim for x in graph.outputs for dim in x.shape):
@@ -183,6 +188,8 @@ class Entry:
                 self._if(node)
             case nodes.Loop():
                 self._loop(node)
+            case nodes.Draw():
+                self._draw(node)
             case nodes.Host():
                 self._host(node)
             case nodes.Concat():
@@ -205,6 +212,17 @@ class Entry:
                 for source, x in zip(copied, node.outputs, strict=False):
                     self._copy(source, x, node)
                 self._call(self._kernels.launch(node), node)
+
+    def _draw(self, node: nodes.Draw) -> None:
+        b, (result,) = self._b, node.outputs
+        if node.repeatable:
+            count: Expr = self._draws[node]
+            b.assign(self._draws[node], count + 1)
+        else:
+            count = b.let(field(self._context, Context.SEED) + 1, "seed")
+            b.store(words(self._context), Context.SEED, count)
+        self._allocate(result)
+        b.store(words(b.let(self._address(result))), 0, count)
 
     def _learn(
         self, cells: Mapping[Var, Var], declared: Sequence[Tensor], actual: Sequence[Tensor]

@@ -250,8 +250,3 @@ def lrn(
         return x[n, c, *at] / sym.apply("pow", base, beta)
 
     return compute(x.shape, element)
-
-
-@onnx_op("Dropout")
-def _dropout(x: Tensor, ratio: object = None, *, seed: int = 0) -> tuple[Tensor, Tensor]:
-    return x, compute(x.shape, lambda *_: True)
