@@ -15,6 +15,7 @@ import stat
 import sys
 import time
 import zlib
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -151,7 +152,7 @@ def _tensors(message: Any) -> Iterator[Any]:
 
 def _external_files(content: Any) -> list[str]:
     """Where a serialized model keeps its external data."""
-    if content.find(b"location") < 0:
+    if content.find(b"location") < 0 and content[:2] not in (BOM_UTF16_BE, BOM_UTF16_LE):
         return []
     import onnx
     from google.protobuf.message import DecodeError

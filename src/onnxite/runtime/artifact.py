@@ -86,11 +86,18 @@ def _parse(content: Any, label: str, verify_weights: bool) -> Program:
         raise ModelError(f"{label} has a header that cannot be understood: {error!r}") from error
 
 
-def _check_cpu(program: Program, label: str) -> None:
-    machine = os.uname().machine if sys.platform == "linux" else sys.platform
-    if program.arch != machine:
+def _machine() -> str:
+    return os.uname().machine if sys.platform == "linux" else sys.platform
+
+
+def runs_here(program: Program) -> bool:
+    return program.arch == _machine() and host_features().issuperset(program.features)
+
+
+def check_cpu(program: Program, label: str) -> None:
+    if program.arch != _machine():
         raise UnsupportedError(
-            f"{label} was compiled for Linux on {program.arch}, and this is {machine}"
+            f"{label} was compiled for Linux on {program.arch}, and this is {_machine()}"
         )
     if missing := sorted(set(program.features) - host_features()):
         raise UnsupportedError(
@@ -143,7 +150,7 @@ def read(path: FilePath, verify_weights: bool = False, *, any_cpu: bool = False)
             content.madvise(mmap.MADV_HUGEPAGE)
     program = _parse(content, label, verify_weights)
     if not any_cpu:
-        _check_cpu(program, label)
+        check_cpu(program, label)
     return program
 
 
@@ -161,7 +168,7 @@ def dumps(program: Program) -> bytes:
 
 def loads(content: bytes) -> Program:
     program = _parse(content, "the saved model", verify_weights=True)
-    _check_cpu(program, "the saved model")
+    check_cpu(program, "the saved model")
     weights = allocate_weights(program.weights.size)
     weights[:] = program.weights
     return dataclasses.replace(program, weights=weights)
