@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from onnxite.codegen.operations import operation
 from onnxite.codegen.writer import Value, Writer, constant, literal, scalar_type, suffix, vector_of
@@ -125,7 +126,8 @@ class Expressions:
         labels = [w.fresh("L") for _ in range(3)]
         w.do(f"br {adjacent}, label %{labels[0]}, label %{labels[1]}")
         results = []
-        for label, arm in zip(labels, (lambda: run(first), scattered), strict=False):
+        arms: list[Callable[[], Value]] = [partial(run, first), scattered]
+        for label, arm in zip(labels, arms, strict=False):
             w.label(label)
             results.append(arm())
             w.do(f"br label %{labels[2]}")

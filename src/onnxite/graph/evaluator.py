@@ -84,7 +84,8 @@ class _Grid:
         fresh = [Var("k", extent=axis.extent) for axis in node.axes]
         body = substitute(node.body, dict(zip(node.axes, fresh, strict=True)))
         extents = [max(int(self(extent).max(initial=0)), 0) for extent in node.args[1:]]
-        neutral, combine = self(identity(node.combiner, node.dtype)), MEANINGS[node.combiner]
+        neutral = self(identity(node.combiner, node.dtype))
+        combine: Any = MEANINGS[node.combiner]  # a ufunc
         outer = [extent if axis in node.free else 1 for axis, extent in self.axes.items()]
 
         def masked(grid: _Grid) -> Array:

@@ -9,8 +9,8 @@ import numpy as np
 
 from onnxite.dtypes import Array, DType, as_dtype
 from onnxite.errors import ShapeError
-from onnxite.symbolic import Dim, Expr, Shape, as_dim, as_index, const, product, ravel, show, static
-from onnxite.symbolic.expr import Const, intern, next_serial
+from onnxite.symbolic import Dim, Expr, Shape, as_dim, as_index, const, product, show, static
+from onnxite.symbolic.expr import intern, next_serial
 
 
 class Tensor:
@@ -109,12 +109,8 @@ def read(tensor: Tensor, at: Sequence[Expr]) -> Expr:
                 return const(0, tensor.dtype)
             if tensor.constant is not None:
                 return const(tensor.constant[tuple(position)], tensor.dtype)
-            flat = ravel(position, shape)
-            if (
-                tensor.known
-                and isinstance(flat, Const)
-                and (known := tensor.known[flat.value]) is not None
-            ):
+            flat = int(np.ravel_multi_index(position, shape)) if shape else 0
+            if tensor.known and (known := tensor.known[flat]) is not None:
                 return known
     return intern(Read, (tensor.serial, *[index.serial for index in at]), tensor, at)
 

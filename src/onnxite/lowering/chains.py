@@ -7,8 +7,7 @@ step still needs are kept, so only the start of a thread's share is ever compute
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from onnxite.graph import Tensor, nodes
 from onnxite.graph.nodes import FIRST, LAST, Link
@@ -43,7 +42,8 @@ Planned = tuple[Hashable, Callable[[], Schedule]]
 _SHARES_PER_THREAD = 4  # where starting one costs nothing
 
 
-class _Cut(NamedTuple):
+@dataclass(frozen=True)
+class _Cut:
     """One stage computes the rows `start:start + count` of its `size`."""
 
     size: Expr
@@ -71,9 +71,11 @@ def _restricted(link: Link, pins: Sequence[Var], cut: _Cut) -> nodes.Node:
             step = stride(index, v)
             assert step is not None, "a dimension is its axes in row-major order"
             moved[v] = pin if index is v else pin // step % extent_of(v)
-    keep = lambda axes: tuple(
-        local if v is along else v for v in axes if v is along or v not in moved
-    )
+
+    def keep(axes: Sequence[Expr]) -> tuple[Var, ...]:
+        kept = (v for v in axes if isinstance(v, Var) and (v is along or v not in moved))
+        return tuple(local if v is along else v for v in kept)
+
     node = node.map(substituter(moved))
     if isinstance(node, nodes.Contract):
         return replace(node, rows=keep(node.rows), batch=keep(node.batch))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from onnxite.graph import nodes
 from onnxite.loops import Buffer, Builder, ir
@@ -18,10 +19,11 @@ def _copy(b: Builder, body: Sequence[ir.Stmt], lanes: int) -> None:
     # Memory changes between statements, so each expression is evaluated afresh.
     evaluate = lambda expr: Emitter(b, lanes).values([expr])[0]
     for stmt in body:
-        blocks = {
+        blocks: dict[str, Any] = {
             name: part for name in ("body", "otherwise") if (part := getattr(stmt, name, None))
         }
-        shell = replace(stmt, **{name: [] for name in blocks})
+        emptied: dict[str, Any] = {name: [] for name in blocks}
+        shell = replace(stmt, **emptied)
         (shell,) = ir.map_statements([shell], evaluate)
         b.body.append(shell)
         for name, inner in blocks.items():

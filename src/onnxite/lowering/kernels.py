@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -71,13 +72,15 @@ class Kernels:
         return self._launches[key]._replace(tensors=tuple(operands.buffers))
 
     def _plan(
-        self, node: nodes.Node, operands: Operands
+        self, node: nodes.Node, operands: Operands, threads: Dim = THREADS
     ) -> tuple[Hashable, Callable[[], Schedule]]:
         """What identifies the node's kernel, and how to schedule it if it is new."""
         target = self._target
         if isinstance(node, nodes.Chain):
             order = self._views.order
-            return chain(node, operands, self._parameters, order, target, self._plan)
+            return chain(
+                node, operands, self._parameters, order, target, partial(self._plan, threads=1)
+            )
         if isinstance(node, nodes.Winograd):
             direct, weights = self._product(node, operands), operands.buffer(node.operands[1])
             fast = (direct, weights, node.block)
@@ -87,7 +90,7 @@ class Kernels:
             return nest, lambda: pointwise(normalize(*nest), target)
         if isinstance(node, nodes.Contract):
             product = self._product(node, operands)
-            return product, lambda: products(product, target, self._use_tile)
+            return product, lambda: products(product, target, self._use_tile, threads)
         assert isinstance(node, nodes.Kernel)
         schedule = handwritten(node, operands, target)
         return node, lambda: schedule

@@ -145,13 +145,13 @@ def pointwise(nest: Nest, target: Target) -> Schedule:
     ]
     special = [i for i, v in enumerate(nest.axes) if v is vector or v in unroll]
     deepest = min([len(sizes) - 1, *depths, *special])
-    inner_cycles = lambda level: each * math.prod(map(estimate, sizes[level + 1 :]))
-    cut = next((i for i in range(deepest) if inner_cycles(i) <= 2 * GRAIN), deepest)
+    inner_cycles = [each * math.prod(map(estimate, sizes[i + 1 :])) for i in range(len(sizes) + 1)]
+    cut = next((i for i in range(deepest) if inner_cycles[i] <= 2 * GRAIN), deepest)
     step = 1
     if sizes:
         step = unroll.get(nest.axes[cut], 1) * (lanes if nest.axes[cut] is vector else 1)
     blocks = as_index(ceil_div(sizes[cut], step) if sizes else 1)
-    chunk = max(int(GRAIN / (inner_cycles(cut) * step)), 1)
+    chunk = max(int(GRAIN / (inner_cycles[cut] * step)), 1)
     grid = [*sizes[:cut], ceil_div(blocks, chunk)]
 
     def emit(b: Builder, begin: Expr, end: Expr, _: Expr) -> None:

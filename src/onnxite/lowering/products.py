@@ -27,6 +27,7 @@ from onnxite.symbolic import (
     as_index,
     axis,
     ceil_div,
+    clamp,
     equal,
     estimate,
     extent_of,
@@ -46,6 +47,7 @@ UseTile = Callable[[Tile], str]  # names a tile's function, and sees that it is 
 
 _MOST_BLOCK_ROWS = 256
 _FEWEST_BLOCK_TILES = 8
+_ENOUGH_PANELS = 16  # for each thread, so that one more or less does not matter
 _UNROLLED_EPILOGUE = 40  # nodes
 
 
@@ -183,7 +185,7 @@ def call_tile(b: Builder, p: Product, use: UseTile, lanes: int, panel: Expr, *ar
         b.call(use(tile), *args)
 
 
-def products(p: Product, target: Target, use: UseTile) -> Schedule:
+def products(p: Product, target: Target, use: UseTile, threads: Dim) -> Schedule:
     p = _with_longest_run(p)
     dtype, stored = p.total.dtype, p.right.dtype
     lanes, columns, run = target.lanes(dtype), extent_of(p.column), extent_of(p.run)
@@ -208,13 +210,17 @@ def products(p: Product, target: Target, use: UseTile) -> Schedule:
 
     table_stride = most_rows + lanes
     sums_bytes = (most_rows if slices > 1 else height) * p.panel * dtype.itemsize
-    grid = [*_extents(p.batch), blocks, panels]
+    # Where threads would get unequal numbers of panels, each panel's rows are shared out too.
+    whole = as_index(product(_extents(p.batch))) * blocks * panels
+    uneven = (whole % threads > 0) & (whole < _ENOUGH_PANELS * threads)
+    parts = as_index(select(uneven, clamp(rows // (2 * height), 1, threads), 1))
+    grid = [*_extents(p.batch), blocks, panels, parts]
 
     def emit(b: Builder, begin: Expr, end: Expr, scratch: Expr) -> None:
         table = Buffer(b.let(scratch + sums_bytes, "table"), int64)
         tabled = b.variable(-1, "tabled")
         with b.loop(end, start=begin, name="unit") as number:
-            *batch, block, position = unravel(number, grid)
+            *batch, block, position, part = unravel(number, grid)
             for var, value in zip(p.batch, batch, strict=True):
                 b.define(var, value)
             panel: Expr = as_index(0)
@@ -222,13 +228,17 @@ def products(p: Product, target: Target, use: UseTile) -> Schedule:
                 b.define(panel := Var("panel", extent=panels), position)
             first = b.let(rows * block // blocks, "first")
             count = b.let(rows * (block + 1) // blocks - first, "count")
-            with b.when(~equal(tabled, number // panels)):
+            with b.when(~equal(tabled, number // parts // panels)):
                 _fill_table(b, p, table, table_stride, first, count, target.lanes(int64))
-                b.assign(tabled, number // panels)
+                b.assign(tabled, number // parts // panels)
             tiles = b.let(maximum(ceil_div(count, height), 1), "tiles")
             short, longer = b.let(count // tiles), b.let(count % tiles)
             pace = b.let(minimum(ceil_div(step_bytes, tiles), target.cache_line), "pace")
-            with b.loop(slices, name="slice") as piece, b.loop(tiles, name="tile") as tile:
+            mine, stop = (b.let(tiles * edge // parts) for edge in (part, part + 1))
+            with (
+                b.loop(slices, name="slice") as piece,
+                b.loop(stop, start=mine, name="tile") as tile,
+            ):
                 start = piece * slice_size if slices > 1 else as_index(0)
                 size = minimum(slice_size, sliced - start)
                 place = p.matrix * panels + panel
@@ -238,7 +248,7 @@ def products(p: Product, target: Target, use: UseTile) -> Schedule:
                 sums = Buffer(
                     b.let(scratch + (row * p.panel * dtype.itemsize if slices > 1 else 0)), dtype
                 )
-                span = (size, 0, run) if along_taps else (taps, start, size)
+                span: tuple[Dim, ...] = (size, 0, run) if along_taps else (taps, start, size)
                 entry = table.address_of(row + (start * table_stride if along_taps else 0))
                 ahead = weights + size * unit * (step_bytes + tile * pace)
                 operands = (entry, table_stride, *span, weights, sums.address)

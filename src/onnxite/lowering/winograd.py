@@ -111,6 +111,11 @@ def _output_transform(name: str, size: int, lanes: int, panel: int) -> Function:
     return define(write, name)
 
 
+def _spaced(size: int) -> int:
+    """An odd number of cache lines, which keeps streams that far apart in different sets."""
+    return (-(-size // ALIGNMENT) | 1) * ALIGNMENT
+
+
 def winograd(
     p: Product, weights: Buffer, block: int, target: Target, use_tile: UseTile, use: UseFunction
 ) -> Schedule:
@@ -143,11 +148,9 @@ def winograd(
     )
     grid = [*map(extent_of, p.batch), groups, shares]
 
-    # An odd number of cache lines between points keeps their streams out of each other's sets.
-    spaced = lambda size_bytes: (-(-size_bytes // ALIGNMENT) | 1) * ALIGNMENT
-    input_stride, sums_stride = spaced(most * padded * _FLOAT), spaced(most * step_bytes)
+    input_stride, sums_stride = _spaced(most * padded * _FLOAT), _spaced(most * step_bytes)
     sizes = [area * input_stride, area * sums_stride, block * block * step_bytes]
-    sizes += [spaced(most * area * WORD), spaced(most * WORD)]
+    sizes += [_spaced(most * area * WORD), _spaced(most * WORD)]
 
     def shared(name: str, build: Callable[[str], Function]) -> str:
         return use(name, partial(build, name))

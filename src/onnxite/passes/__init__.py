@@ -7,6 +7,7 @@ from onnxite.passes.chains import form_chains
 from onnxite.passes.cleanup import fold_constants, isolate_results, remove_unused
 from onnxite.passes.fusion import fuse
 from onnxite.passes.layout import lay_out
+from onnxite.passes.siblings import merge_siblings
 from onnxite.passes.winograd import use_winograd
 from onnxite.target import Target
 
@@ -15,5 +16,5 @@ def optimize(graph: Graph, target: Target, *, fast_conv: bool = True) -> Graph:
     graph = fold_constants(remove_unused(graph), views=False)
     graph = fuse(isolate_results(graph), target)
     graph = isolate_results(fold_constants(graph, views=True))
-    graph = remove_unused(lay_out(graph, target))
+    graph = remove_unused(lay_out(merge_siblings(graph, target), target))
     return form_chains(use_winograd(graph, target) if fast_conv else graph, target)

@@ -153,7 +153,7 @@ class _Chainer:
             if node in absorbed:
                 continue
             link = self._last_link(node) if isinstance(node, Stage) and _is_stage(node) else None
-            links = []
+            links: list[Link] = []
             while link is not None and len(links) < _MOST_STAGES:
                 links.append(link)
                 private = [makers.get(x) for x in link.node.inputs() if self._readers[x] == 1]

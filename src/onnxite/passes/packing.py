@@ -32,9 +32,9 @@ def _panel_columns(columns: int, dtype: DType, target: Target) -> int:
 
     def cycles(vectors: int, rows: int) -> float:
         # Two multiply-adds and two loads a cycle; a multiply-add takes four. Loads cost a little
-        # even when they are not the limit.
+        # even when they are not the limit, and those of weights, from further away, cost more.
         loads = rows + vectors
-        return (max(rows * vectors, loads, 8) + loads / 4) / 2 / rows
+        return (max(rows * vectors, loads, 8) + (loads + 0.75 * vectors) / 8) / 2 / rows
 
     def cost(width: int) -> float:
         full, rest = divmod(-(-columns // lanes), width)

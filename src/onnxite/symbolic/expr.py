@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 from onnxite.dtypes import DType, int64
@@ -70,6 +70,10 @@ class Expr:
 
     def __repr__(self) -> str:
         return self.describe([repr(arg) for arg in self.args])
+
+    if TYPE_CHECKING:  # a constant may equal an int
+
+        def __eq__(self, other: object) -> bool: ...
 
     def __bool__(self) -> bool:
         raise ShapeError(f"{self} is known only at run time, so Python cannot branch on it")

@@ -8,13 +8,14 @@ withdrawn, so a caller never waits for a worker to wake.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import IntEnum
 
 from onnxite.dtypes import int32, int64
 from onnxite.loops import Builder, address_of
 from onnxite.lowering.native.records import field, words
 from onnxite.runtime.abi import WORD, Context
-from onnxite.symbolic import Expr, equal, maximum, minimum
+from onnxite.symbolic import Dim, Expr, equal, maximum, minimum
 
 MAX_THREADS = 256
 _SPIN_NANOSECONDS = 300_000  # longer than the gaps within a run, and between back-to-back runs
@@ -146,7 +147,8 @@ def parallel(b: Builder, context: Expr, task: Expr, closure: Expr, units: Expr) 
         b.call("__register_atfork", 0, 0, address_of("forget_workers"), 0)
 
     job = b.stack(int64, _Job.CURSORS + MAX_THREADS * _LINE_WORDS, "job")
-    for name, value in zip(_Job, (task, closure, units, threads, 0, 0), strict=False):
+    fields: list[Dim] = [task, closure, units, threads, 0, 0]
+    for name, value in zip(_Job, fields, strict=False):
         b.store(job, name, value)
     with b.loop(threads) as share:
         b.store(job, share * _LINE_WORDS + _Job.CURSORS, units * share // threads)
@@ -176,4 +178,12 @@ def parallel(b: Builder, context: Expr, task: Expr, closure: Expr, units: Expr) 
             b.call("sched_yield")  # the helper may be waiting for this very core
 
 
-FUNCTIONS = (take_part, serve, start, wake, stop_workers, forget_workers, parallel)
+FUNCTIONS: tuple[Callable[..., None], ...] = (
+    take_part,
+    serve,
+    start,
+    wake,
+    stop_workers,
+    forget_workers,
+    parallel,
+)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from onnxite.dtypes import int32, int64
 from onnxite.loops import Builder
 from onnxite.lowering.native.records import field, slot_record, words
@@ -70,4 +72,4 @@ def record(b: Builder, context: Expr, kernel: Expr, start: Expr, flops: Expr, mo
     b.store(log, 0, count + 1)
 
 
-FUNCTIONS = (reserve, release, clock_ns, record)
+FUNCTIONS: tuple[Callable[..., None], ...] = (reserve, release, clock_ns, record)
