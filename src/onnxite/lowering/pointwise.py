@@ -9,16 +9,18 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from onnxite.loops import Builder, Load, lane
+from onnxite.loops import Builder, Load, lane, shuffle
 from onnxite.lowering.emitter import Emitter, conjuncts, size_of, unrolled_points
 from onnxite.lowering.nests import Nest, count_flops, cycles_per_element
 from onnxite.lowering.schedule import GRAIN, Schedule
 from onnxite.symbolic import (
+    TRUE,
     Dim,
     Expr,
     Reduce,
     Var,
     all_of,
+    as_dim,
     as_index,
     ceil_div,
     estimate,
@@ -28,6 +30,7 @@ from onnxite.symbolic import (
     minimum,
     product,
     select,
+    stride,
     substitute,
     substituter,
     unravel,
@@ -36,6 +39,7 @@ from onnxite.symbolic import (
 from onnxite.target import Target
 
 _MOST_UNROLLED_NODES = 400
+_MOST_INTERLEAVED = 4
 
 
 def _terms(body: Expr) -> list[Expr]:
@@ -80,6 +84,8 @@ class _Loops:
                 assert isinstance(target, Load)
                 b.store(target.buffer, target.index, value, emitter.tail)
             return
+        if level == len(self.axes) - 1 and span is None and self._interleave(exprs):
+            return
         emitter.hoist(exprs[1::2], self.axes[level:])
         guards = self._settled_guards(level, exprs[1::2])
         if not guards:
@@ -89,6 +95,32 @@ class _Loops:
             self._loop(level, exprs, span)
         with b.otherwise(), emitter.scope():
             self._loop(level, exprs, span)
+
+    def _interleave(self, exprs: list[Expr]) -> bool:
+        """Store a short innermost axis, such as a pixel's colours, as whole shuffled vectors."""
+        var, target, lanes = self.axes[-1], exprs[0], self.lanes
+        count = as_dim(extent_of(var))
+        if len(exprs) > 2 or self.emitter.tail is not TRUE or target.lanes == 1:
+            return False
+        assert isinstance(target, Load)
+        steps = stride(target.index, var), stride(target.index, lane(lanes))
+        if not isinstance(count, int) or count > _MOST_INTERLEAVED or steps != (1, count):
+            return False
+        parts = self.emitter.values(
+            [substitute(exprs[1], {var: as_index(i)}) for i in range(count)]
+        )
+        if any(part.lanes == 1 for part in parts):
+            return False
+        first = substitute(target.index, {var: as_index(0), lane(lanes): as_index(0)})
+        for start in range(0, count * lanes, lanes):
+            wanted, mixed = [divmod(start + i, count) for i in range(lanes)], parts[0]
+            for number, part in enumerate(parts):
+                picks = [
+                    lanes + at if source == number else i for i, (at, source) in enumerate(wanted)
+                ]
+                mixed = shuffle(mixed, part, picks)
+            self.b.store(target.buffer, first + start + lane(lanes), mixed)
+        return True
 
     def _settled_guards(self, level: int, bodies: Sequence[Expr]) -> list[Expr]:
         """Before a window's innermost loop: the conditions that cannot change inside it."""
