@@ -103,17 +103,16 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
 def widened(operator: F) -> F:
     """Compute in float32 where the inputs are narrower floats, and round only the results."""
 
-    def widen(x: Any) -> Any:
-        is_float = isinstance(x, Tensor) and x.dtype.is_float
-        return converted(x, x.dtype.wide) if is_float and x.dtype.is_narrow else x
-
     @functools.wraps(operator)
-    def in_float32(*inputs: Any, **named: Any) -> Any:
-        result = operator(*map(widen, inputs), **{k: widen(x) for k, x in named.items()})
-        first = next((x for x in (*inputs, *named.values()) if isinstance(x, Tensor)), None)
-        if first is None or not (first.dtype.is_float and first.dtype.is_narrow):
+    def in_float32(*inputs: Any, **attributes: Any) -> Any:
+        def is_narrow(x: Any) -> bool:
+            return isinstance(x, Tensor) and x.dtype.is_float and x.dtype.is_narrow
+
+        wide = [converted(x, x.dtype.wide) if is_narrow(x) else x for x in inputs]
+        result = operator(*wide, **attributes)
+        if not is_narrow(inputs[0]):
             return result
-        dtype = first.dtype
+        dtype = inputs[0].dtype
         narrowed = lambda y: converted(y, dtype) if y is not None and y.dtype is dtype.wide else y
         return tuple(map(narrowed, result)) if isinstance(result, tuple) else narrowed(result)
 
