@@ -1,6 +1,10 @@
 """Onnxite compiles ONNX models to native code."""
 
-from onnxite.api import compile, trace
+import importlib
+from types import ModuleType
+
+from onnxite.api import compile, load
+from onnxite.custom import custom_op, numpy_op
 from onnxite.errors import (
     InputError,
     ModelError,
@@ -10,6 +14,8 @@ from onnxite.errors import (
     UnsupportedError,
 )
 from onnxite.model import Model
+from onnxite.runtime.signature import TensorInfo
+from onnxite.tracing import trace
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,7 +25,18 @@ __all__ = [
     "OnnxiteError",
     "RunError",
     "ShapeError",
+    "TensorInfo",
     "UnsupportedError",
     "compile",
+    "custom_op",
+    "load",
+    "numpy_op",
     "trace",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The public modules are imported on first use: two of them bring in the compiler."""
+    if name in ("backend", "ops", "ort"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,75 +1,132 @@
-"""`compile` and `trace`. The compiler is imported only when there is something to compile."""
+"""`compile` and `load`."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from onnxite.dtypes import as_dtype
 from onnxite.errors import InputError
 from onnxite.model import Model
-from onnxite.runtime.executable import Executable
-from onnxite.runtime.resources import default_memory, default_threads
-from onnxite.target import resolve
+from onnxite.recipe import Options, RanksNeededError, Recipe, import_source, is_graph
+from onnxite.runtime import artifact
+from onnxite.target import Target, resolve
 
 if TYPE_CHECKING:
     from onnxite.frontend import Source
+    from onnxite.frontend.inputs import Shapes
     from onnxite.graph import Graph
 
-Shapes = Mapping[str, Sequence[int | str | None]]
+_MOST = 2**62  # native code takes a limit as an int64
 
 
-def trace(function: Callable[..., Any], /, **types: str) -> Graph:
-    """The graph of `function`, called with a symbolic tensor for each type, as in x="f32[n, 3]".
-
-    It may return a tensor, a tuple of them, or a dict that names them.
-    """
-    from onnxite.graph import Tensor
-    from onnxite.graph.boundary import Boundary
-    from onnxite.graph.tracer import tracing
-
-    with tracing():
-        boundary = Boundary()
-        for name, spec in types.items():
-            match = re.fullmatch(r"\s*(\w+)\[([\w\s,?]*)\]\s*", spec)
-            if not match:
-                raise InputError(f'input {name!r}: expected a type like "f32[n, 3]", got {spec!r}')
-            dims = [dim.strip() for dim in match[2].split(",") if dim.strip()]
-            shape = [int(dim) if dim.isdigit() else None if dim == "?" else dim for dim in dims]
-            boundary.input(name, as_dtype(match[1]), shape)
-        results = function(**boundary.inputs)
-        if not isinstance(results, Mapping):
-            listed = results if isinstance(results, (tuple, list)) else [results]
-            results = {f"output{i}": result for i, result in enumerate(listed)}
-        if strays := [value for value in results.values() if not isinstance(value, Tensor)]:
-            raise InputError(f"the function must return tensors, not {strays[0]!r}")
-        return boundary.finish(list(results.items()))
+def _count(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise InputError(f"{name} must be a positive integer, got {value!r}")
+    return min(int(value), _MOST)
 
 
-def to_graph(model: Source | Graph, shapes: Shapes | None = None) -> Graph:
-    from onnxite.graph import Graph
+def _shape(name: str, shape: Any) -> tuple[int | str | None, ...]:
+    def is_dim(dim: Any) -> bool:
+        return (
+            dim is None
+            or isinstance(dim, str)
+            or (isinstance(dim, Integral) and 0 <= int(dim) < _MOST)
+        )
 
-    if isinstance(model, Graph):
-        if shapes:
-            raise InputError("a traced graph has its shapes already: give them to `trace`")
-        return model
-    from onnxite.frontend import import_model, read_model
+    if not isinstance(shape, (tuple, list)) or not all(map(is_dim, shape)):
+        raise InputError(
+            f"the shape of {name!r} must be a tuple of sizes, names and None, got {shape!r}"
+        )
+    return tuple(int(dim) if isinstance(dim, Integral) else dim for dim in shape)
 
-    return import_model(read_model(model), shapes)
+
+def _options(model: Any, shapes: Any, outputs: Any, target: str | Target, **flags: Any) -> Options:
+    if (shapes or outputs is not None) and is_graph(model):
+        raise InputError("a traced graph has its shapes and outputs already, from `trace`")
+    if shapes is not None and not isinstance(shapes, Mapping):
+        raise InputError(f"shapes must be a dict of shapes by input name, got {shapes!r}")
+    if outputs is not None:
+        names = tuple(outputs) if isinstance(outputs, Iterable) else ()
+        if isinstance(outputs, str) or not names or not all(isinstance(n, str) for n in names):
+            raise InputError(f"outputs must be a list of tensors' names, got {outputs!r}")
+        outputs = names
+    checked = {name: _shape(name, shape) for name, shape in (shapes or {}).items()}
+    return Options(resolve(target), checked, outputs, **flags)
+
+
+def to_graph(
+    model: Source | Graph, shapes: Shapes | None = None, outputs: Sequence[str] | None = None
+) -> Graph:
+    """The graph that `compile` would start from."""
+    return import_source(model, _options(model, shapes, outputs, "host"))[0]
+
+
+def compile_with(
+    model: Source | Graph,
+    *,
+    threads: int | None = None,
+    shapes: Shapes | None = None,
+    outputs: Sequence[str] | None = None,
+    target: str | Target = "host",
+    max_memory: int | None = None,
+    cache: bool = True,
+    **flags: Any,
+) -> Model:
+    """`compile`, taking the private fields of `Options` too, such as `optimize` and `checked`."""
+    limits = _count("threads", threads), _count("max_memory", max_memory)
+    recipe = Recipe(model, _options(model, shapes, outputs, target, **flags), cache)
+    try:
+        return Model(recipe.build(), recipe, *limits)
+    except RanksNeededError as error:
+        return Model(error.model, recipe, *limits)
 
 
 def compile(
-    model: Source | Graph, *, threads: int | None = None, shapes: Shapes | None = None
+    model: Source | Graph,
+    *,
+    threads: int | None = None,
+    shapes: Shapes | None = None,
+    outputs: Sequence[str] | None = None,
+    target: str | Target = "host",
+    max_memory: int | None = None,
+    cache: bool = True,
+    fast_conv: bool = True,
 ) -> Model:
-    """Compile a path, bytes, a ModelProto or a traced graph for this machine.
+    """Compile a path, bytes, a ModelProto or a traced graph.
 
-    `threads` defaults to the cores that the process may use. `shapes` replaces the declared
-    shapes of inputs; a name in one stands for a size known only at run time.
+    `threads` defaults to the cores that the process may use, and `max_memory`, the bytes that one
+    run may hold, to the machine's. `shapes` replaces the declared shapes of inputs; a name in one
+    stands for a size known only at run time. `outputs` names the tensors to compute, in place of
+    the model's outputs. Without `fast_conv`, convolutions are always direct, and round less.
     """
-    from onnxite.compiler import Settings, build
+    return compile_with(
+        model,
+        threads=threads,
+        shapes=shapes,
+        outputs=outputs,
+        target=target,
+        max_memory=max_memory,
+        cache=cache,
+        fast_conv=bool(fast_conv),
+    )
 
-    if threads is not None and (not isinstance(threads, int) or threads < 1):
-        raise InputError(f"threads must be a positive integer, got {threads!r}")
-    program = build(to_graph(model, shapes), Settings(resolve("host")))
-    return Model(Executable(program, threads or default_threads(), default_memory()))
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    threads: int | None = None,
+    max_memory: int | None = None,
+    verify: bool = False,
+) -> Model:
+    """Open an artifact that `Model.save` wrote. It holds native code, so load only what you trust.
+
+    Its header and code are always checked. With `verify`, the weights are read through as well.
+    """
+    limits = _count("threads", threads), _count("max_memory", max_memory)
+    if not isinstance(path, (str, os.PathLike)):
+        raise InputError(f"expected the path of an artifact, got {type(path).__name__}")
+    return Model(artifact.read(path, verify_weights=verify), None, *limits)

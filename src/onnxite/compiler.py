@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -10,6 +9,7 @@ from functools import cache
 from onnxite import codegen, passes
 from onnxite.graph import Graph
 from onnxite.graph.verifier import verify
+from onnxite.locks import compiling
 from onnxite.loops.printer import format_module
 from onnxite.lowering import native
 from onnxite.lowering.entry import Entry
@@ -18,8 +18,6 @@ from onnxite.runtime.program import Program
 from onnxite.target import TARGETS, Target
 
 STAGES = ("graph", "optimized", "loops", "llvm", "asm")
-
-_llvm_lock = threading.Lock()  # target machines are shared, and are not thread-safe
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ def build(
     entry = Entry(graph, target)
     report("generating machine code")
     text = codegen.to_llvm(entry.module, target)
-    with _llvm_lock:
+    with compiling:
         code, shared = codegen.to_object(text, target), _shared_objects(target.arch)
     report("packing weights")
     features = tuple(sorted(target.features))
@@ -76,5 +74,5 @@ def stage_text(graph: Graph, settings: Settings, stage: str) -> str:
     if stage == "loops":
         return format_module(module)
     text = codegen.to_llvm(module, settings.target)
-    with _llvm_lock:
+    with compiling:
         return text if stage == "llvm" else codegen.to_assembly(text, settings.target)

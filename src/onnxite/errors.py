@@ -9,6 +9,10 @@ class ModelError(OnnxiteError):
     """The model cannot be read, or breaks a rule of ONNX."""
 
 
+class UnreadableError(ModelError):
+    """The file is missing, or is not a whole ONNX model."""
+
+
 class ShapeError(ModelError):
     """An operator was given operands whose types, shapes or values cannot fit."""
 

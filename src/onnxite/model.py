@@ -2,55 +2,176 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
-import numpy as np
+import os
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import TYPE_CHECKING, Any
 
 from onnxite.dtypes import Array
 from onnxite.errors import InputError
-from onnxite.runtime.executable import Executable
-from onnxite.runtime.signature import TensorInfo
+from onnxite.recipe import Recipe, Uncompiled
+from onnxite.runtime import artifact
+from onnxite.runtime.arguments import as_input, check_destination
+from onnxite.runtime.executable import Control, Executable
+from onnxite.runtime.program import Plan, Program
+from onnxite.runtime.resources import default_memory, default_threads
+from onnxite.tracing import Traceable
+from onnxite.variants import Overrides, Variants
+
+if TYPE_CHECKING:
+    from onnxite.tools.profile import Profile
 
 
-def _converted(info: TensorInfo, value: Any) -> Array:
-    array = np.asarray(value, object if info.dtype == object else None)
-    if array.dtype.newbyteorder("=") != info.dtype or array.ndim != len(info.shape):
-        got = f"{array.dtype}[{', '.join(map(str, array.shape))}]"
-        raise InputError(f"input {info.name!r}: expected {info.type}, got {got}")
-    storage = info.dtype
-    return np.require(array, storage, "CAE").view(storage)
+def _no_shortcut(arguments: tuple[Any, ...]) -> None:
+    return None
+
+
+def _unpickle(saved: bytes | Uncompiled, *rest: Any) -> Model:
+    return Model(artifact.loads(saved) if isinstance(saved, bytes) else saved, *rest)
 
 
 class Model:
-    """Native code for one model. Any number of threads may call it at once."""
+    """Native code for one model, from `onnxite.compile` or `onnxite.load`.
 
-    def __init__(self, executable: Executable) -> None:
-        self._executable = executable
-        signature = executable.program.plan.signature
-        self.inputs, self.outputs = signature.inputs, signature.outputs
+    Any number of threads may call it at once.
+    """
+
+    def __init__(
+        self,
+        first: Program | Uncompiled,
+        recipe: Recipe | None = None,
+        threads: int | None = None,
+        max_memory: int | None = None,
+    ) -> None:
+        signature = first.plan.signature if isinstance(first, Program) else first.signature
+        self._first, self._limits = first, (threads, max_memory)
+        self._declared = first.declared
+        self.threads = threads or default_threads()
+        self.overridable = first.declared.overridable
+        optional = {info.name for info in self.overridable}
+        self.inputs = tuple(info for info in signature.inputs if info.name not in optional)
+        self.outputs = signature.outputs
+        self.metadata = dict(signature.metadata)
+
+        self._infos = {info.name: info for info in (*self.overridable, *signature.inputs)}
         self._input_names = tuple(info.name for info in self.inputs)
         self._output_names = tuple(info.name for info in self.outputs)
-
-    def _call(self, arguments: tuple[Any, ...]) -> tuple[Array, ...]:
-        return self._executable.call(tuple(map(_converted, self.inputs, arguments)))
-
-    def _ordered(self, feeds: Mapping[str, Any]) -> tuple[Any, ...]:
-        if feeds.keys() != set(self._input_names):
-            raise InputError(f"expected the inputs {list(self._input_names)}, got {list(feeds)}")
-        return tuple(feeds[name] for name in self._input_names)
-
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
-        """The outputs by name, in the graph's order."""
-        return dict(zip(self._output_names, self._call(self._ordered(feeds)), strict=True))
+        self._required = {info.name for info in self.inputs if not info.optional}
+        self._folded = optional - {info.name for info in signature.inputs}
+        program = first if isinstance(first, Program) else None
+        is_final = program is not None and not self._folded and not program.plan.assumes
+        self._variants = Variants(
+            program,
+            None if is_final or recipe is None else recipe.kept(),
+            self.threads,
+            max_memory or default_memory(),
+        )
+        executable = self._variants.first
+        self._shortcut: Callable[[tuple[Any, ...]], tuple[Array, ...] | None] = _no_shortcut
+        is_plain = all(info.is_plain for info in (*signature.inputs, *self.outputs))
+        if (
+            executable
+            and not executable.needs_python
+            and is_plain
+            and self.inputs == signature.inputs
+        ):
+            self._shortcut = executable.attempt
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The one output, or a tuple of them."""
-        if kwargs or len(args) != len(self.inputs):
-            if len(args) > len(self.inputs) or not kwargs.keys().isdisjoint(
-                self._input_names[: len(args)]
-            ):
-                raise InputError(f"expected the inputs {list(self._input_names)}, each once")
-            args = self._ordered(dict(zip(self._input_names, args, strict=False)) | kwargs)
-        results = self._call(args)
+        results = None if kwargs else self._shortcut(args)
+        if results is None:
+            names = self._input_names
+            if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
+                raise InputError(f"expected the inputs {list(names)}, each once")
+            results = self._results(dict(zip(names, args, strict=False), **kwargs))
         return results[0] if len(results) == 1 else results
+
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        *,
+        out: Mapping[str, Array] | None = None,
+        timeout: float | None = None,
+    ) -> dict[str, Any]:
+        """The outputs by name, in the graph's order.
+
+        Those named in `out` are written into its arrays. After `timeout` seconds, a Loop or a Scan
+        stops at its next trip with a `RunError`.
+        """
+        if timeout is None:
+            results = self._results(feeds)
+        elif isinstance(timeout, Real) and timeout > 0:
+            results = self._execute(feeds, Control(float(timeout)))[1]
+        else:
+            raise InputError(f"timeout must be a positive number of seconds, got {timeout!r}")
+        named = dict(zip(self._output_names, results))  # noqa: B905 (a keyword doubles its cost)
+        if out is not None:
+            if not isinstance(out, Mapping) or not out.keys() <= named.keys():
+                raise InputError(f"out must map some of the outputs {list(named)} to arrays")
+            for name, into in out.items():
+                check_destination(name, named[name], into)
+            for name, into in out.items():
+                into[...], named[name] = named[name], into
+        return named
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write an artifact, which `onnxite.load` opens with no compiler."""
+        artifact.write(self._program, path)
+
+    def profile(self, feeds: Mapping[str, Any]) -> Profile:
+        """Where the time goes, kernel by kernel."""
+        from onnxite.tools.profile import profile
+
+        return profile(self, feeds)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        first, recipe = self._first, self._variants.recipe
+        if recipe is not None and isinstance(recipe.source, Traceable):
+            recipe = None  # a function may well not pickle
+        saved = artifact.dumps(first) if isinstance(first, Program) else first
+        return _unpickle, (saved, recipe, *self._limits)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(repr, infos)) for infos in (self.inputs, self.outputs))
+        return f"<Model ({inputs}) -> ({outputs})>"
+
+    @property
+    def _program(self) -> Program:
+        if isinstance(self._first, Uncompiled):
+            raise InputError(self._first.reason)
+        return self._first
+
+    def _results(self, feeds: Mapping[str, Any]) -> tuple[Any, ...]:
+        if type(feeds) is dict and len(feeds) == len(self._input_names):
+            results = self._shortcut(tuple(map(feeds.get, self._input_names)))
+            if results is not None:
+                return results
+        return self._execute(feeds, None)[1]
+
+    def _execute(
+        self, feeds: Mapping[str, Any], control: Control | None
+    ) -> tuple[Executable, tuple[Any, ...]]:
+        """The outputs for any valid feeds, and the variant that gave them."""
+        if not isinstance(feeds, Mapping):
+            raise InputError(f"expected a dict of inputs by name, got {type(feeds).__name__}")
+        if not self._required <= feeds.keys() <= self._infos.keys():
+            raise InputError(f"expected the inputs {list(self._input_names)}, got {list(feeds)}")
+        values: dict[str, Any] = dict.fromkeys(self._input_names)
+        overrides: Overrides = {}
+        for name, value in feeds.items():
+            info = self._infos[name]
+            if info.sequence or (info.optional and value is None):
+                values[name] = value
+                continue
+            values[name] = array = as_input(info, value)
+            if info.shape is None and not info.optional:
+                overrides[name] = (None,) * array.ndim
+            elif name in self._folded:
+                overrides[name] = info.shape or ()
+        executable, results = self._variants.call(values, overrides, control)
+        return executable, tuple(results)
+
+    def _observe(self, feeds: Mapping[str, Any], control: Control) -> Plan:
+        """Run once, for what `control` logs. The events' kernels are those of the plan returned."""
+        return self._execute(feeds, control)[0].program.plan

@@ -10,11 +10,16 @@ none, and makes a true input of an initializer that would otherwise be a constan
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import onnx
 
+from onnxite.dtypes import as_dtype, object_
 from onnxite.errors import InputError
+from onnxite.frontend.tensors import to_array
+from onnxite.runtime.program import Declared
+from onnxite.runtime.signature import Signature, TensorInfo
 
 Shapes = Mapping[str, Sequence[int | str | None]]
 
@@ -34,6 +39,17 @@ def overridable(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
     return {tensor.name: tensor for tensor in model.graph.initializer if tensor.name in declared}
 
 
+def _inputs(model: onnx.ModelProto) -> Iterator[onnx.ValueInfoProto]:
+    """The declared inputs. One that has a default and no rank takes its default's."""
+    defaults = overridable(model)
+    for value in model.graph.input:
+        if value.name in defaults and not value.type.tensor_type.HasField("shape"):
+            default = defaults[value.name]
+            unknown = [None] * len(default.dims)
+            value = onnx.helper.make_tensor_value_info(value.name, default.data_type, unknown)
+        yield value
+
+
 def fed_inputs(model: onnx.ModelProto, shapes: Shapes) -> list[onnx.ValueInfoProto]:
     """The inputs of the compiled code, in the graph's order.
 
@@ -45,15 +61,7 @@ def fed_inputs(model: onnx.ModelProto, shapes: Shapes) -> list[onnx.ValueInfoPro
     constants = {tensor.name for tensor in graph.initializer}
     constants |= {tensor.values.name for tensor in graph.sparse_initializer}
     constants -= {name for name in defaults if are_few or name in shapes}
-    fed = []
-    for value in graph.input:
-        if value.name in constants:
-            continue
-        if value.name in defaults and not value.type.tensor_type.HasField("shape"):
-            default = defaults[value.name]
-            unknown = [None] * len(default.dims)
-            value = onnx.helper.make_tensor_value_info(value.name, default.data_type, unknown)
-        fed.append(value)
+    fed = [value for value in _inputs(model) if value.name not in constants]
     names = [value.name for value in fed]
     if unknown_names := sorted(set(shapes) - set(names)):
         raise InputError(f"shapes names {unknown_names}; the inputs are {names}")
@@ -81,5 +89,80 @@ def input_shape(value: onnx.ValueInfoProto, shapes: Shapes) -> Sequence[int | st
         kind = kind.optional_type.elem_type
     shape = shapes.get(value.name, declared_shape(kind.tensor_type))
     if shape is None:
-        raise UnknownRankError(f"input {value.name!r} declares no rank: give its shape")
+        raise UnknownRankError(
+            f"input {value.name!r} declares no rank, so it is compiled on first use: "
+            "to compile it now, give its shape"
+        )
     return shape
+
+
+def sized_shapes(model: onnx.ModelProto, sizes: Mapping[str, int]) -> Shapes:
+    """The shapes of the inputs that have a dimension whose name or denotation is in `sizes`."""
+    shapes = {}
+    for value in model.graph.input if sizes else ():
+        tensor = value.type.tensor_type
+        given = [sizes.get(d.dim_param, sizes.get(d.denotation)) for d in tensor.shape.dim]
+        if any(size is not None for size in given):
+            pairs = zip(given, declared_shape(tensor) or (), strict=True)
+            shapes[value.name] = [dim if size is None else size for size, dim in pairs]
+    return shapes
+
+
+def _describe(value: onnx.ValueInfoProto, shapes: Shapes) -> TensorInfo:
+    kind, name = value.type, value.name
+    if optional := kind.HasField("optional_type"):
+        kind = kind.optional_type.elem_type
+    if sequence := kind.HasField("sequence_type"):
+        kind = kind.sequence_type.elem_type
+    if kind.HasField("map_type"):
+        return TensorInfo(name, object_.name, ())
+    shape = shapes.get(name, declared_shape(kind.tensor_type))
+    dims = tuple(f"{name}.{i}" if dim is None else dim for i, dim in enumerate(shape or ()))
+    element = as_dtype(kind.tensor_type.elem_type or object_)
+    return TensorInfo(name, element.name, None if shape is None else dims, sequence, optional)
+
+
+def declared_signature(
+    model: onnx.ModelProto, shapes: Shapes, outputs: Sequence[str] | None
+) -> Signature:
+    """What the file claims, for a model that cannot be typed yet."""
+    graph = model.graph
+    known = {value.name: value for value in (*graph.value_info, *graph.output)}
+    names = [value.name for value in graph.output] if outputs is None else outputs
+    return Signature(
+        tuple(_describe(value, shapes) for value in fed_inputs(model, shapes)),
+        tuple(_describe(known.get(name, onnx.ValueInfoProto(name=name)), {}) for name in names),
+        {entry.key: entry.value for entry in model.metadata_props},
+    )
+
+
+def _spelled(kind: onnx.TypeProto) -> str:
+    name = lambda number: onnx.TensorProto.DataType.Name(as_dtype(number).onnx).lower()
+    if kind.HasField("sequence_type"):
+        return f"seq({_spelled(kind.sequence_type.elem_type)})"
+    if kind.HasField("map_type"):
+        return f"map({name(kind.map_type.key_type)},{_spelled(kind.map_type.value_type)})"
+    return f"tensor({name(kind.tensor_type.elem_type)})"
+
+
+def declared(model: onnx.ModelProto, shapes: Shapes) -> Declared:
+    defaults, fed = overridable(model), {value.name for value in fed_inputs(model, shapes)}
+    about = {
+        "producer_name": model.producer_name,
+        "domain": model.domain,
+        "version": model.model_version,
+        "description": model.doc_string,
+        "graph_name": model.graph.name,
+        "graph_description": model.graph.doc_string,
+    }
+    return Declared(
+        tuple(_describe(value, shapes) for value in _inputs(model) if value.name in defaults),
+        {name: np.array(to_array(defaults[name])) for name in defaults if name in fed},
+        about,
+        {
+            value.name: _spelled(value.type)
+            for value in (*model.graph.input, *model.graph.output)
+            if value.type.HasField("map_type")
+            or value.type.sequence_type.elem_type.HasField("map_type")
+        },
+    )

@@ -1,9 +1,10 @@
-"""The operator library. The names listed here are public; the modules are not."""
+"""The operator library. The names listed here are public; the other modules are not."""
 
 import importlib
 import pkgutil
 
-from onnxite.graph import Tensor, compute, constant
+from onnxite.graph import Tensor, compute, cond, constant, loop, require
+from onnxite.ops import scalar
 from onnxite.ops.activations import relu, sigmoid
 from onnxite.ops.arithmetic import (
     add,
@@ -51,6 +52,7 @@ __all__ = [
     "clip",
     "compute",
     "concat",
+    "cond",
     "constant",
     "conv",
     "div",
@@ -64,6 +66,7 @@ __all__ = [
     "layer_norm",
     "less",
     "log",
+    "loop",
     "matmul",
     "max_pool",
     "maximum",
@@ -78,8 +81,10 @@ __all__ = [
     "reduce_min",
     "reduce_sum",
     "relu",
+    "require",
     "reshape",
     "roi_pool",
+    "scalar",
     "shape",
     "sigmoid",
     "size",

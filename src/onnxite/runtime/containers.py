@@ -80,7 +80,8 @@ def _take(info: TensorInfo, arrays: Iterator[Array]) -> Any:
     present = not info.optional or next(arrays)
     data = next(arrays)
     if not _is_packed(info):
-        return data if present else None
+        is_map = info.element == "object" and info.shape == ()  # or a list of maps
+        return None if not present else data[()] if is_map else data
     rows = next(arrays).tolist()
     if not present:
         return None

@@ -43,7 +43,7 @@ _shared: dict[tuple[bytes, bytes], _Shared] = {}
 
 
 def _load_shared(program: Program) -> _Shared:
-    """It takes no lock, which a fork could strand: of threads that race, the first one's is used."""
+    """It takes no lock, which a fork could strand: if threads race, the first one wins."""
     key = program.runtime, program.bridge
     if key not in _shared:
         images = runtime, bridge = Image(program.runtime), Image(program.bridge)

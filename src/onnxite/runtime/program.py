@@ -5,13 +5,13 @@ from __future__ import annotations
 import mmap
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxite.dtypes import Array
-from onnxite.runtime.signature import Signature
+from onnxite.runtime.signature import Signature, TensorInfo
 
 _HUGE_PAGE = 2 << 20
 
@@ -59,6 +59,21 @@ class Plan:
     kernels: tuple[KernelInfo, ...]
     peak_memory: str  # bytes, as a formula in the symbolic dimensions
 
+    @property
+    def assumes(self) -> bool:
+        """Whether some valid inputs need other code."""
+        return any(check.kind == "assumption" for check in self.checks)
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What a model's file says beyond its signature."""
+
+    overridable: tuple[TensorInfo, ...] = ()  # inputs that have a default value
+    defaults: Mapping[str, Array] = field(default_factory=dict)  # of those not folded into the code
+    about: Mapping[str, str | int] = field(default_factory=dict)  # producer, graph name and so on
+    map_types: Mapping[str, str] = field(default_factory=dict)  # as ONNX spells them, by name
+
 
 @dataclass(frozen=True)
 class Program:
@@ -69,6 +84,7 @@ class Program:
     runtime: bytes
     bridge: bytes
     weights: Array  # bytes, page-aligned
+    declared: Declared = field(default_factory=Declared)
 
 
 def allocate_weights(size: int) -> Array:

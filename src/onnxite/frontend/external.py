@@ -1,0 +1,155 @@
+"""Tensors whose data is in files beside the model."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from weakref import WeakValueDictionary
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from onnxite.dtypes import Array, as_dtype
+from onnxite.errors import ModelError
+
+# A checked tensor has its file's real path under this key, which no model's author can guess.
+_CHECKED = f"checked-{os.urandom(16).hex()}"
+_INLINED_BYTES = 1024  # shapes and axes, which ONNX's own converters must be able to read
+_MAPPED_BYTES = 16 << 20  # each mapping holds a descriptor, so small files are read instead
+
+_mappings: WeakValueDictionary[tuple[int, ...], mmap.mmap] = WeakValueDictionary()
+
+
+def _in_attributes(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
+    for attribute in attributes:
+        if attribute.HasField("t"):
+            yield attribute.t
+        yield from attribute.tensors
+        if attribute.HasField("sparse_tensor"):
+            yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+        if attribute.HasField("g"):
+            yield from _in_graph(attribute.g)
+        for graph in attribute.graphs:
+            yield from _in_graph(graph)
+
+
+def _in_graph(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    for node in graph.node:
+        yield from _in_attributes(node.attribute)
+
+
+def _external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    tensors = list(_in_graph(model.graph))
+    for function in model.functions:
+        tensors += _in_attributes(function.attribute_proto)
+        tensors += (t for node in function.node for t in _in_attributes(node.attribute))
+    return [tensor for tensor in tensors if tensor.data_location == tensor.EXTERNAL]
+
+
+def _entries(tensor: onnx.TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def _resolve(location: str, model_path: str) -> str:
+    """A link may lead only to where the model really is, as in a Hugging Face cache."""
+    folder = os.path.realpath(os.path.dirname(model_path))
+    path = os.path.realpath(os.path.join(folder, location))
+    is_beside = os.path.dirname(path) == os.path.dirname(os.path.realpath(model_path))
+    climbs = os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == ".."
+    if climbs or not (is_beside or os.path.commonpath([folder, path]) == folder):
+        raise ModelError(f"its data file {location!r} is outside the model's folder")
+    return path
+
+
+def _extent(tensor: onnx.TensorProto) -> tuple[int, int]:
+    """The offset and the length of its data."""
+    entries, dtype = _entries(tensor), as_dtype(tensor.data_type)
+    if dtype.kind == "handle" or any(dim < 0 for dim in tensor.dims):
+        raise ModelError(f"{dtype}{list(tensor.dims)} cannot be external data")
+    bits = 8 if dtype.kind == "bool" else dtype.bits
+    needed = (math.prod(tensor.dims) * bits + 7) // 8
+    offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or needed
+    if offset < 0 or length != needed:
+        raise ModelError(
+            f"{dtype}{list(tensor.dims)} takes {needed:,} bytes, "
+            f"but its data is {length:,} at offset {offset:,}"
+        )
+    return offset, length
+
+
+def _locate(tensor: onnx.TensorProto, model_path: str | None) -> None:
+    location = _entries(tensor).get("location", "")
+    if model_path is None:
+        raise ModelError(f"its data is in the file {location!r}, so give the model by its path")
+    try:
+        path = _resolve(location, model_path)
+        found = os.stat(path)
+        offset, length = _extent(tensor)
+    except FileNotFoundError:
+        raise ModelError(f"its data file {location!r} is missing from beside the model") from None
+    except (OSError, ValueError, TypeError) as error:
+        raise ModelError(f"its data file {location!r} cannot be read: {error}") from None
+    if not stat.S_ISREG(found.st_mode):
+        raise ModelError(f"its data file {location!r} is not a regular file")
+    if found.st_size < offset + length:
+        raise ModelError(
+            f"its data file {location!r} has {found.st_size:,} of {offset + length:,} bytes: "
+            "it is truncated, or is a Git LFS pointer"
+        )
+    tensor.external_data.add(key=_CHECKED, value=os.fsencode(path).hex())
+
+
+def locate_external_data(model: onnx.ModelProto, model_path: str | None) -> None:
+    """Check that each tensor's data is there, and note where. A model with no path is unchanged."""
+    for tensor in _external_tensors(model):
+        if _CHECKED in _entries(tensor):
+            continue
+        try:
+            _locate(tensor, model_path)
+        except ModelError as error:
+            raise ModelError(f"tensor {tensor.name!r}: {error}") from None
+        if _extent(tensor)[1] <= _INLINED_BYTES:
+            _inline(tensor)
+
+
+def _bytes(tensor: onnx.TensorProto) -> Array:
+    entries, (offset, length) = _entries(tensor), _extent(tensor)
+    if _CHECKED not in entries:
+        raise ModelError(f"tensor {tensor.name!r} has external data, so give the model by its path")
+    try:
+        with open(bytes.fromhex(entries[_CHECKED]), "rb") as file:
+            found = os.fstat(file.fileno())
+            if found.st_size < _MAPPED_BYTES:
+                file.seek(offset)
+                return np.frombuffer(file.read(length), np.uint8, length)
+            key = found.st_dev, found.st_ino, found.st_size
+            mapping = _mappings.get(key)
+            if mapping is None:
+                mapping = _mappings[key] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(mapping, np.uint8, length, offset)
+    except (OSError, ValueError) as error:
+        raise ModelError(
+            f"tensor {tensor.name!r}: its data file {entries['location']!r} cannot be read: {error}"
+        ) from None
+
+
+def _inline(tensor: onnx.TensorProto) -> None:
+    tensor.raw_data = _bytes(tensor).tobytes()
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
+
+
+def read_external(tensor: onnx.TensorProto) -> Array:
+    """The contents of an external tensor of a model from `read_model`: mapped, if it is large."""
+    dtype, content = as_dtype(tensor.data_type), _bytes(tensor)
+    if dtype.bits % 8 and dtype.kind != "bool":  # several to a byte
+        fields = {"data_type": tensor.data_type, "dims": tensor.dims}
+        return numpy_helper.to_array(onnx.TensorProto(raw_data=content.tobytes(), **fields))
+    return content.view(dtype.numpy).reshape(tuple(tensor.dims))

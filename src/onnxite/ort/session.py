@@ -1,0 +1,219 @@
+"""`InferenceSession`, over a compiled model."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxite.api import compile_with
+from onnxite.dtypes import as_dtype
+from onnxite.errors import (
+    InputError,
+    ModelError,
+    OnnxiteError,
+    UnreadableError,
+    UnsupportedError,
+)
+from onnxite.model import Model
+from onnxite.ort import errors
+from onnxite.ort.options import RunOptions, SessionOptions
+from onnxite.ort.values import IOBinding, OrtValue, tensor_type
+from onnxite.runtime.arguments import check_destination
+from onnxite.runtime.signature import TensorInfo
+
+CPU = "CPUExecutionProvider"
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    custom_metadata_map: dict[str, str]
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+
+
+def _translated(error: OnnxiteError) -> OnnxiteError:
+    kind: type[OnnxiteError] = errors.Fail
+    if isinstance(error, UnreadableError):
+        is_missing = isinstance(error.__cause__, FileNotFoundError)
+        kind = errors.NoSuchFile if is_missing else errors.InvalidProtobuf
+    elif isinstance(error, ModelError):
+        kind = errors.InvalidGraph
+    elif isinstance(error, UnsupportedError):
+        kind = errors.NotImplemented
+    elif isinstance(error, InputError):
+        kind = errors.InvalidArgument
+    return kind(str(error))
+
+
+class InferenceSession:
+    def __init__(
+        self,
+        path_or_bytes: str | os.PathLike[str] | bytes,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(path_or_bytes, (str, os.PathLike, bytes)):
+            raise TypeError(f"expected a path or bytes, got {type(path_or_bytes).__name__}")
+        is_bytes = isinstance(path_or_bytes, bytes)
+        self._source = path_or_bytes if is_bytes else os.path.join(os.getcwd(), path_or_bytes)  # type: ignore[arg-type]
+        self._sess_options = sess_options or SessionOptions()
+        InferenceSession.set_providers(self, providers, provider_options)
+        self._compiled = model = self._compile({})
+        self._output_positions = {info.name: i for i, info in enumerate(model.outputs)}
+        self._scalar_inputs = [info.name for info in model.inputs if info.shape == ()]
+        self._with_vectors: dict[tuple[str, ...], Model] = {}
+
+    def _compile(self, shapes: Mapping[str, Sequence[int]]) -> Model:
+        options = self._sess_options
+        try:
+            return compile_with(
+                self._source,
+                threads=max(options.intra_op_num_threads, 0) or None,
+                shapes=shapes,
+                dimensions=dict(options._dimensions),
+            )
+        except OnnxiteError as error:
+            raise _translated(error) from None
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        positions = self._output_positions
+        if unknown := [name for name in output_names or () if name not in positions]:
+            raise errors.InvalidArgument(
+                f"no output is named {unknown[0]!r}: {list(positions)} are"
+            )
+        if not self._compiled._required <= input_feed.keys():
+            missing = sorted(self._compiled._required - input_feed.keys())
+            raise errors.MissingInputsError(
+                f"Required inputs ({missing}) are missing from input feed ({list(input_feed)})."
+            )
+        if run_options is not None and run_options.terminate:
+            raise errors.Fail("the run was stopped: its options say to terminate")
+        feeds = {n: x.numpy() if isinstance(x, OrtValue) else x for n, x in input_feed.items()}
+        model = self._fit_scalars(feeds) if self._scalar_inputs else self._compiled
+        try:
+            if run_options is None:
+                results = model._results(feeds)
+            else:
+                results = model._execute(feeds, run_options._control)[1]
+        except OnnxiteError as error:
+            raise _translated(error) from error.__cause__
+        return [results[positions[name]] for name in output_names] if output_names else [*results]
+
+    def _fit_scalars(self, feeds: dict[str, Any]) -> Model:
+        """The model for these feeds, in which a scalar input may have the shape [1]."""
+        model = self._compiled
+        vectors = tuple(name for name in self._scalar_inputs if np.shape(feeds.get(name)) == (1,))
+        if vectors and any(info.shape == () for info in model.outputs):  # the extra axis may show
+            if vectors not in self._with_vectors:
+                self._with_vectors[vectors] = self._compile(dict.fromkeys(vectors, (1,)))
+            return self._with_vectors[vectors]
+        for name in vectors:
+            value = feeds[name]
+            feeds[name] = value.reshape(()) if isinstance(value, np.ndarray) else value[0]
+        return model
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        results = InferenceSession.run(self, output_names, input_dict_ort_values, run_options)
+        return [OrtValue(result) for result in results]
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        bound = iobinding._outputs
+        if not bound:
+            raise errors.InvalidArgument("no output is bound")
+        results = InferenceSession.run(self, list(bound), iobinding._inputs, run_options)
+        for position, (name, into) in enumerate(bound.items()):
+            if into is not None:
+                try:
+                    check_destination(name, results[position], into)
+                except InputError as error:
+                    raise _translated(error) from None
+                into[...], results[position] = results[position], into
+        iobinding._results = results
+
+    def _node_arg(self, info: TensorInfo) -> NodeArg:
+        kind = tensor_type(as_dtype(info.element))
+        kind = f"seq({kind})" if info.sequence else kind
+        kind = f"optional({kind})" if info.optional else kind
+        kind = self._compiled._declared.map_types.get(info.name, kind)
+        dims = () if info.sequence else info.shape or ()
+        shape = [
+            None if dim in ("?", f"{info.name}.{position}") else dim
+            for position, dim in enumerate(dims)
+        ]
+        return NodeArg(info.name, kind, shape)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [self._node_arg(info) for info in self._compiled.inputs]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [self._node_arg(info) for info in self._compiled.outputs]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return [self._node_arg(info) for info in self._compiled.overridable]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        about: Mapping[str, Any] = self._compiled._declared.about
+        return ModelMetadata(dict(self._compiled.metadata), **about)
+
+    def get_session_options(self) -> SessionOptions:
+        return self._sess_options
+
+    def get_providers(self) -> list[str]:
+        return [CPU]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {CPU: {}}
+
+    def set_providers(
+        self,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        for provider in [providers] if isinstance(providers, str) else providers or ():
+            if (name := provider if isinstance(provider, str) else provider[0]) != CPU:
+                warnings.warn(
+                    f"the provider {name!r} is not available: the CPU runs the model", stacklevel=2
+                )
+
+    def enable_fallback(self) -> None:
+        """The CPU is the only provider, so there is nothing to fall back from."""
+
+    def disable_fallback(self) -> None:
+        """The CPU is the only provider, so there is nothing to fall back from."""
+
+    def end_profiling(self) -> str:
+        """No trace is written, so there is no file to name: see `onnxite profile`."""
+        return ""

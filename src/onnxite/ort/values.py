@@ -1,0 +1,155 @@
+"""`OrtValue` and `IOBinding`, over NumPy arrays."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxite.dtypes import Array, DType, as_dtype
+from onnxite.ort import errors
+
+
+def tensor_type(element: DType) -> str:
+    """As in "tensor(float)"."""
+    name = {"float32": "float", "float64": "double"}.get(element.name, element.name)
+    name = name.replace("e2m1fn", "e2m1").replace("e8m0fnu", "e8m0").replace("_", "")
+    return f"tensor({name})"
+
+
+def _require_cpu(device_type: str) -> None:
+    if device_type != "cpu":
+        raise errors.NotImplemented(f"values are on the CPU, not on {device_type!r}")
+
+
+def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> Array:
+    """A view of memory that the caller owns."""
+    dtype = as_dtype(element_type).numpy
+    size = math.prod(shape) * dtype.itemsize
+    if dtype.hasobject or (size and not address):
+        raise errors.InvalidArgument("a buffer must have an address, and hold numbers")
+    memory = (ctypes.c_char * size).from_address(address) if size else bytearray()
+    return np.frombuffer(memory, dtype).reshape(shape)
+
+
+class OrtValue:
+    """An array, which it shares with whoever made it."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    @classmethod
+    def ortvalue_from_numpy(
+        cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0
+    ) -> OrtValue:
+        _require_cpu(device_type)
+        return cls(numpy_obj)
+
+    @classmethod
+    def ortvalue_from_shape_and_type(
+        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+    ) -> OrtValue:
+        _require_cpu(device_type)
+        return cls(np.zeros(shape, as_dtype(element_type).numpy))
+
+    def numpy(self) -> Any:
+        return self._value
+
+    def shape(self) -> list[int]:
+        return list(self._value.shape)
+
+    def data_type(self) -> str:
+        return tensor_type(as_dtype(self._value.dtype))
+
+    def element_type(self) -> int:
+        return as_dtype(self._value.dtype).onnx
+
+    def data_ptr(self) -> int:
+        return int(self._value.ctypes.data)
+
+    def device_name(self) -> str:
+        return "cpu"
+
+    def has_value(self) -> bool:
+        return self._value is not None
+
+    def is_tensor(self) -> bool:
+        return isinstance(self._value, np.ndarray)
+
+    def is_tensor_sequence(self) -> bool:
+        return isinstance(self._value, list)
+
+    def is_sparse_tensor(self) -> bool:
+        return False
+
+    def update_inplace(self, np_arr: Array) -> None:
+        if (np_arr.dtype, np_arr.size) != (self._value.dtype, self._value.size):
+            raise errors.InvalidArgument("the new contents must have the same type and size")
+        self._value[...] = np_arr.reshape(self._value.shape)
+
+
+class IOBinding:
+    def __init__(self, session: Any = None) -> None:
+        self._inputs: dict[str, Any] = {}
+        self._outputs: dict[str, Array | None] = {}  # None where the run is to allocate
+        self._results: list[Any] = []
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
+        self._inputs[name] = arr_on_cpu
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        self._inputs[name] = ortvalue.numpy()
+
+    def bind_input(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: Any,
+        shape: Sequence[int],
+        buffer_ptr: int,
+    ) -> None:
+        _require_cpu(device_type)
+        self._inputs[name] = _array_at(buffer_ptr, element_type, shape)
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: Any = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        _require_cpu(device_type)
+        if buffer_ptr is None:
+            self._outputs[name] = None
+        elif element_type is None or shape is None:
+            raise errors.InvalidArgument("an output's buffer needs `element_type` and `shape`")
+        else:
+            self._outputs[name] = _array_at(buffer_ptr, element_type, shape)
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        self._outputs[name] = ortvalue.numpy()
+
+    def get_outputs(self) -> list[OrtValue]:
+        return [OrtValue(result) for result in self._results]
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        return [result.copy() if result is not None else None for result in self._results]
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs.clear()
+
+    def clear_binding_outputs(self) -> None:
+        self._outputs.clear()
+        self._results = []
+
+    def synchronize_inputs(self) -> None:
+        """The CPU has nothing to wait for."""
+
+    def synchronize_outputs(self) -> None:
+        """The CPU has nothing to wait for."""

@@ -1,0 +1,76 @@
+"""Inputs as people have them, made into arrays that native code can read in place."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from onnxite.dtypes import Array
+from onnxite.errors import InputError
+from onnxite.runtime.signature import TensorInfo
+
+_UNTYPED = (list, tuple, range, bool, int, float, str, bytes)
+
+
+def _from_python(value: Any, dtype: np.dtype[Any]) -> Array:
+    """Numbers with no type of their own take the input's, unless that would change an integer."""
+    if dtype.hasobject:
+        return np.array(value, object)
+    given = np.asarray(value)
+    if given.dtype.kind in "OUSc":
+        raise ValueError("it holds something other than real numbers")
+    if "float" in dtype.name:
+        return given.astype(dtype)
+    with np.errstate(invalid="ignore"):
+        array = np.asarray(value, dtype)
+    if not np.array_equal(array, given):
+        raise ValueError(f"its values do not fit in {dtype}")
+    return array
+
+
+def _typed(value: Any) -> Array:
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        return np.from_dlpack(value)
+    return np.asarray(value)
+
+
+def as_input(info: TensorInfo, value: Any) -> Array:
+    """A dense, aligned array of the input's type and rank. It is a copy only where it must be."""
+    dtype = info.dtype
+    if info.element == "object" and not info.shape:  # a map, or a list of them
+        return np.fromiter([value], object).reshape(())
+    try:
+        is_untyped = isinstance(value, _UNTYPED) and not isinstance(value, np.generic)
+        array = _from_python(value, dtype) if is_untyped else _typed(value)
+    except (ValueError, TypeError, OverflowError, BufferError, RuntimeError) as error:
+        raise InputError(
+            f"input {info.name!r}: expected {info.type}, got a {type(value).__name__}: {error}"
+        ) from None
+    if info.element == "string" and array.dtype.kind in "OUST":
+        array = array.astype(object, copy=False)
+        fits = all(isinstance(item, (str, bytes)) for item in array.flat)
+    else:
+        fits = array.dtype == dtype or (
+            not array.dtype.isnative and array.dtype.newbyteorder() == dtype
+        )
+    if not fits or (info.shape is not None and array.ndim != len(info.shape)):
+        is_opaque = array.dtype.hasobject and not array.ndim
+        got = type(value).__name__ if is_opaque else f"{array.dtype}{list(array.shape)}"
+        raise InputError(f"input {info.name!r}: expected {info.type}, got {got}")
+    if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
+        array = np.array(array, dtype, order="C")
+    return array if array.dtype is dtype else array.view(dtype)  # the bridge compares by identity
+
+
+def check_destination(name: str, result: Any, into: Any) -> None:
+    """Whether an output can be written into the caller's array."""
+    if not isinstance(result, np.ndarray):
+        raise InputError(f"out: {name!r} is not a tensor, so it cannot be written into an array")
+    if not isinstance(into, np.ndarray) or not into.flags.writeable:
+        raise InputError(f"out: {name!r} must be a writable NumPy array")
+    if (into.dtype, into.shape) != (result.dtype, result.shape):
+        raise InputError(
+            f"out: {name!r} is {result.dtype}{list(result.shape)}, "
+            f"but its array is {into.dtype}{list(into.shape)}"
+        )

@@ -1,0 +1,24 @@
+"""Tests have a cache of their own, and leave no custom operator behind."""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+
+
+def pytest_configure(config):
+    folder = os.environ["ONNXITE_CACHE_DIR"] = tempfile.mkdtemp(prefix="onnxite-cache-")
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def own_operators():
+    """Custom operators that the test registers end with it."""
+    from onnxite.custom import CUSTOM
+
+    before = dict(CUSTOM)
+    yield
+    CUSTOM.clear()
+    CUSTOM.update(before)
