@@ -10,7 +10,7 @@ from onnxite import symbolic as sym
 from onnxite.errors import ShapeError
 from onnxite.graph import Tensor, require
 from onnxite.graph.control import Arm, decided, join, sole_survivor
-from onnxite.ops.containers import Element, Value
+from onnxite.ops.containers import Value
 from onnxite.ops.forms import Form, flatten_all, form_of, rebuild_all, unify
 from onnxite.symbolic import Dim, Expr, Scalar
 from onnxite.symbolic.expr import next_serial
@@ -48,12 +48,6 @@ def switch(key: Expr, cases: Sequence[int], build: Callable[[int], Sequence[Valu
     middle = len(cases) // 2
     below, above = (partial(switch, key, half, build) for half in (cases[:middle], cases[middle:]))
     return choose(key < cases[middle], below, above)
-
-
-def by_rank(x: Element, build: Callable[[Tensor], Sequence[Value]]) -> list[Value]:
-    if isinstance(x, Tensor):
-        return list(build(x))
-    return switch(x.rank, sorted(x.shapes), lambda rank: build(x.ranked(rank)))
 
 
 def as_tensor(value: Value, role: str) -> Tensor:
