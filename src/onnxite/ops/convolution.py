@@ -32,6 +32,14 @@ def kernel_of(x: Tensor, weights: Tensor, kernel_shape: Sequence[int] | None) ->
     return kernel_shape
 
 
+def filter_groups(x: Tensor, weights: Tensor, group: int) -> tuple[Dim, Dim]:
+    """The number of filters, and of the channels that each one reads."""
+    filters, depth = weights.shape[:2]
+    fits = group > 0 and sym.equal(x.shape[1], depth * group) & sym.equal(filters % group, 0)
+    require(fits, f"the channels do not fit {group} group(s)", x, weights)
+    return filters, depth
+
+
 @onnx_op("Conv")
 @widened
 def conv(
@@ -48,9 +56,7 @@ def conv(
 ) -> Tensor:
     """x is [batch, channels, ...]; weights is [filters, channels / group, ...]."""
     kernel = kernel_of(x, weights, kernel_shape)
-    filters, depth = weights.shape[:2]
-    fits = group > 0 and sym.equal(x.shape[1], depth * group) & sym.equal(filters % group, 0)
-    require(fits, f"the channels do not fit {group} group(s)", x, weights)
+    filters, depth = filter_groups(x, weights, group)
     windows = sliding_windows(
         x, kernel, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad
     )

@@ -1,4 +1,4 @@
-"""The activations that an attribute can name, as functions of one scalar."""
+"""The activations that an attribute can name."""
 
 from __future__ import annotations
 
@@ -6,44 +6,52 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
-from onnxite import symbolic as sym
-from onnxite.graph import require
-from onnxite.symbolic import Expr
+from onnxite.errors import ShapeError
+from onnxite.graph import Tensor, operate
+from onnxite.ops.registry import lookup
 
-Activation: TypeAlias = Callable[[Expr], Expr]
+Activation: TypeAlias = Callable[[Tensor], Tensor]
 
-
-def _softplus(x: Expr) -> Expr:
-    return sym.maximum(x, 0) + sym.apply("log1p", sym.apply("exp", -abs(x)))
-
-
-# Each takes its parameters first; beside it are their defaults.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Expr], tuple[float, ...]]] = {
-    "relu": (lambda x: sym.maximum(x, 0), ()),
-    "tanh": (lambda x: sym.apply("tanh", x), ()),
-    "sigmoid": (lambda x: 1 / (sym.apply("exp", -x) + 1), ()),
-    "affine": (lambda a, b, x: a * x + b, (1.0, 0.0)),
-    "leakyrelu": (lambda a, x: sym.select(x < 0, a * x, x), (0.01,)),
-    "thresholdedrelu": (lambda a, x: sym.select(x > a, x, 0), (1.0,)),
-    "scaledtanh": (lambda a, b, x: a * sym.apply("tanh", b * x), (1.0, 1.0)),
-    "hardsigmoid": (lambda a, b, x: sym.clamp(a * x + b, 0, 1), (0.2, 0.5)),
-    "elu": (lambda a, x: sym.select(x < 0, a * sym.apply("expm1", x), x), (1.0,)),
-    "softsign": (lambda x: x / (abs(x) + 1), ()),
-    "softplus": (_softplus, ()),
+_OPSET = 22  # whose operators the names stand for
+_PARAMETERS = {
+    "Relu": (),
+    "Tanh": (),
+    "Sigmoid": (),
+    "Softsign": (),
+    "Softplus": (),
+    "HardSwish": (),
+    "LeakyRelu": ("alpha",),
+    "ThresholdedRelu": ("alpha",),
+    "Elu": ("alpha",),
+    "Selu": ("alpha", "gamma"),
+    "HardSigmoid": ("alpha", "beta"),
+    "Affine": ("alpha", "beta"),
+    "ScaledTanh": ("alpha", "beta"),
+    "ParametricSoftplus": ("alpha", "beta"),
 }
 
 
-def activations_named(
-    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
-) -> list[Activation]:
-    """Each function that has an alpha or a beta takes the next one."""
-    supplies = iter(alphas), iter(betas)
+def _apply(name: str, x: Tensor, **parameters: float) -> Tensor:
+    if operator := lookup("", name, _OPSET):
+        result: Tensor = operator.function(x, **parameters)
+        return result
+    # The rest were once operators, and live on as names.
+    alpha, beta = parameters.get("alpha", 1.0), parameters.get("beta", float(name != "Affine"))
+    if name == "Affine":
+        return x * alpha + beta
+    return (
+        operate("tanh", x * beta) if name == "ScaledTanh" else _apply("Softplus", x * beta)
+    ) * alpha
+
+
+def activations_named(names: Sequence[str], **values: Sequence[float]) -> list[Activation]:
+    """Each function that has a parameter, such as `alpha`, takes the next of its values."""
+    supplies = {parameter: iter(given) for parameter, given in values.items()}
+    spellings = {name.lower(): name for name in _PARAMETERS}
     functions: list[Activation] = []
-    for name in names:
-        require(name.lower() in _ACTIVATIONS, f"{name!r} is not a known activation")
-        function, defaults = _ACTIVATIONS[name.lower()]
-        parameters = [
-            next(supply, value) for supply, value in zip(supplies, defaults, strict=False)
-        ]
-        functions.append(partial(function, *parameters))
+    for given in names:
+        if (name := spellings.get(given.lower())) is None:
+            raise ShapeError(f"{given!r} is not a known activation")
+        taken = {p: next(supplies[p], None) for p in _PARAMETERS[name] if p in supplies}
+        functions.append(partial(_apply, name, **{p: v for p, v in taken.items() if v is not None}))
     return functions

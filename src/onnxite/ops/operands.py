@@ -63,6 +63,13 @@ def require_all(x: Tensor, test: Callable[[Expr], Scalar], message: str, *about:
     require(holds[()], message, x, *about)
 
 
+def require_shape(x: Tensor | None, name: str, *shape: Dim) -> None:
+    """Require that an operand, if it is given, has exactly this shape."""
+    if x is not None:
+        fits = x.rank == len(shape) and sym.all_of(map(sym.equal, x.shape, shape))
+        require(fits, f"{name} has the wrong shape", x, "instead of", *shape)
+
+
 def with_axes(
     axes: Integers, rank: int, build: Callable[[list[int]], Tensor], *, ordered: bool = False
 ) -> Tensor:
@@ -103,16 +110,17 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
 def widened(operator: F) -> F:
     """Compute in float32 where the inputs are narrower floats, and round only the results."""
 
-    @functools.wraps(operator)
-    def in_float32(*inputs: Any, **attributes: Any) -> Any:
-        def is_narrow(x: Any) -> bool:
-            return isinstance(x, Tensor) and x.dtype.is_float and x.dtype.is_narrow
+    def widen(x: Any) -> Any:
+        is_float = isinstance(x, Tensor) and x.dtype.is_float
+        return converted(x, x.dtype.wide) if is_float and x.dtype.is_narrow else x
 
-        wide = [converted(x, x.dtype.wide) if is_narrow(x) else x for x in inputs]
-        result = operator(*wide, **attributes)
-        if not is_narrow(inputs[0]):
+    @functools.wraps(operator)
+    def in_float32(*inputs: Any, **named: Any) -> Any:
+        result = operator(*map(widen, inputs), **{k: widen(x) for k, x in named.items()})
+        first = next((x for x in (*inputs, *named.values()) if isinstance(x, Tensor)), None)
+        if first is None or not (first.dtype.is_float and first.dtype.is_narrow):
             return result
-        dtype = inputs[0].dtype
+        dtype = first.dtype
         narrowed = lambda y: converted(y, dtype) if y is not None and y.dtype is dtype.wide else y
         return tuple(map(narrowed, result)) if isinstance(result, tuple) else narrowed(result)
 

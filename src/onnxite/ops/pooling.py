@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 from onnxite import symbolic as sym
-from onnxite.graph import Tensor, compute, require
-from onnxite.ops.operands import widened
-from onnxite.ops.reduction import reduce_mean
+from onnxite.dtypes import float64
+from onnxite.graph import Tensor, bind, compute, operate, require
+from onnxite.ops.operands import Integers, integers, require_all, require_shape, widened
+from onnxite.ops.reduction import average, reduce
 from onnxite.ops.registry import onnx_op
-from onnxite.ops.windows import Window, padded, sliding_windows, sources
+from onnxite.ops.reshaping import view
+from onnxite.ops.scatter import scatter_elements
+from onnxite.ops.windows import Window, padded, sliding_windows, sources, window_attributes
 from onnxite.symbolic import Combiner, Expr
 
 
@@ -61,8 +65,35 @@ def average_pool(
     return compute(total.shape, element)
 
 
+def _first_maximum(
+    x: Tensor, largest: Tensor, windows: Sequence[Window], by_column: bool
+) -> Tensor:
+    """Where in the flattened `x` each window first holds its maximum; -1 if it is all padding."""
+    extents, area = x.shape[2:], sym.product(x.shape[2:])
+
+    def first(n: Expr, c: Expr, *at: Expr) -> Expr:
+        def candidate(*taps: Expr) -> Expr:
+            place = [w.source(i, k) - w.before for w, i, k in zip(windows, at, taps, strict=True)]
+            value = x[n, c, *place]
+            wins = sym.equal(value, largest[n, c, *at]) | sym.is_nan(value)
+            position = sym.select(wins, sym.ravel(place, extents), area)
+            return sym.branch(sym.all_of(map(sym.within, place, extents)), position, area)
+
+        return sym.reduce("min", [w.kernel for w in windows], candidate)
+
+    found = compute(largest.shape, first)
+
+    def element(n: Expr, c: Expr, *at: Expr) -> Expr:
+        position = offset = sym.as_index(found[n, c, *at])
+        if by_column:
+            offset = sym.ravel(sym.unravel(position, extents)[::-1], extents[::-1])
+        return sym.select(position < area, (n * x.shape[1] + c) * area + offset, -1)
+
+    return compute(largest.shape, element)
+
+
 @onnx_op("MaxPool")
-def max_pool(
+def _max_pool_with_indices(
     x: Tensor,
     kernel_shape: Sequence[int],
     *,
@@ -72,6 +103,96 @@ def max_pool(
     auto_pad: str = "NOTSET",
     ceil_mode: bool = False,
     storage_order: int = 0,
+    outputs: int = 1,
+) -> tuple[Tensor, ...]:
+    """Open in the spec: of equal maxima the first is indexed. A NaN is the maximum."""
+    require(storage_order in (0, 1), f"storage_order is {storage_order}, not 0 or 1")
+    windows = sliding_windows(
+        x,
+        kernel_shape,
+        strides=strides,
+        dilations=dilations,
+        pads=pads,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+    )
+    y = pool(x, windows, "max")
+    return (y,) if outputs == 1 else (y, _first_maximum(x, y, windows, storage_order == 1))
+
+
+def max_pool(
+    x: Tensor,
+    kernel_shape: Sequence[int],
+    *,
+    strides: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The maximum of each window. Padding never wins."""
+    return _max_pool_with_indices(
+        x,
+        kernel_shape,
+        strides=strides,
+        dilations=dilations,
+        pads=pads,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+    )[0]
+
+
+@onnx_op("MaxUnpool", since=9)
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Integers | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    strides: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+) -> Tensor:
+    """Open in the spec: indices count within `output_shape`, if given. Of repeats the last wins."""
+    strides, _, pads = window_attributes(x, kernel_shape, strides, None, pads, "NOTSET")
+    require_shape(indices, "I", *x.shape)
+    if output_shape is None:
+        rank = len(kernel_shape)
+        grown = [
+            (size - 1) * strides[i] + kernel_shape[i] - pads[i] - pads[rank + i]
+            for i, size in enumerate(x.shape[2:])
+        ]
+        output_shape = [*x.shape[:2], *grown]
+    shape = [bind(dim, x) for dim in integers(output_shape)]
+    require(len(shape) == x.rank, "output_shape has the wrong length", x)
+    require(math.prod(sym.cast(n, float64) for n in shape) <= 2.0**62, "the result is too large")
+    size = sym.product(shape)
+    require_all(indices, lambda i: sym.within(sym.as_index(i), size), "an index is out of range")
+    zeros = compute([size], lambda _: sym.const(0, x.dtype))
+    return view(scatter_elements(zeros, view(indices, [x.size]), view(x, [x.size])), shape)
+
+
+def _lp(x: Tensor, p: float, total: Callable[[Tensor], Tensor]) -> Tensor:
+    """The p-norm, where `total` takes the sums."""
+    require(p > 0, "p must be positive")
+    if p == 1:
+        return total(operate("abs", x))
+    if p == 2:
+        return operate("sqrt", total(x * x))
+    return operate("pow", total(operate("pow", operate("abs", x), p)), 1 / p)
+
+
+@onnx_op("LpPool")
+@widened
+def lp_pool(
+    x: Tensor,
+    kernel_shape: Sequence[int],
+    *,
+    p: float = 2,
+    strides: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: bool = False,
 ) -> Tensor:
     windows = sliding_windows(
         x,
@@ -82,10 +203,26 @@ def max_pool(
         auto_pad=auto_pad,
         ceil_mode=ceil_mode,
     )
-    return pool(x, windows, "max")
+    return _lp(x, p, lambda powers: pool(powers, windows, "add"))
+
+
+def _spatial_axes(x: Tensor) -> range:
+    require(x.rank >= 2, "expected batch and channel axes", x)
+    return range(2, x.rank)
 
 
 @onnx_op("GlobalAveragePool")
+@widened
 def global_average_pool(x: Tensor) -> Tensor:
-    require(x.rank >= 2, "expected batch and channel axes", x)
-    return reduce_mean(x, range(2, x.rank), noop_with_empty_axes=True)
+    return average(x, _spatial_axes(x))
+
+
+@onnx_op("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Tensor:
+    return reduce(x, "max", _spatial_axes(x))
+
+
+@onnx_op("GlobalLpPool")
+@widened
+def global_lp_pool(x: Tensor, *, p: float = 2) -> Tensor:
+    return _lp(x, p, lambda powers: reduce(powers, "add", _spatial_axes(x)))

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from onnxite import symbolic as sym
-from onnxite.graph import Tensor, compute, concat, loop, require
+from onnxite.graph import Tensor, compute, concat, elementwise, loop, require
 from onnxite.ops.gates import Activation, activations_named
-from onnxite.ops.operands import require_all, widened
+from onnxite.ops.operands import require_all, require_shape, widened
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.reshaping import transpose, view
 from onnxite.symbolic import Dim, Expr, as_index
@@ -39,20 +39,19 @@ class _Direction:
 
         return compute((state.shape[0], gates * self.hidden), element)
 
-    def activate(self, which: int, value: Expr) -> Expr:
-        clipped = value if self.clip is None else sym.clamp(value, -self.clip, self.clip)
-        return self.activations[which](clipped)
+    def gate(self, totals: Tensor, which: int, *leading: Expr) -> Tensor:
+        """[batch, hidden]: one gate's part of `totals[*leading]`."""
+        shape = (totals.shape[-2], self.hidden)
+        return compute(shape, lambda n, j: totals[*leading, n, which * self.hidden + j])
+
+    def activate(self, which: int, x: Tensor) -> Tensor:
+        if self.clip is not None:
+            x = elementwise(sym.clamp, x, -self.clip, self.clip)
+        return self.activations[which](x)
 
 
-# The input's share of a step: (batch entry, gate, unit) to a value.
-_Projected: TypeAlias = Callable[[Expr, int, Expr], Expr]
+_Projected: TypeAlias = Callable[[int], Tensor]  # the input's share of each gate, at one step
 _Cell: TypeAlias = Callable[[_Direction, _Projected, list[Tensor]], list[Tensor]]
-
-
-def _require_shape(x: Tensor | None, name: str, *shape: Dim) -> None:
-    if x is not None:
-        fits = x.rank == len(shape) and sym.all_of(map(sym.equal, x.shape, shape))
-        require(fits, f"{name} has the wrong shape", x, "instead of", *shape)
 
 
 def _project(x: Tensor, weights: Tensor, own: _Direction) -> Tensor:
@@ -82,7 +81,7 @@ def _scan(
         def unless_ended(new: Tensor, old: Tensor) -> Tensor:
             return compute(old.shape, lambda n, j: sym.select(running(t, n), new[n, j], old[n, j]))
 
-        following = cell(own, lambda n, gate, j: projected[t, n, gate * own.hidden + j], states)
+        following = cell(own, lambda which: own.gate(projected, which, t), states)
         following = list(map(unless_ended, following, states))
         return True, following, following[:1]
 
@@ -135,18 +134,18 @@ def _recurrent(
         initial = [None if state is None else transpose(state, (1, 0, 2)) for state in initial]
     (steps, batch, width), count = x.shape, len(ways[direction])
     hidden = recurrence.shape[2] if hidden_size is None else hidden_size
-    _require_shape(weights, "W", count, gates * hidden, width)
-    _require_shape(recurrence, "R", count, gates * hidden, hidden)
-    _require_shape(bias, "B", count, 2 * gates * hidden)
-    _require_shape(lengths, "sequence_lens", batch)
+    require_shape(weights, "W", count, gates * hidden, width)
+    require_shape(recurrence, "R", count, gates * hidden, hidden)
+    require_shape(bias, "B", count, 2 * gates * hidden)
+    require_shape(lengths, "sequence_lens", batch)
     for state in initial:
-        _require_shape(state, "an initial state", count, batch, hidden)
+        require_shape(state, "an initial state", count, batch, hidden)
     if lengths is not None:
         require_all(
-            lengths, lambda n: sym.within(as_index(n), steps + 1), "a length is too long", x
+            lengths, lambda n: sym.within(as_index(n), steps + 1), "a length is out of range", x
         )
     functions = activations_named(
-        activations or defaults * count, activation_alpha, activation_beta
+        activations or defaults * count, alpha=activation_alpha, beta=activation_beta
     )
     each = len(defaults)
     require(len(functions) >= each * count, f"expected {each * count} activations")
@@ -184,10 +183,7 @@ def rnn(
     """
 
     def cell(own: _Direction, projected: _Projected, states: list[Tensor]) -> list[Tensor]:
-        total = own.recur(states[0], 0, 1)
-        return [
-            compute(total.shape, lambda n, j: own.activate(0, projected(n, 0, j) + total[n, j]))
-        ]
+        return [own.activate(0, projected(0) + own.recur(states[0], 0, 1))]
 
     operands = (x, weights, recurrence, bias, sequence_lens, [initial_h])
     return _recurrent(cell, 1, ["Tanh"], *operands, **attributes)
@@ -213,20 +209,9 @@ def gru(
     def cell(own: _Direction, projected: _Projected, states: list[Tensor]) -> list[Tensor]:
         (h,) = states
         totals = own.recur(h, 0, 3 if linear_before_reset else 2)
-
-        def gate(n: Expr, which: int, j: Expr) -> Expr:
-            return own.activate(0, projected(n, which, j) + totals[n, which * own.hidden + j])
-
-        if linear_before_reset:
-            reset = compute(h.shape, lambda n, j: gate(n, 1, j) * totals[n, 2 * own.hidden + j])
-        else:
-            reset = own.recur(compute(h.shape, lambda n, j: gate(n, 1, j) * h[n, j]), 2, 1)
-
-        def element(n: Expr, j: Expr) -> Expr:
-            update, candidate = gate(n, 0, j), own.activate(1, projected(n, 2, j) + reset[n, j])
-            return (1 - update) * candidate + update * h[n, j]
-
-        return [compute(h.shape, element)]
+        update, reset = (own.activate(0, projected(i) + own.gate(totals, i)) for i in range(2))
+        kept = reset * own.gate(totals, 2) if linear_before_reset else own.recur(reset * h, 2, 1)
+        return [(1 - update) * own.activate(1, projected(2) + kept) + update * h]
 
     operands = (x, weights, recurrence, bias, sequence_lens, [initial_h])
     return _recurrent(cell, 3, ["Sigmoid", "Tanh"], *operands, **attributes)
@@ -252,29 +237,23 @@ def lstm(
     """
 
     def cell(own: _Direction, projected: _Projected, states: list[Tensor]) -> list[Tensor]:
-        _require_shape(peepholes, "P", recurrence.shape[0], 3 * own.hidden)
+        require_shape(peepholes, "P", recurrence.shape[0], 3 * own.hidden)
         h, old = states
         totals = own.recur(h, 0, 4)
 
-        def total(n: Expr, which: int, j: Expr) -> Expr:
-            return projected(n, which, j) + totals[n, which * own.hidden + j]
-
-        def gate(n: Expr, which: int, j: Expr, seen: Tensor) -> Expr:
-            value = total(n, which, j)
+        def gate(which: int, seen: Tensor) -> Tensor:
+            total = projected(which) + own.gate(totals, which)
             if peepholes is not None:
-                value = value + peepholes[own.index, which * own.hidden + j] * seen[n, j]
-            return own.activate(0, value)
+                start = which * own.hidden
+                total = (
+                    total + compute([own.hidden], lambda j: peepholes[own.index, start + j]) * seen
+                )
+            return own.activate(0, total)
 
-        def memory(n: Expr, j: Expr) -> Expr:
-            admit = gate(n, 0, j, old)
-            keep = 1 - admit if input_forget else gate(n, 2, j, old)
-            return keep * old[n, j] + admit * own.activate(1, total(n, 3, j))
-
-        new = compute(h.shape, memory)
-        return [
-            compute(h.shape, lambda n, j: gate(n, 1, j, new) * own.activations[2](new[n, j])),
-            new,
-        ]
+        admit = gate(0, old)
+        keep = 1 - admit if input_forget else gate(2, old)
+        new = keep * old + admit * own.activate(1, projected(3) + own.gate(totals, 3))
+        return [gate(1, new) * own.activations[2](new), new]
 
     operands = (x, weights, recurrence, bias, sequence_lens, [initial_h, initial_c])
     return _recurrent(cell, 4, ["Sigmoid", "Tanh", "Tanh"], *operands, **attributes)

@@ -1,0 +1,255 @@
+"""Attention, MultiHeadAttention and RotaryEmbedding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxite import symbolic as sym
+from onnxite.errors import UnsupportedError
+from onnxite.graph import Tensor, bind, broadcast_read, compute, concat, require, require_broadcasts
+from onnxite.ops.attention import (
+    additive,
+    appended,
+    attention_scores,
+    biased,
+    merge_heads,
+    rotate,
+    rows_at,
+    split_heads,
+    total_bias,
+    weighted_values,
+)
+from onnxite.ops.linear import matmul
+from onnxite.ops.normalization import softmax
+from onnxite.ops.operands import require_all, require_shape, scalar, widened
+from onnxite.ops.registry import onnx_op
+from onnxite.ops.reshaping import view
+from onnxite.symbolic import Dim, Expr, as_index
+
+_DOMAIN = "com.microsoft"
+
+
+def pieces(x: Tensor, widths: Sequence[Dim]) -> list[Tensor]:
+    """Split along the last axis."""
+    fits = x.rank > 0 and sym.equal(x.shape[-1], sum(widths))
+    require(fits, "the last axis does not hold the query, key and value", x, *widths)
+
+    def piece(index: int) -> Tensor:
+        start = sum(widths[:index])
+        return compute((*x.shape[:-1], widths[index]), lambda *at: x[*at[:-1], start + at[-1]])
+
+    return [piece(index) for index in range(len(widths))]
+
+
+def _padding_bias(mask: Tensor | None, scores: Tensor, penalty: float) -> Tensor | None:
+    """From the keys' ends, their ends and then starts, or flags for each key or each pair."""
+    if mask is None:
+        return None
+    batch, _, queries, keys = scores.shape
+    require(1 <= mask.rank <= 3, "expected a mask of rank 1 to 3", mask)
+    shape = (batch, queries, keys) if mask.rank == 3 else (batch, keys)
+    if mask.rank == 1:
+        fits = sym.any_of(sym.equal(mask.shape[0], n) for n in (batch, 2 * batch, 3 * batch + 2))
+        require(fits, "the mask's length does not fit the batch", mask, scores)
+    else:
+        require_broadcasts(mask, shape, scores)
+
+    def element(n: Expr, _: Expr, i: Expr, j: Expr) -> Expr:
+        if mask.rank == 1:
+            start = sym.branch(sym.equal(mask.shape[0], 2 * batch), mask[batch + n], 0)
+            kept = (j >= as_index(start)) & (j < as_index(mask[n]))
+        else:
+            kept = broadcast_read(mask, shape, (n, i, j) if mask.rank == 3 else (n, j)) > 0
+        return additive(kept, scores.dtype, penalty)
+
+    return compute((batch, 1, queries if mask.rank == 3 else 1, keys), element)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    *,
+    causal_from: Dim | None,
+    scale: float,
+    penalty: float,
+) -> tuple[Tensor, Tensor]:
+    """The result and the biased scores. `causal_from` is the first query's position."""
+    scores = attention_scores(q, k, scale or None)
+    causal = None
+    if causal_from is not None:
+        seen = lambda i, j: (j <= i + causal_from) | (i >= q.shape[2] - 1)
+        causal = compute(scores.shape[2:], lambda i, j: additive(seen(i, j), scores.dtype))
+    scores = biased(scores, total_bias(_padding_bias(mask, scores, penalty), causal, bias))
+    return merge_heads(weighted_values(softmax(scores), k, v)), scores
+
+
+@onnx_op("Attention", domain=_DOMAIN)
+@widened
+def self_attention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    mask_index: Tensor | None = None,
+    past: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    past_sequence_length: Tensor | None = None,
+    *,
+    num_heads: int,
+    qkv_hidden_sizes: Sequence[int] | None = None,
+    unidirectional: bool = False,
+    scale: float = 0.0,
+    mask_filter_value: float = -10000.0,
+    do_rotary: bool = False,
+    rotary_embedding_dim: int = 0,
+    past_present_share_buffer: bool = False,
+    outputs: int = 1,
+) -> tuple[Tensor, ...]:
+    """Attention with its input projection. `past` and the second output stack keys on values."""
+    if do_rotary or past_present_share_buffer:
+        raise UnsupportedError("do_rotary and past_present_share_buffer are for GPUs only")
+    require(x.rank == 3 and weights.rank == 2, "expected ranks 3 and 2", x, weights)
+    widths = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
+    require(len(widths) == 3 and sym.all_of(n > 0 for n in widths), "expected three hidden sizes")
+    require_shape(bias, "bias", weights.shape[1])
+    projected = [matmul(x, part) for part in pieces(weights, widths)]
+    if bias is not None:
+        projected = [y + part for y, part in zip(projected, pieces(bias, widths), strict=True)]
+    q, k, v = (split_heads(y, num_heads) for y in projected)
+    start: Dim = 0
+    if past is not None:
+        require(past.rank == 5 and sym.equal(past.shape[0], 2), "expected [2, ...] of rank 5", past)
+        k = appended(compute(past.shape[1:], lambda *at: past[0, *at]), k)
+        v = appended(compute(past.shape[1:], lambda *at: past[1, *at]), v)
+        start = past.shape[3]
+    y, _ = _attend(
+        *(q, k, v, mask_index, attention_bias),
+        causal_from=start if unidirectional else None,
+        scale=scale,
+        penalty=mask_filter_value,
+    )
+    return (y,) if outputs == 1 else (y, concat([view(z, (1, *z.shape)) for z in (k, v)], 0))
+
+
+def _unpacked(x: Tensor, count: int) -> list[Tensor]:
+    """From [batch, position, head, count, feature] to `count` of [batch, position, hidden]."""
+    require(x.rank == 5 and sym.equal(x.shape[3], count), f"expected {count} packed operands", x)
+    batch, length, heads, _, width = x.shape
+
+    def part(index: int) -> Tensor:
+        shape = (batch, length, heads * width)
+        return compute(shape, lambda n, i, d: x[n, i, d // width, index, d % width])
+
+    return [part(index) for index in range(count)]
+
+
+def _in_buffer(
+    buffer: Tensor, new: Tensor, used: Dim, beams: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """What there is to attend to, and the buffer with `new` after its `used` positions."""
+    batch, heads, length, width = new.shape
+    require(buffer.rank == 4, "expected [batch, head, position, feature]", buffer)
+    require_shape(buffer, "the past", batch, heads, buffer.shape[2], width)
+    require(used + length <= buffer.shape[2], "the buffer is full", buffer, used)
+
+    def written(n: Expr, h: Expr, j: Expr, d: Expr) -> Expr:
+        return sym.branch(sym.within(j - used, length), new[n, h, j - used, d], buffer[n, h, j, d])
+
+    present = compute(buffer.shape, written)
+    if beams is not None:
+        require(beams.rank == 3, "expected [batch, beam, position]", beams)
+        fits = sym.equal(beams.shape[0] * beams.shape[1], batch) & (used <= beams.shape[2])
+        require(fits, "cache_indirection does not fit the past", beams, buffer)
+        require_all(beams, lambda b: sym.within(as_index(b), beams.shape[1]), "no such beam")
+
+    def seen(n: Expr, h: Expr, j: Expr, d: Expr) -> Expr:
+        if beams is not None:
+            entry, beam = sym.unravel(n, beams.shape[:2])
+            n = sym.branch(j < used, n - beam + as_index(beams[entry, beam, j]), n)
+        return present[n, h, j, d]
+
+    return compute((batch, heads, used + length, width), seen), present
+
+
+@onnx_op("MultiHeadAttention", domain=_DOMAIN)
+@widened
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor | None = None,
+    value: Tensor | None = None,
+    bias: Tensor | None = None,
+    key_padding_mask: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    past_sequence_length: Tensor | None = None,
+    cache_indirection: Tensor | None = None,
+    *,
+    num_heads: int,
+    unidirectional: bool = False,
+    scale: float = 0.0,
+    mask_filter_value: float = -10000.0,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The result, the keys and values with their past, and the scores before the softmax."""
+    require((past_key is None) == (past_value is None), "past_key and past_value go together")
+    if key is None:
+        query, key, value = _unpacked(query, 3)
+    elif value is None:
+        key, value = _unpacked(key, 2)
+    require(
+        query.rank == 3 and key.rank == value.rank in (3, 4), "the ranks do not fit", query, key
+    )
+    if bias is not None:
+        require(bias.rank == 1, "expected a vector", bias)
+        hidden = query.shape[2]
+        shifts = pieces(bias, (hidden, hidden, bias.shape[0] - 2 * hidden))
+        query = query + shifts[0]
+        if key.rank == 3:  # else they come from a cache, biased already
+            key, value = key + shifts[1], value + shifts[2]
+    q, k, v = (x if x.rank == 4 else split_heads(x, num_heads) for x in (query, key, value))
+    fresh = k.shape[2]
+    if past_key is None or past_value is None or past_sequence_length is None:
+        present = k, v = appended(past_key, k), appended(past_value, v)
+    else:
+        used = bind(scalar(past_sequence_length))
+        k, keys = _in_buffer(past_key, k, used, cache_indirection)
+        v, values = _in_buffer(past_value, v, used, cache_indirection)
+        present = keys, values
+    y, scores = _attend(
+        *(q, k, v, key_padding_mask, attention_bias),
+        causal_from=k.shape[2] - fresh if unidirectional else None,
+        scale=scale,
+        penalty=mask_filter_value,
+    )
+    return y, *present, scores
+
+
+@onnx_op("RotaryEmbedding", domain=_DOMAIN)
+@widened
+def rotary_embedding(
+    x: Tensor,
+    position_ids: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = False,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: bool = False,
+    scale: float = 1.0,
+) -> Tensor:
+    """`position_ids` is [batch, sequence], or just the first position.
+
+    Open in the spec: `scale` has no effect.
+    """
+    require(x.rank in (3, 4) and cos.rank == 2, "expected rank 3 or 4, and 2", x, cos)
+    heads = x if x.rank == 4 else split_heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
+    positions = position_ids
+    if position_ids.rank < 2:
+        first = scalar(position_ids)
+        positions = compute((1, heads.shape[2]), lambda _, i: first + i)
+    pairs = rotary_embedding_dim // 2 or cos.shape[1]
+    y = rotate(heads, cos, sin, rows_at(positions, heads, cos), pairs, interleaved)
+    return y if x.rank == 4 else merge_heads(y)
