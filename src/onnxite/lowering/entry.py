@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 
 from onnxite.dtypes import int64
 from onnxite.graph import Graph, Tensor, nodes
 from onnxite.graph.tracer import literal
 from onnxite.loops import Buffer, Builder, Function, Module, parameter
+from onnxite.lowering.control import ControlFlow
 from onnxite.lowering.emitter import Emitter
 from onnxite.lowering.kernels import Kernels, Launch
 from onnxite.lowering.memory import Slots, Views, Weights, size_in_bytes
@@ -24,7 +25,7 @@ def _ports(tensors: Sequence[Tensor]) -> tuple[Port, ...]:
     return tuple(Port(x.dtype.name, x.rank) for x in tensors)
 
 
-class Entry:
+class Entry(ControlFlow):
     def __init__(self, graph: Graph, target: Target) -> None:
         self._graph, self._lanes = graph, target.vector_bytes // 4
         self._b, self._context = Builder(), parameter("context")
@@ -35,6 +36,7 @@ class Entry:
         self._assigned: dict[Tensor, int] = {}  # results, whose slots their regions' owners hold
         self._held: dict[Tensor, int] = {}
         self._reserved: dict[int, tuple[Expr, Expr]] = {}  # a slot's latest size and address
+        self._extended = {}
         self._checks: list[CheckInfo] = []
         self._host_calls: list[HostCall] = []
         self._launched: list[KernelInfo] = []
@@ -141,7 +143,9 @@ class Entry:
 
     def _allocate(self, x: Tensor) -> None:
         root = self._views[x].root
-        if root not in self._addresses:
+        if root not in self._addresses and root in self._extended:
+            self._grow(root)
+        elif root not in self._addresses:
             self._addresses[root] = self._reserve(self._slot(root), size_in_bytes(root))
 
     def _adopt(self, x: Tensor, slot: int) -> None:
@@ -196,7 +200,8 @@ class Entry:
                 joined = node.outputs[0]
                 self._allocate(joined)
                 offsets = accumulate((part.shape[node.axis] for part in node.operands), initial=0)
-                for part, offset in zip(node.operands, offsets, strict=False):
+                parts = list(zip(node.operands, offsets, strict=False))
+                for part, offset in parts[1:] if joined in self._extended else parts:
                     view, start = self._views[part], offset * self._views[joined].strides[node.axis]
                     if view.root is not joined or view.offset != start:
                         self._copy(
@@ -223,106 +228,6 @@ class Entry:
             b.store(words(self._context), Context.SEED, count)
         self._allocate(result)
         b.store(words(b.let(self._address(result))), 0, count)
-
-    def _learn(
-        self, cells: Mapping[Var, Var], declared: Sequence[Tensor], actual: Sequence[Tensor]
-    ) -> None:
-        """Note the actual sizes of the dimensions that are symbols in `cells`."""
-        for x, y in zip(declared, actual, strict=False):
-            for dim, size in zip(x.shape, y.shape, strict=True):
-                if isinstance(dim, Var) and dim in cells:
-                    self._b.assign(cells[dim], self._scalar(size))
-
-    def _if(self, node: nodes.If) -> None:
-        b, slots = self._b, [self._slot(x) for x in node.outputs]
-        cells = {symbol: b.variable(0, symbol.name) for symbol in node.symbols}
-        for arm, region in zip(
-            (b.when(self._scalar(node.condition)), b.otherwise()), node.regions, strict=True
-        ):
-            with arm:
-                self._region(region, slots)
-                self._learn(cells, node.outputs, region.results)
-        for symbol, cell in cells.items():
-            b.define(symbol, cell)
-        for x, slot in zip(node.outputs, slots, strict=True):
-            self._adopt(x, slot)
-
-    def _loop(self, node: nodes.Loop) -> None:
-        b, context, (region,) = self._b, self._context, node.regions
-        count = len(node.states)
-        slots = [self._slot(x) for x in node.outputs]
-        spares = [self._slots.acquire(x.size * x.dtype.itemsize) for x in region.results]
-        cells = {symbol: b.variable(0, symbol.name) for symbol in node.symbols}
-        varying = [v for v in node.symbols if any(v in x.shape for x in node.states)]
-        trips = b.variable(0, "trips")
-        self._learn(cells, node.states, node.operands)
-        with b.block():
-            for symbol in varying:
-                b.define(symbol, cells[symbol])
-            self._reserved = {}
-            for initial, state, slot in zip(node.operands, node.states, slots, strict=False):
-                self._addresses[state] = self._reserve(slot, size_in_bytes(state))
-                self._copy(initial, state, node)
-        with b.forever():
-            b.define(node.counter, trips)
-            for symbol in varying:
-                b.define(symbol, cells[symbol])
-            for state, slot in zip(node.states, slots, strict=False):
-                self._adopt(state, slot)
-            b.break_if((trips >= node.limit) | ~self._scalar(node.states[0][()]))
-            b.return_if(
-                b.call("atomic.load", words(context).address_of(Context.CANCEL)) > 0,
-                Status.CANCELLED,
-            )
-            poll = b.let(field(context, Context.POLL))
-            with b.when(~equal(poll, 0)):
-                b.return_if(~equal(b.call(poll, context), 0), Status.CANCELLED)
-            self._region(region, spares)
-            for stack, item, slot in zip(
-                node.outputs[count:], region.results[count:], slots[count:], strict=True
-            ):
-                self._append(node, cells, stack, item, slot)
-            self._learn(cells, node.states, region.results)
-            for state, result, slot, spare in zip(
-                node.states, region.results, slots, spares, strict=False
-            ):
-                if result is not state:
-                    self._swap(slot, spare)
-            b.assign(trips, trips + 1)
-        for stack in node.outputs[count:]:
-            if isinstance(stack.shape[0], Var) and stack.shape[0] in cells:
-                b.assign(cells[stack.shape[0]], trips)
-        for symbol, cell in cells.items():
-            b.define(symbol, cell)
-        for x, slot in zip(node.outputs, slots, strict=True):
-            self._reserved = {}
-            self._addresses[x] = self._reserve(slot, size_in_bytes(x))
-        for spare in spares:
-            self._slots.release(spare)
-
-    def _append(
-        self, node: nodes.Loop, cells: Mapping[Var, Var], stack: Tensor, item: Tensor, slot: int
-    ) -> None:
-        for dim, size in zip(stack.shape[1:], map(self._scalar, item.shape), strict=True):
-            if isinstance(dim, Var) and dim in cells:
-                message = literal(
-                    f"{', '.join(node.origins)}: a scan output changes its shape between trips"
-                )
-                self._fail_unless(
-                    equal(node.counter, 0) | equal(cells[dim], size), "run", message, ()
-                )
-                self._b.assign(cells[dim], size)
-        size = size_in_bytes(item)
-        self._reserved = {}
-        address = self._reserve(slot, (node.counter + 1) * size, node.counter * size)
-        self._b.call("memcpy", address + node.counter * size, self._address(item), size)
-
-    def _swap(self, one: int, other: int) -> None:
-        a, b = slot_record(self._context, one), slot_record(self._context, other)
-        for name in (Slot.ADDRESS, Slot.CAPACITY):
-            kept = self._b.let(a[name])
-            self._b.store(a, name, b[name])
-            self._b.store(b, name, kept)
 
     def _record(self, values: Sequence[Dim]) -> Buffer:
         record = self._b.stack(int64, len(values), "record")
