@@ -180,19 +180,22 @@ def _across(w: Writer, combiner: str, dtype: DType, x: Value) -> Value:
 
 
 def _dot(w: Writer, form: str, total: Value, a: Value, b: Value) -> Value:
-    lanes, features = total.lanes, w.target.features
-    depth, part = (2, "i16") if form == "s16s16" else (4, "i8")
-    a, b = (w.convert("bitcast", x, part, lanes * depth) for x in (a, b))
-    native = lanes * 4 == w.target.vector_bytes
-    vnni = "avx512vnni" in features or ("avxvnni" in features and lanes < 16)
-    if native and form == "u8s8" and vnni:
+    lanes = total.lanes
+    depth, part = (2, "i16") if form == "i16" else (4, "i8")
+    a, b = (
+        w.convert("bitcast", a, part, lanes * depth),
+        w.convert("bitcast", b, "i8", lanes * depth),
+    )
+    native = lanes * 4 == w.target.vector_bytes and form == w.target.dot_operand.short
+    if native and form == "u8":
         return w.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", [total, a, b], "i32", lanes)
-    if native and form == "s8s8" and "dotprod" in features:
+    if native and form == "i8":
         return w.call("llvm.aarch64.neon.sdot.v4i32.v16i8", [total, a, b], "i32", lanes)
-    if native and form == "s16s16" and w.target.arch == "x86_64":
+    if native and w.target.arch == "x86_64":
+        b = w.convert("sext", b, "i16")
         name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
         return w.binary("add", total, w.call(f"llvm.x86.{name}", [a, b], "i32", lanes))
-    a = w.convert("zext" if form == "u8s8" else "sext", a, "i32")
+    a = w.convert("zext" if form == "u8" else "sext", a, "i32")
     products = w.binary("mul", a, w.convert("sext", b, "i32"))
     for start in range(depth):
         picks = list(range(start, lanes * depth, depth))

@@ -84,6 +84,31 @@ class Compute(Node):
         return replace(self, body=change(self.body))
 
 
+@dataclass(frozen=True)
+class Blocks:
+    """Packed weights that are (code - zero) * scale, with a scale for every `size` steps.
+
+    A block is rows of 32-bit words: the scales, the zero points unless all are `zero`, and then
+    the unsigned codes, consecutive steps in a word from its lowest bits up.
+    """
+
+    size: int
+    bits: int
+    zero: int | None
+
+    def __str__(self) -> str:
+        zero = "" if self.zero is None else f"z{self.zero}"
+        return f"q{self.bits}x{self.size}{zero}"
+
+    @property
+    def head(self) -> int:
+        return 2 if self.zero is None else 1
+
+    @property
+    def rows(self) -> int:
+        return self.head + self.size * self.bits // 32
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Contract(Node):
     """A `Compute` around a sum of products, put in the form that register tiles need.
@@ -92,6 +117,7 @@ class Contract(Node):
 
     `left` does not depend on `column`, steps through memory with `run`, and counts as zero where
     `guard` is false. `right` is the one operand, packed as [*batch, panel, *taps, run, column].
+    For an int32 total, an element of it holds the int8 of as many steps as fill a lane of `left`.
     """
 
     batch: tuple[Var, ...]
@@ -106,6 +132,7 @@ class Contract(Node):
     total: Var
     epilogue: Expr
     at: tuple[Expr, ...]
+    blocks: Blocks | None = None
 
     @property
     def output(self) -> Tensor:

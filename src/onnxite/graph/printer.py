@@ -48,6 +48,7 @@ class _GraphPrinter:
                 left, guard, _, epilogue, *at = map(self._text, node.expressions)
                 axes = ", ".join(f"{v} < {v.extent}" for v in node.loop_axes)
                 product = f"{left} if {guard}, by {operands} in panels of {node.panel}"
+                product += f" as {node.blocks}" if node.blocks else ""
                 return f"({', '.join(at)}) -> {epilogue}; total = contract({product} for {axes})"
             case nodes.Chain():
                 return f"chain along dimension {node.links[-1].sliding}:"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxite.dtypes import int32, int64
+from onnxite.dtypes import DType, int32, int64
 from onnxite.symbolic import Combiner, Expr, Var, as_index, axis
 from onnxite.symbolic.scalar import vector_op
 
@@ -32,12 +32,12 @@ def shuffle(a: Expr, b: Expr, picks: Sequence[int]) -> Expr:
     return vector_op("shuffle", a.dtype, (a, b), len(picks), tuple(picks))
 
 
-def dot(form: str, total: Expr, a: Expr, b: Expr) -> Expr:
+def dot(dtype: DType, total: Expr, a: Expr, b: Expr) -> Expr:
     """`total` plus, in each int32 lane, the dot product of the small integers packed in a and b.
 
-    The forms are "u8s8" and "s8s8" (four bytes a lane) and "s16s16" (two halves a lane).
+    A lane of `a` is full of `dtype` (uint8, int8 or int16), and one of `b` is as many int8.
     """
-    return vector_op("dot", int32, (total, a, b), max(total.lanes, a.lanes, b.lanes), form)
+    return vector_op("dot", int32, (total, a, b), max(total.lanes, a.lanes, b.lanes), dtype.short)
 
 
 def address_of(name: str) -> Expr:

@@ -23,7 +23,7 @@ from onnxite.lowering.operands import Operands, Parameters
 from onnxite.lowering.pointwise import pointwise
 from onnxite.lowering.products import Product, products
 from onnxite.lowering.schedule import THREADS, Schedule
-from onnxite.lowering.tiles import Tile, tile_function
+from onnxite.lowering.tiles import Tile, Unpacking, tile_function
 from onnxite.lowering.winograd import winograd
 from onnxite.runtime.abi import Context, Status, Table
 from onnxite.symbolic import TRUE, Dim, Var, as_index, equal, estimate, extent_of
@@ -107,9 +107,10 @@ class Kernels:
         return Product(
             node.batch, node.rows, node.column, node.taps, node.run, left, guard, zeros, right,
             matrix, node.panel, node.total, epilogue, operands.element(node.output, at),
+            node.blocks,
         )  # fmt: skip
 
-    def _use_tile(self, tile: Tile) -> str:
+    def _use_tile(self, tile: Tile | Unpacking) -> str:
         return self._use(tile.name, lambda: tile_function(tile, self._target))
 
     def _use(self, name: str, build: Callable[[], Function]) -> str:

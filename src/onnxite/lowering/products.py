@@ -12,11 +12,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from onnxite.dtypes import int64
+from onnxite.graph.nodes import Blocks
 from onnxite.loops import Buffer, Builder, Load, lane
 from onnxite.lowering.emitter import Emitter, size_of
 from onnxite.lowering.nests import are_adjacent, count_flops, simplify_address
 from onnxite.lowering.schedule import Schedule
-from onnxite.lowering.tiles import Tile
+from onnxite.lowering.tiles import Tile, Unpacking
 from onnxite.runtime.abi import ALIGNMENT, WORD
 from onnxite.symbolic import (
     TRUE,
@@ -43,7 +44,7 @@ from onnxite.symbolic import (
 )
 from onnxite.target import Target
 
-UseTile = Callable[[Tile], str]  # names a tile's function, and sees that it is emitted
+UseTile = Callable[[Tile | Unpacking], str]  # names a function, and sees that it is emitted
 
 _MOST_BLOCK_ROWS = 256
 _FEWEST_BLOCK_TILES = 8
@@ -69,6 +70,7 @@ class Product:
     total: Var
     epilogue: Expr
     target: Load
+    blocks: Blocks | None
 
 
 def _extents(axes: tuple[Var, ...]) -> list[Expr]:
@@ -176,7 +178,7 @@ def call_tile(b: Builder, p: Product, use: UseTile, lanes: int, panel: Expr, *ar
     panels = as_index(ceil_div(columns, p.panel))
     last = as_index(ceil_div(columns - (panels - 1) * p.panel, lanes))
     narrower = [last.value] if isinstance(last, Const) else range(1, full)
-    tile = Tile(p.total.dtype, p.right.dtype, p.panel, full)
+    tile = Tile(p.total.dtype, p.right.dtype, p.panel, full, p.blocks)
     with ExitStack() as otherwise:
         for vectors in (v for v in narrower if v < full):
             with b.when(equal(panel, panels - 1) & equal(last, vectors)):
@@ -188,15 +190,17 @@ def call_tile(b: Builder, p: Product, use: UseTile, lanes: int, panel: Expr, *ar
 def products(p: Product, target: Target, use: UseTile, threads: Dim) -> Schedule:
     p = _with_longest_run(p)
     dtype, stored = p.total.dtype, p.right.dtype
-    lanes, columns, run = target.lanes(dtype), extent_of(p.column), extent_of(p.run)
+    group = p.blocks.size if p.blocks else dtype.itemsize // p.left.dtype.itemsize  # in a step
+    lanes, columns, run = target.lanes(dtype), extent_of(p.column), extent_of(p.run) // group
     height = target.tile_rows(p.panel // lanes)
     rows, taps = as_index(product(_extents(p.rows))), as_index(product(_extents(p.taps)))
     depth, panels = taps * run, as_index(ceil_div(columns, p.panel))
-    step_bytes = p.panel * stored.itemsize
+    step_bytes = p.panel * stored.itemsize * (p.blocks.rows if p.blocks else 1)
+    working_bytes = p.panel * dtype.itemsize * group if p.blocks else step_bytes  # once unpacked
 
     # Weights that stay in cache allow small blocks; others must serve many rows once fetched.
     weight_bytes = estimate(depth * panels) * step_bytes
-    cached = weight_bytes <= target.l2_bytes // 2
+    cached = weight_bytes <= target.l2_bytes // 2 and not p.blocks
     most_rows = height * _FEWEST_BLOCK_TILES if cached else _MOST_BLOCK_ROWS
     blocks = as_index(ceil_div(rows, most_rows))
     # A slice of a panel shares the cache with the next, which is fetched meanwhile.
@@ -204,7 +208,8 @@ def products(p: Product, target: Target, use: UseTile, threads: Dim) -> Schedule
     sliced, unit = (taps, run) if along_taps else (run, taps)
     slices = 1
     if isinstance(depth, Const):
-        slices = min(math.ceil(depth.value * step_bytes / (target.l2_bytes // 4)), estimate(sliced))
+        slices = math.ceil(depth.value * working_bytes / (target.l2_bytes // 4))
+        slices = min(slices, estimate(sliced))
     slice_size = as_index(ceil_div(sliced, max(slices, 1)))
     slices = estimate(ceil_div(sliced, slice_size)) if slices > 1 else 1
 
@@ -214,10 +219,12 @@ def products(p: Product, target: Target, use: UseTile, threads: Dim) -> Schedule
     whole = as_index(product(_extents(p.batch))) * blocks * panels
     uneven = (whole % threads > 0) & (whole < _ENOUGH_PANELS * threads)
     parts = as_index(select(uneven, clamp(rows // (2 * height), 1, threads), 1))
+    most_pace = target.cache_line * (group if p.blocks else 1)
+    unpacked_bytes = slice_size * unit * working_bytes if p.blocks else 0
     grid = [*_extents(p.batch), blocks, panels, parts]
 
     def emit(b: Builder, begin: Expr, end: Expr, scratch: Expr) -> None:
-        table = Buffer(b.let(scratch + sums_bytes, "table"), int64)
+        table = Buffer(b.let(scratch + sums_bytes + unpacked_bytes, "table"), int64)
         tabled = b.variable(-1, "tabled")
         with b.loop(end, start=begin, name="unit") as number:
             *batch, block, position, part = unravel(number, grid)
@@ -233,7 +240,7 @@ def products(p: Product, target: Target, use: UseTile, threads: Dim) -> Schedule
                 b.assign(tabled, number // parts // panels)
             tiles = b.let(maximum(ceil_div(count, height), 1), "tiles")
             short, longer = b.let(count // tiles), b.let(count % tiles)
-            pace = b.let(minimum(ceil_div(step_bytes, tiles), target.cache_line), "pace")
+            pace = b.let(minimum(ceil_div(step_bytes, tiles), most_pace), "pace")
             mine, stop = (b.let(tiles * edge // parts) for edge in (part, part + 1))
             with (
                 b.loop(slices, name="slice") as piece,
@@ -251,8 +258,20 @@ def products(p: Product, target: Target, use: UseTile, threads: Dim) -> Schedule
                 span: tuple[Dim, ...] = (size, 0, run) if along_taps else (taps, start, size)
                 entry = table.address_of(row + (start * table_stride if along_taps else 0))
                 ahead = weights + size * unit * (step_bytes + tile * pace)
-                operands = (entry, table_stride, *span, weights, sums.address)
-                call_tile(b, p, use, lanes, panel, tall, *operands, piece, ahead, pace)
+                left, rest = (tall, entry, table_stride), (sums.address, piece, ahead)
+                with b.when(equal(tiles, 1) if p.blocks else TRUE):
+                    call_tile(b, p, use, lanes, panel, *left, *span, weights, *rest, pace)
+                if p.blocks:
+                    with b.otherwise():
+                        floats = Buffer(scratch + sums_bytes, dtype)
+                        with b.when(equal(tile, 0)):
+                            unpack = use(Unpacking(p.blocks, p.panel))
+                            b.call(unpack, weights, size * unit, floats.address)
+                        plain = replace(p, right=floats, blocks=None)
+                        steps = (span[0], span[1] * group, span[2] * group, floats.address)
+                        call_tile(
+                            b, plain, use, lanes, panel, *left, *steps, *rest, ceil_div(pace, group)
+                        )
                 with b.when(equal(piece, slices - 1)):
                     _finish_tile(b, p, sums, first + row, tall, panel, lanes)
 
@@ -260,12 +279,15 @@ def products(p: Product, target: Target, use: UseTile, threads: Dim) -> Schedule
     weights_cycles = product(_extents(p.batch)) * depth * panels * step_bytes // target.cache_line
     return Schedule(
         units=product(grid),
-        cycles=outputs * (depth + size_of(p.epilogue)) // (2 * lanes) + weights_cycles,
-        flops=outputs * (2 * depth + count_flops((), p.epilogue)),
+        cycles=outputs * (depth * (group if p.blocks else 1) + size_of(p.epilogue)) // (2 * lanes)
+        + weights_cycles,
+        flops=outputs * (2 * depth * group + count_flops((), p.epilogue)),
         note=(
             f"tiles of {height}x{p.panel}: {rows} rows in blocks of {most_rows}, "
             f"{columns} columns, {taps} taps of {run} in {slices} slice(s)"
         ),
         emit=emit,
-        scratch=sums_bytes + ceil_div(taps * table_stride * WORD, ALIGNMENT) * ALIGNMENT,
+        scratch=sums_bytes
+        + unpacked_bytes
+        + ceil_div(taps * table_stride * WORD, ALIGNMENT) * ALIGNMENT,
     )

@@ -9,8 +9,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from onnxite.dtypes import DType
-from onnxite.loops import Buffer, Builder, Function, lane
+from onnxite.dtypes import DType, int32
+from onnxite.graph.nodes import Blocks
+from onnxite.loops import Buffer, Builder, Function, dot, lane
+from onnxite.lowering.blocks import block_tile, unpack_function
 from onnxite.lowering.expansion import expand
 from onnxite.lowering.native.records import define, field
 from onnxite.symbolic import Expr, apply, cast, const, equal, rewriter
@@ -18,20 +20,45 @@ from onnxite.target import Target
 
 
 class Tile(NamedTuple):
-    dtype: DType  # of the sums and the left operand
+    dtype: DType  # of the sums; the left operand is read in words of this size
     stored: DType  # of the packed operand
     panel: int  # columns in a packed row, and in a row of sums
     vectors: int  # how much of the panel is in use
+    blocks: Blocks | None = None
 
     @property
     def name(self) -> str:
-        return f"tile_{self.dtype}_{self.stored}_{self.panel}_{self.vectors}"
+        stored = self.blocks or self.stored
+        return f"tile_{self.dtype}_{stored}_{self.panel}_{self.vectors}"
 
 
-def tile_function(tile: Tile, target: Target) -> Function:
+class Unpacking(NamedTuple):
+    """Makes the packed floats of a tile from quantized blocks."""
+
+    blocks: Blocks
+    panel: int
+
+    @property
+    def name(self) -> str:
+        return f"unpack_{self.blocks}_{self.panel}"
+
+
+def tile_function(tile: Tile | Unpacking, target: Target) -> Function:
+    if isinstance(tile, Unpacking):
+        return unpack_function(tile.name, *tile, target)
+    if tile.blocks is not None:
+        return block_tile(tile.name, tile.blocks, tile.panel, tile.vectors, target)
     lanes = target.lanes(tile.dtype)
     expanded = rewriter(lambda node: expand(node, target))
     places = [v * lanes + lane(lanes) for v in range(tile.vectors)]
+
+    def widened(right: Expr) -> Expr:
+        return right if tile.dtype is int32 else expanded(cast(right, tile.dtype))
+
+    def accumulated(total: Expr, left: Expr, right: Expr) -> Expr:
+        if tile.dtype is int32:
+            return dot(target.dot_operand, total, left, right)
+        return apply("fma", left, right, total)
 
     def write(
         b: Builder,
@@ -65,16 +92,13 @@ def tile_function(tile: Tile, target: Target) -> Function:
                     )
                     with b.loop(run, name="k") as k:
                         b.call("prefetch", ahead + (done + k) * ahead_step)
-                        rights = [
-                            b.let(expanded(cast(packed[k * tile.panel + p], tile.dtype)))
-                            for p in places
-                        ]
+                        rights = [b.let(widened(packed[k * tile.panel + p])) for p in places]
                         for r, left in enumerate(lefts):
                             x = b.let(left[k])
                             for total, right in zip(
                                 totals[r * tile.vectors :], rights, strict=False
                             ):
-                                b.assign(total, apply("fma", x, right, total))
+                                b.assign(total, accumulated(total, x, right))
                 for total, cell in zip(totals, cells, strict=True):
                     b.store(out, cell, total)
                 b.return_if(True, 0)

@@ -35,7 +35,7 @@ def _to_power_of_two(value: Expr, saturate: bool, round_mode: str) -> Expr:
     return sym.bitcast(code, dtypes.float8_e8m0fnu)
 
 
-def _saturated(value: Expr, dtype: DType) -> Expr:
+def saturated(value: Expr, dtype: DType) -> Expr:
     x = sym.cast(value, float64 if value.dtype is float64 else dtypes.float32)
     return sym.cast(sym.clamp(x, -_LARGEST[dtype], _LARGEST[dtype]), dtype)
 
@@ -64,7 +64,7 @@ def cast(x: Tensor, to: Any, *, saturate: bool = True, round_mode: str = "up") -
     if dtype is dtypes.float8_e8m0fnu:
         return elementwise(lambda value: _to_power_of_two(value, saturate, round_mode), x)
     if saturate and dtype in _LARGEST:
-        return elementwise(lambda value: _saturated(value, dtype), x)
+        return elementwise(lambda value: saturated(value, dtype), x)
     if x.dtype.is_float and dtype.is_integer and dtype.is_narrow:
         return elementwise(lambda value: _zero_if_beyond(value, dtype), x)
     return converted(x, dtype)

@@ -22,6 +22,7 @@ from onnxite.graph import (
 )
 from onnxite.graph.primitives import TRACKED_SIZE, define
 from onnxite.graph.tracer import current
+from onnxite.ops.casting import saturated
 from onnxite.ops.convolution import add_bias, conv
 from onnxite.ops.linear import matmul
 from onnxite.ops.operands import normalize_axis, scalar
@@ -86,13 +87,6 @@ def to_code(steps: Expr, zero: Expr, dtype: DType) -> Expr:
     return sym.cast(sym.cast(value, int32), dtype)
 
 
-def saturated(value: Expr, dtype: DType) -> Expr:
-    import ml_dtypes
-
-    largest = float(ml_dtypes.finfo(dtype.numpy).max)
-    return sym.clamp(value, -largest, largest)
-
-
 @onnx_op("QuantizeLinear", since=10)
 @onnx_op("QuantizeLinear", domain="com.microsoft")
 def quantize(
@@ -125,7 +119,7 @@ def quantize(
             return to_code(steps, zeros(at), dtype)
         offset = sym.cast(zeros(at), steps.dtype)
         value = sym.select(sym.equal(offset, 0), steps, steps + offset)  # -0 stays so
-        return sym.cast(saturated(value, dtype) if saturate else value, dtype)
+        return saturated(value, dtype) if saturate and dtype.bits == 8 else sym.cast(value, dtype)
 
     return compute(x.shape, element)
 
@@ -227,7 +221,7 @@ def requantized(total: Tensor, scale: Parameter, y_scale: Tensor, y_zero: Tensor
         steps = sym.cast(total[at], float32) * ratio(at)
         if dtype.is_integer:
             return to_code(steps, zero, dtype)
-        return sym.cast(saturated(steps + sym.cast(zero, float32), dtype), dtype)
+        return saturated(steps + sym.cast(zero, float32), dtype)
 
     return compute(total.shape, element)
 

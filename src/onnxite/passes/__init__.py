@@ -7,13 +7,14 @@ from onnxite.passes.chains import form_chains
 from onnxite.passes.cleanup import fold_constants, isolate_results, remove_unused
 from onnxite.passes.fusion import fuse
 from onnxite.passes.layout import lay_out
+from onnxite.passes.quantized import keep_integer
 from onnxite.passes.siblings import merge_siblings
 from onnxite.passes.winograd import use_winograd
 from onnxite.target import Target
 
 
 def optimize(graph: Graph, target: Target, *, fast_conv: bool = True) -> Graph:
-    graph = fold_constants(remove_unused(graph), views=False)
+    graph = fold_constants(keep_integer(remove_unused(graph), target), views=False)
     graph = fuse(isolate_results(graph), target)
     graph = isolate_results(fold_constants(graph, views=True))
     graph = remove_unused(lay_out(merge_siblings(graph, target), target))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from onnxite.graph import Graph, Read, Tensor, nodes
@@ -39,7 +40,9 @@ def remove_unused(graph: Graph) -> Graph:
 
 
 def _bytes(tensor: Tensor) -> int:
-    return estimate(tensor.size) * tensor.dtype.itemsize
+    """Small integers count as packed, which is how products hold them."""
+    dtype = tensor.dtype
+    return estimate(tensor.size) * (dtype.bits if dtype.is_integer else 8 * dtype.itemsize) // 8
 
 
 def _worth_folding(node: nodes.Compute, views: bool) -> bool:
@@ -53,8 +56,10 @@ def _worth_folding(node: nodes.Compute, views: bool) -> bool:
     )
 
 
-def fold_constants(graph: Graph, *, views: bool) -> Graph:
-    """Evaluate what depends on constants alone.
+def fold_constants(
+    graph: Graph, *, views: bool, keep: Callable[[nodes.Compute], bool] = lambda _: False
+) -> Graph:
+    """Evaluate what depends on constants alone, except the nodes to `keep`.
 
     Before fusion (`views` false), results that grow, and mere rearrangements, are left: their
     users may read the small original, as a product does with half-precision weights.
@@ -76,7 +81,7 @@ def fold_constants(graph: Graph, *, views: bool) -> Graph:
             if node.operands or node.regions:
                 regions = tuple(map(fold, node.regions))
                 node = replace(node, operands=current(node.operands), regions=regions)
-            if isinstance(node, nodes.Compute) and _worth_folding(node, views):
+            if isinstance(node, nodes.Compute) and _worth_folding(node, views) and not keep(node):
                 x = node.output
                 folded[x] = stored(evaluate_compute(node, {}), x.dtype, x.name)
             else:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from onnxite.dtypes import float32, float64
+from onnxite.dtypes import float32, float64, int8, int32
 from onnxite.graph import Read
 from onnxite.symbolic import (
     TRUE,
@@ -28,14 +28,14 @@ from onnxite.symbolic import (
 from onnxite.target import Target
 
 # One variable for all totals of a type, so that equal epilogues are one expression.
-_TOTALS = {dtype: Var("total", dtype) for dtype in (float32, float64)}
+_TOTALS = {dtype: Var("total", dtype) for dtype in (float32, float64, int32)}
 
 
 @dataclass(frozen=True)
 class Contraction:
     """output[at] = epilogue(total), where total = sum(left * right for summed).
 
-    `left` depends on no column, and `right` on no row.
+    `left` depends on no column, and `right` on no row. For an int32 total both are narrower.
     """
 
     batch: tuple[Var, ...]
@@ -48,6 +48,11 @@ class Contraction:
     epilogue: Expr
     at: tuple[Expr, ...]
 
+    @property
+    def group(self) -> int:
+        """The steps that a tile takes at once."""
+        return self.total.dtype.itemsize // self.left.dtype.itemsize
+
 
 def points(axes: Sequence[Var]) -> int:
     return math.prod(estimate(extent_of(v)) for v in axes)
@@ -57,13 +62,13 @@ def is_product(node: Expr) -> bool:
     return (
         isinstance(node, Reduce)
         and node.combiner == "add"
-        and node.dtype in (float32, float64)
+        and node.dtype in _TOTALS
         and is_op(node.body, "mul")
         and all(side.reads for side in node.body.args)
     )
 
 
-def _is_fixed(side: Expr) -> bool:
+def is_fixed(side: Expr) -> bool:
     return all(read.tensor.constant is not None for read in find(Read, side))
 
 
@@ -83,6 +88,10 @@ def analyse(axes: Sequence[Expr], body: Expr, target: Target) -> Contraction | N
     if not is_op(term, "mul"):
         return None
     summed, sides = split_axes(summed, term.args)
+    if total.dtype is int32:  # only in the form that `passes.quantized` gives it
+        sides = [side.args[0] if is_op(side, "cast") else side for side in sides]
+        if [side.dtype for side in sides] != [target.dot_operand, int8]:
+            return None
     own, (a, b, epilogue, *at) = split_axes(own, [*sides, replace(body, {product: total}), *axes])
 
     def arrangement(left: Expr, right: Expr) -> Contraction:
@@ -108,11 +117,15 @@ def analyse(axes: Sequence[Expr], body: Expr, target: Target) -> Contraction | N
         wide = (
             4 * points(option.columns) >= target.lanes(total.dtype) and points(option.columns) > 1
         )
-        return wide, _is_fixed(option.right), own[-1] in option.columns
+        return wide, is_fixed(option.right), own[-1] in option.columns
 
     if not own:
         return None
-    best = max(arrangement(a, b), arrangement(b, a), key=merit)
+    best = arrangement(a, b)
+    if total.dtype is not int32:
+        best = max(best, arrangement(b, a), key=merit)
+    if extent_of(summed[-1]) % best.group != 0:
+        return None
     wide, fixed, _ = merit(best)
     # Packing on every run has to be paid for by several rows.
     return best if wide and (fixed or points(best.rows) > 1) else None
@@ -149,6 +162,8 @@ def possible_runs(contraction: Contraction) -> list[Run]:
             steppers[v] = moved[0]
     runs = []
     for v, dimension in steppers.items():
+        if extent_of(v) % contraction.group != 0:
+            continue
         runs.append(Run((v,), (dimension,)))
         if read.args[dimension] is v and v.extent == read.tensor.shape[dimension]:
             outer = [w for w, d in steppers.items() if d != dimension]

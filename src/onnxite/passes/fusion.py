@@ -13,6 +13,7 @@ from typing import NamedTuple
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.graph.primitives import axes_of
 from onnxite.passes.contraction import analyse, is_product, points, possible_runs, unguarded
+from onnxite.passes.quantized_forms import is_decoding
 from onnxite.symbolic import (
     Dim,
     Expr,
@@ -153,6 +154,8 @@ class _Fuser:
             return True
         if producer.output in self._fixed and in_product:
             return analyse(stage.node.axes, stage.node.body, self._target) is not None
+        if producer.output not in self._fixed and is_decoding(producer):
+            return not in_product or not analyse(stage.node.axes, stage.node.body, self._target)
         if not alone:
             return False
         axes = [v for v in stage.node.axes if isinstance(v, Var)]

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from onnxite.dtypes import DType
+import functools
+from dataclasses import replace
+
+from onnxite.dtypes import DType, float32, int16, int32, uint8
 from onnxite.graph import Tensor, nodes
 from onnxite.graph.evaluator import evaluate_compute
 from onnxite.graph.primitives import define, is_constant
 from onnxite.graph.tensor import stored
 from onnxite.passes.contraction import Contraction, Run, points, unguarded
+from onnxite.passes.quantized_packing import pack_blocks
 from onnxite.symbolic import (
     Expr,
+    Var,
     axis,
+    bitcast,
     branch,
+    cast,
     ceil_div,
     extent_of,
     is_op,
@@ -42,13 +49,41 @@ def _panel_columns(columns: int, dtype: DType, target: Target) -> int:
         return full * cycles(width, rows) + (cycles(rest, rows) if rest else 0)
 
     widths = [w for w in range(1, _MOST_VECTORS + 1) if target.tile_rows(w) >= 3]
+    if dtype is int32 and target.dot_operand is int16:  # each product takes a register on its way
+        widths = [w for w in widths if (target.tile_rows(w) + 1) * w + 2 <= target.vector_registers]
     return lanes * min(widths, key=cost)
+
+
+def _packing(
+    found: Contraction, right: Expr, column: Var, summed: list[Var], panel: int
+) -> nodes.Compute:
+    *taps, run = summed
+    batch, group = found.batch, found.group
+
+    def element(*at: Expr) -> Expr:
+        position = at[len(batch)] * panel + at[-1]
+        values = (*at[: len(batch)], position, *at[len(batch) + 1 : -2])
+        place = dict(zip((*batch, column, *taps), values, strict=True))
+        steps = [substitute(right, place | {run: at[-2] * group + i}) for i in range(group)]
+        return branch(position < extent_of(column), _joined(steps), 0)
+
+    shape = [*map(extent_of, batch), ceil_div(extent_of(column), panel), *map(extent_of, taps)]
+    return define([*shape, extent_of(run) // group, panel], element)
+
+
+def _joined(steps: list[Expr]) -> Expr:
+    """Bytes as one integer, the first lowest."""
+    if len(steps) == 1:
+        return steps[0]
+    dtype = int16 if len(steps) == 2 else int32
+    parts = [cast(bitcast(step, uint8), dtype) << 8 * i for i, step in enumerate(steps)]
+    return functools.reduce(Expr.__or__, parts)
 
 
 class Packer:
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._packed: dict[object, Tensor] = {}
+        self._packed: dict[object, tuple[Tensor, nodes.Blocks | None]] = {}
 
     def contract(self, node: nodes.Compute, found: Contraction, run: Run) -> list[nodes.Node]:
         """The `Contract`, after the node that packs its right operand unless that is constant."""
@@ -58,32 +93,20 @@ class Packer:
         flat = substituter(dict(zip(found.columns, unravel(column, sizes), strict=True)))
         summed = [*[v for v in found.summed if v not in run.axes], *run.axes]
         right = flat(found.right)
-        if is_op(right, "cast") and right.args[0].dtype.wide is right.dtype:
+        if is_op(right, "cast") and right.dtype is float32 is right.args[0].dtype.wide:
             right = right.args[0]  # half-precision weights stay so; tiles widen them as they go
 
-        def element(*at: Expr) -> Expr:
-            position = at[len(found.batch)] * panel + at[-1]
-            values = (*at[: len(found.batch)], position, *at[len(found.batch) + 1 : -1])
-            value = substitute(
-                right, dict(zip((*found.batch, column, *summed), values, strict=True))
-            )
-            return branch(position < extent_of(column), value, 0)
-
-        shape = [*map(extent_of, found.batch), ceil_div(extent_of(column), panel)]
-        pack = define([*shape, *map(extent_of, summed), panel], element)
         before: list[nodes.Node] = []
+        pack = _packing(found, right, column, summed, panel)
         if is_constant(pack):
             key = (pack.body, pack.output.shape)
             if key not in self._packed:
-                self._packed[key] = stored(evaluate_compute(pack, {}), right.dtype)
-            packed = self._packed[key]
+                in_blocks = pack_blocks(right, found.batch, column, summed, panel)
+                self._packed[key] = in_blocks or (stored(evaluate_compute(pack, {})), None)
+            packed, blocks = self._packed[key]
         else:
-            packed = pack.output
-            before.append(
-                nodes.Compute(
-                    outputs=(packed,), axes=pack.axes, body=pack.body, origins=node.origins
-                )
-            )
+            packed, blocks = pack.output, None
+            before.append(replace(pack, origins=node.origins))
         left, guard = unguarded(found.left)
         contract = nodes.Contract(
             outputs=node.outputs,
@@ -96,10 +119,11 @@ class Packer:
             left=left,
             guard=guard,
             operands=(packed,),
-            matrix=ravel(found.batch, shape[:-1]),
+            matrix=ravel(found.batch, [*map(extent_of, found.batch)]),
             panel=panel,
             total=found.total,
             epilogue=flat(found.epilogue),
             at=tuple(map(flat, found.at)),
+            blocks=blocks,
         )
         return [*before, contract]

@@ -11,7 +11,7 @@ from onnxite.ops.linear import matmul
 from onnxite.ops.operands import converted, normalize_axis, require_all, wrap_index
 from onnxite.ops.quantization import dequantized, unfolded
 from onnxite.ops.registry import onnx_op
-from onnxite.symbolic import Dim, Expr, as_index, ceil_div
+from onnxite.symbolic import Expr, as_index, ceil_div
 
 _DOMAIN = "com.microsoft"
 _CODES = {2: uint2, 4: uint4, 8: uint8}
@@ -22,18 +22,17 @@ def _code(byte: Expr, position: Expr, bits: int) -> Expr:
     return (byte >> sym.cast(position % (8 // bits) * bits, uint8)) & (2**bits - 1)
 
 
-def _as_rows(x: Tensor, rows: int, length: Dim, what: str) -> Tensor:
-    """Writers differ on whether these operands are flat."""
-    require(sym.equal(x.size, rows * length), f"expected {rows} rows of {length} {what}", x)
-    return compute((rows, length), lambda i, j: x[sym.unravel(i * length + j, x.shape)])
+def _matrix(x: Tensor, rows: int, length: int, bits: int | None = None) -> Tensor:
+    """Writers differ on whether these operands are flat. With `bits`, rows are packed in bytes."""
+    each = 8 // bits if bits else 1
+    stored = ceil_div(length, each)
+    require(sym.equal(x.size, rows * stored), f"expected {rows} rows of {stored} elements", x)
 
+    def element(i: Expr, j: Expr) -> Expr:
+        value = x[sym.unravel(i * stored + j // each, x.shape)]
+        return sym.cast(_code(value, j, bits), _CODES[bits]) if bits else value
 
-def _unpacked(x: Tensor, rows: int, length: int, bits: int) -> Tensor:
-    each = 8 // bits
-    packed = _as_rows(x, rows, ceil_div(length, each), "bytes")
-    return compute(
-        (rows, length), lambda i, j: sym.cast(_code(packed[i, j // each], j, bits), _CODES[bits])
-    )
+    return compute((rows, length), element)
 
 
 @onnx_op("MatMulNBits", domain=_DOMAIN)
@@ -81,12 +80,10 @@ def _weights(
 ) -> Tensor:
     depth, columns = shape
     blocks = -(-depth // block_size)
-    codes = _unpacked(packed, columns, blocks * block_size, bits)
-    scales = _as_rows(scales, columns, blocks, "scales")
-    if zeros is not None and zeros.dtype is uint8:
-        zeros = _unpacked(zeros, columns, blocks, bits)
-    elif zeros is not None:
-        zeros = _as_rows(zeros, columns, blocks, "zero points")
+    codes = _matrix(packed, columns, blocks * block_size, bits)
+    scales = _matrix(scales, columns, blocks)
+    if zeros is not None:
+        zeros = _matrix(zeros, columns, blocks, bits if zeros.dtype is uint8 else None)
     if groups is not None:
         require(groups.rank == 1 and groups.shape[0] >= depth, "expected K block numbers", groups)
         require_all(groups, lambda g: sym.within(as_index(g), blocks), "a block is out of range")
