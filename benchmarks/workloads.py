@@ -6,17 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from benchmarks.zoo.catalog import ENTRIES
-from benchmarks.zoo.core import INFO_FILE, Array, Feed, deviation
+from benchmarks.zoo.core import INFO_FILE, Array, Feed, deviation, read_tensors
 
 TOLERANCE = 1e-4
 SPREAD_FACTOR = 4
 RMS_TOLERANCES = {entry.name: entry.rms_tolerance for entry in ENTRIES if entry.rms_tolerance}
 
 # A decoder's prefill and its decode step are different jobs, so both are headline rows.
-HEADLINE_SETS = {"smollm2-135m": (0, 1)}
+HEADLINE_SETS = {"smollm2-135m": (0, 1), "smollm2-135m-q4": (0, 1)}
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class ZooModel:
         folder = self.path.parent / f"test_data_set_{index}"
         rms = RMS_TOLERANCES.get(self.name)
         tolerance = rms or max(TOLERANCE, SPREAD_FACTOR * self._records[index]["ort_spread"])
-        feeds, expected = _tensors(folder, "input"), _tensors(folder, "output")
+        feeds, expected = read_tensors(folder, "input"), read_tensors(folder, "output")
         return Workload(f"set {index}", feeds, expected, tolerance, by_rms=rms is not None)
 
     def batched(self, batch: int) -> Workload | None:
@@ -71,13 +70,6 @@ class ZooModel:
             feeds={name: tile("inputs", name, a) for name, a in first.feeds.items()},
             expected={name: tile("outputs", name, a) for name, a in first.expected.items()},
         )
-
-
-def _tensors(folder: Path, prefix: str) -> Feed:
-    count = len(list(folder.glob(f"{prefix}_*.pb")))
-    protos = (onnx.load_tensor(folder / f"{prefix}_{i}.pb") for i in range(count))
-    # Copied because the arrays that onnx returns are read-only, and a user's are not.
-    return {proto.name: onnx.numpy_helper.to_array(proto).copy() for proto in protos}
 
 
 def _types(arrays: Sequence[Array]) -> list[tuple[object, ...]]:

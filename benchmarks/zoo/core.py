@@ -158,8 +158,20 @@ def _write_data_sets(path: Path, feeds: list[Feed]) -> list[dict[str, Any]]:
     return records
 
 
+def read_tensors(folder: Path, prefix: str) -> Feed:
+    count = len(list(folder.glob(f"{prefix}_*.pb")))
+    protos = (onnx.load_tensor(folder / f"{prefix}_{i}.pb") for i in range(count))
+    # Copied because the arrays that onnx returns are read-only, and a user's are not.
+    return {proto.name: onnx.numpy_helper.to_array(proto).copy() for proto in protos}
+
+
 def is_built(entry: Entry, root: Path) -> bool:
     return (root / entry.name / INFO_FILE).is_file()
+
+
+def zoo_of(path: Path) -> Path:
+    """The root of the zoo in which `get` is building the model at `path`."""
+    return path.parents[2]
 
 
 def get(entry: Entry, root: Path) -> Path:
