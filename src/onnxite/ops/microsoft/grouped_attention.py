@@ -1,4 +1,4 @@
-"""GroupQueryAttention: attention over a cache that each batch entry has filled to its own length."""
+"""GroupQueryAttention: attention over a cache that each batch entry fills to its own length."""
 
 from __future__ import annotations
 
@@ -60,6 +60,11 @@ class _Lengths:
 
     def first_query(self, n: Expr) -> Expr:
         return self.total(n) - self.valid(n)
+
+    def position(self, n: Expr, row: Expr) -> Expr:
+        """A query's place in the rotary tables, which a padded chunk may run off the end of."""
+        place = self.first_query(n) + row
+        return place if self.query_seqlens is None else sym.select(row < self.valid(n), place, 0)
 
     def past(self, n: Expr) -> Expr:
         return self.total(n) - sym.minimum(self.valid(n), self.fresh)
@@ -262,8 +267,7 @@ def group_query_attention(
         require(cos is not None and sin is not None, "do_rotary needs cos_cache and sin_cache")
         assert cos is not None and sin is not None
         if position_ids is None:
-            own = lambda n, i: sym.select(i < lengths.valid(n), lengths.first_query(n) + i, 0)
-            position_ids = compute((batch, queries), own)
+            position_ids = compute((batch, queries), lengths.position)
         require(
             sym.equal(k.shape[2], queries) | sym.equal(k.shape[2], 0), "the lengths differ", q, k
         )

@@ -1,0 +1,153 @@
+"""Convolution and pooling: window arithmetic, empty tensors and omitted inputs."""
+
+import numpy as np
+import pytest
+
+import onnxite
+from single_node import Fixed, check, single
+from support import assert_agrees, random, run_reference
+
+
+def run(op, *operands, **options):
+    model, feed = single(op, operands, **options)
+    return onnxite.compile(model)(**feed)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "attributes"),
+    [
+        ((4,), {"strides": [2], "pads": [1, 1]}),
+        ((5,), {"strides": [3], "dilations": [2], "pads": [4, 1], "output_padding": [2]}),
+        ((3,), {"strides": [4], "dilations": [6]}),
+        ((2,), {"strides": [5], "pads": [1, 0]}),
+        ((3,), {"dilations": [3], "pads": [7, 0]}),
+        ((3, 3), {"strides": [2, 2], "pads": [1, 1, 1, 1], "output_padding": [1, 1]}),
+        ((4, 3), {"strides": [2, 2], "auto_pad": "SAME_LOWER", "group": 2}),
+        ((3, 2), {"strides": [2, 1], "output_shape": [10, 5], "group": 4}),
+        ((2, 1, 3), {"strides": [2, 1, 2]}),
+    ],
+    ids=str,
+)
+def test_conv_transpose_places_every_tap(kernel, attributes):
+    x = random(2, 4, *[5] * len(kernel))
+    bias = random(9 * attributes.get("group", 1))
+    check("ConvTranspose", x, Fixed(random(4, 9, *kernel)), Fixed(bias), **attributes)
+
+
+def test_conv_transpose_with_weights_fed_at_run_time():
+    check("ConvTranspose", random(1, 4, 6), random(4, 3, 5), strides=[2], group=2)
+
+
+def test_conv_transpose_keeps_an_infinity_under_its_own_taps():
+    x = np.array([[[1, np.inf, 1]]], np.float32)
+    y = run("ConvTranspose", x, Fixed(np.ones((1, 1, 3), np.float32)), strides=[2])
+    assert y.ravel().tolist() == [1, 1, np.inf, np.inf, np.inf, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"pads": [0, 3, 2, 0], "strides": [2, 3]},
+        {"pads": [4, 4, 4, 4], "dilations": [3, 2], "group": 2},
+        {"auto_pad": "SAME_LOWER", "strides": [2, 2]},
+        {"auto_pad": "VALID", "strides": [4, 1]},
+        {"auto_pad": "", "pads": [1, 1, 1, 1]},
+    ],
+    ids=str,
+)
+def test_conv_window_arithmetic(attributes):
+    weights = random(10, 4 // attributes.get("group", 1), 2, 3)
+    check("Conv", random(2, 4, 7, 6), Fixed(weights), **attributes)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8, np.uint8])
+@pytest.mark.parametrize("storage_order", [0, 1])
+def test_max_pool_indexes_the_first_of_equal_maxima(dtype, storage_order):
+    x = np.random.default_rng(0).integers(1, 4, (2, 3, 6, 5)).astype(dtype)
+    attributes = {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 1, 1], "ceil_mode": 1}
+    check("MaxPool", x, outputs=2, storage_order=storage_order, **attributes)
+
+
+def test_max_pool_never_indexes_padding_that_ties():
+    x = np.zeros((1, 1, 3), np.uint8)
+    _, indices = run("MaxPool", x, outputs=2, kernel_shape=[2], pads=[1, 1])
+    assert indices.ravel().tolist() == [0, 0, 1, 2]
+
+
+def test_max_pool_indexes_a_nan():
+    x = np.array([[[5, np.nan, 1, 2]]], np.float32)
+    y, indices = run("MaxPool", x, outputs=2, kernel_shape=[2], strides=[2])
+    np.testing.assert_array_equal(y.ravel(), [np.nan, 2])
+    assert indices.ravel().tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("shape", [None, np.array([2, 1, 5, 7])], ids=["inferred", "given"])
+def test_max_unpool(shape):
+    indices = np.random.default_rng(0).permutation(48)[:12].reshape(2, 1, 2, 3)
+    operands = [random(2, 1, 2, 3), indices] + ([] if shape is None else [Fixed(shape)])
+    check("MaxUnpool", *operands, kernel_shape=[2, 2], strides=[2, 2])
+
+
+def test_max_unpool_refuses_an_index_outside_the_result():
+    with pytest.raises(onnxite.OnnxiteError, match="index is out of range"):
+        run("MaxUnpool", random(1, 1, 2), np.array([[[0, 3]]]), kernel_shape=[2])
+
+
+@pytest.mark.parametrize("p", [1, 2, 3])
+def test_lp_pools(p):
+    x = random(2, 3, 7, 6)
+    check("LpPool", x, p=p, kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 0, 1], ceil_mode=1)
+    check("GlobalLpPool", x, p=p)
+
+
+@pytest.mark.parametrize(
+    ("op", "weights", "attributes", "shape"),
+    [
+        ("Conv", (8, 3, 3), {}, (0, 8, 3)),
+        ("ConvTranspose", (3, 8, 3), {"strides": [2]}, (0, 8, 11)),
+        ("MaxPool", None, {"kernel_shape": [2]}, (0, 3, 4)),
+        ("GlobalMaxPool", None, {}, (0, 3, 1)),
+    ],
+)
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_an_empty_batch_gives_an_empty_result(op, weights, attributes, shape, symbolic):
+    operands = [random(0, 3, 5)] + ([Fixed(random(*weights))] if weights else [])
+    assert run(op, *operands, symbolic=symbolic, **attributes).shape == shape
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_a_window_that_does_not_fit_is_an_error(symbolic):
+    with pytest.raises(onnxite.OnnxiteError, match="window is larger"):
+        run("MaxPool", random(1, 1, 2), kernel_shape=[5], symbolic=symbolic)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_deform_conv_with_groups_and_offsets_off_the_map(masked):
+    operands = [random(1, 4, 4, 5), Fixed(random(2, 2, 2, 2)), 3 * random(1, 16, 2, 4)]
+    operands += [None, random(1, 8, 2, 4)] if masked else [random(2)]
+    attributes = {"strides": [2, 1], "pads": [1, 0, 0, 1], "dilations": [1, 2]}
+    check("DeformConv", *operands, group=2, offset_group=2, judge=run_reference, **attributes)
+
+
+def test_deform_conv_reads_zero_at_absurd_offsets():
+    offset = np.array([1e30, -np.inf, np.inf], np.float32).reshape(1, 1, 3)
+    assert not run("DeformConv", random(1, 1, 3), Fixed(random(1, 1, 1)), offset).any()
+
+
+@pytest.mark.parametrize("mode", ["avg", "max"])
+@pytest.mark.parametrize(("opset", "sampling_ratio"), [(10, 0), (16, 0), (16, 2)])
+def test_roi_align_with_regions_outside_inverted_and_absent(mode, opset, sampling_ratio):
+    rois = np.array([[1, 2, 13, 9], [-9, -7, 5, 30], [8, 8, 3, 3], [40, 40, 50, 50]], np.float32)
+    operands = random(2, 3, 6, 7), rois, np.array([1, 0, 1, 0])
+    attributes = {"output_height": 2, "output_width": 3, "spatial_scale": 0.5, "mode": mode}
+    model, feed = single(
+        "RoiAlign",
+        operands,
+        opset=opset,
+        symbolic=True,
+        sampling_ratio=sampling_ratio,
+        **attributes,
+    )
+    if opset == 16 and not sampling_ratio:  # ONNX Runtime cannot count samples below zero
+        rois[2] = 3
+    assert_agrees(model, feed, feed | {"in1_": rois[:0], "in2_": operands[2][:0]})
