@@ -1,8 +1,8 @@
 """One compile runs at a time in a process.
 
 Expressions are interned in shared tables, and LLVM's target machines are not thread-safe. Little is
-lost, since a compile holds the GIL or llvmlite's lock throughout. A fork waits for the compile under
-way, so that no child inherits those tables, or a module, half made.
+lost, since a compile holds the GIL or llvmlite's lock throughout. A fork waits for the compile
+under way, so that no child inherits those tables, or a module, half made.
 """
 
 import os

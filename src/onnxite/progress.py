@@ -13,7 +13,7 @@ _FRAME_SECONDS = 0.1
 
 @contextmanager
 def progress(label: str) -> Iterator[Callable[[str], None]]:
-    """Gives the function that is told of each step. It shows nothing unless stderr is a terminal."""
+    """Gives the function to tell of each step. Nothing shows unless stderr is a terminal."""
     steps = ["reading the model"]
     if not getattr(sys.stderr, "isatty", bool)():
         yield steps.append

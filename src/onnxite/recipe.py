@@ -95,7 +95,7 @@ def _stamp(source: Any) -> tuple[int, int] | None:
 
 
 class Recipe:
-    """A source, which is a path, bytes, a ModelProto, a graph or a `Traceable`, with its options."""
+    """A path, bytes, a ModelProto, a graph or a `Traceable`, with its options."""
 
     def __init__(self, source: Any, options: Options, use_cache: bool) -> None:
         if isinstance(source, os.PathLike):
@@ -134,7 +134,7 @@ class Recipe:
             options = replace(options, shapes={**options.shapes, **shapes})
             if _stamp(source) != self._stamp:
                 raise ModelError(
-                    f"these inputs need the model compiled again, but {source!r} has changed or gone"
+                    f"these inputs need another compile, but {source!r} has changed or gone"
                 )
 
         def build() -> Program:
