@@ -13,7 +13,7 @@ from support import compiled_for
 
 WITH_AND_WITHOUT_FMA = [host(), *([TARGETS["x86-64-v2"]] if host().arch == "x86_64" else [])]
 BOUNDS = {
-    "exp": 6, "expm1": 6, "log": 2, "log1p": 2, "tanh": 7, "erf": 8, "sin": 3, "cos": 3, "tan": 3,
+    "exp": 6, "expm1": 6, "log": 2, "log1p": 2, "tanh": 7, "erf": 7, "sin": 3, "cos": 3, "tan": 3,
 }  # fmt: skip
 CORNERS = np.float32(
     [0, 1e-45, 1e-39, 0.5, 1, 2, 3, 88.72283, 88.72284, 103.9, 104, 2**24 - 1, 3.4028235e38, np.inf]
@@ -60,6 +60,12 @@ def test_error_bound(kind, target):
 def test_exp_is_closer_on_ordinary_arguments(target):
     x = np.linspace(-10, 10, 200_001, dtype=np.float32)
     assert_within(function("exp", target)(x), np.exp, [x], 2.5)
+
+
+@each_target
+def test_erf_is_closer_in_its_tails(target):
+    x = np.linspace(2.8, 5, 50_001, dtype=np.float32)
+    assert_within(function("erf", target)(x), np.vectorize(math.erf), [x], 1.5)
 
 
 @each_target

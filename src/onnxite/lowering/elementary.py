@@ -42,8 +42,10 @@ _LOG = (
 _SIN = (1.0, -0.1666666, 0.008333069, -0.0001980978, 2.6061098e-06)
 _TANH_TOP = (1.0, 0.13382645, 0.003497422, 2.0635873e-05, 1.3385644e-08)
 _TANH_BOTTOM = (1.0, 0.46715966, 0.025884187, 0.00032884858, 7.7905287e-07)
-_ERF_TOP = (1.1283791, 0.20644784, 0.054632988, 0.00438301, 0.0002866087, 1.7714427e-06)
-_ERF_BOTTOM = (1.0, 0.5162913, 0.12052261, 0.016222674, 0.0012891041, 3.5285102e-05)
+_ERF_TOP = (1.1283792, 0.12721695, 0.036860436)
+_ERF_BOTTOM = (1.0, 0.44607925, 0.081342705, 0.006354103, -6.836618e-05)
+# The 16th root of 1 - erf(x), as a function of x^2, for x from 2 to 4
+_ERF_TAIL = (0.95382833, -0.07200933, 0.0036315282, -0.00015007937, 3.2222229e-06)
 
 # Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.
 _ROUNDER = 1.5 * 2**_FRACTION_BITS + 127
@@ -144,20 +146,20 @@ def power(x: Expr, y: Expr, target: Target) -> Expr:
     return select(is_one, 1, result)
 
 
-def _sigmoidal(x: Expr, top: Sequence[float], bottom: Sequence[float], limit: float) -> Expr:
-    """An odd function that rounds to 1 from `limit` on. The result never leaves [-1, 1]."""
-    square = minimum(x * x, limit * limit)
-    return clamp(x * (_polynomial(square, top) / _polynomial(square, bottom)), -1, 1)
-
-
 def tanh(x: Expr, target: Target) -> Expr:
-    """Within 7 ULP."""
-    return _sigmoidal(x, _TANH_TOP, _TANH_BOTTOM, 9.02)
+    """Within 7 ULP, and never beyond 1."""
+    square = minimum(x * x, 9.02**2)  # from there on, the result rounds to 1
+    return clamp(x * (_polynomial(square, _TANH_TOP) / _polynomial(square, _TANH_BOTTOM)), -1, 1)
 
 
 def erf(x: Expr, target: Target) -> Expr:
-    """Within 8 ULP."""
-    return _sigmoidal(x, _ERF_TOP, _ERF_BOTTOM, 3.92)
+    """Within 7 ULP; and within 1.5 where |x| > 2.8, since GELU takes the distance from -1."""
+    square = minimum(x * x, 16)
+    middle = x * (_polynomial(square, _ERF_TOP) / _polynomial(square, _ERF_BOTTOM))
+    root = _polynomial(square, _ERF_TAIL)
+    for _ in range(3):
+        root *= root
+    return select(square > 4, _flip_sign(_fma(-root, root, 1), x), middle)
 
 
 def _turns(x: Expr) -> Expr:
