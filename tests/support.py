@@ -82,3 +82,14 @@ def compiled_for(target, function, **types):
 
     with mock.patch.object(targets, "host", return_value=target):
         return compiled(function, **types)
+
+
+def assert_folded_and_run(name, inputs, want, opset=29, rtol=1e-4, atol=1e-5, **attributes):
+    """One node gives `want`, both on constants and on inputs that are fed. Returns both results."""
+    arrays = {f"x{i}": np.asarray(x) for i, x in enumerate(inputs)}
+    nodes = [helper.make_node(name, list(arrays), ["y"], **attributes)]
+    folded = onnxite.compile(make_model(nodes, {}, ["y"], arrays, opset))()
+    run = onnxite.compile(make_model(nodes, arrays, ["y"], opset=opset))(**arrays)
+    for got in folded, run:
+        assert_matches(got, want, rtol, atol)
+    return folded, run

@@ -1,4 +1,4 @@
-"""Random operators. An element is a hash of its position and a key, so they fuse and run on threads."""
+"""Random operators. An element is a hash of a key and its position, so no order is needed."""
 
 from __future__ import annotations
 
