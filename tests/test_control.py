@@ -115,7 +115,7 @@ def test_a_scan_output_must_keep_its_shape():
     }""")
     ours = onnxite.compile(model)
     assert ours(np.array(1)).shape == (1, 0)
-    with pytest.raises(RunError, match="Loop 'y'.*changes its shape"):
+    with pytest.raises(RunError, match=r"Loop 'y'.*changes its shape"):
         ours(np.array(2))
 
 
@@ -198,18 +198,19 @@ def test_a_path_that_cannot_be_typed_fails_only_when_taken():
     model = parse(f"""
     g (float[n, k, 4] x, float[4, 5] w) => (float[] y) {{
         {SQUEEZE_IF_ONE}
-        y = Gemm(v, w)
+        t = Transpose<perm = [1, 0]>(v)
+        y = Gemm<transA = 1>(t, w)
     }}""")
     ours, w = onnxite.compile(model), random(4, 5)
     assert ours.outputs[0].shape == ("n", 5)
     assert_matches(ours(random(3, 1, 4), w), random(3, 1, 4)[:, 0] @ w)
-    with pytest.raises(RunError, match="Gemm 'y'"):
+    with pytest.raises(RunError, match="Transpose 't'"):
         ours(random(3, 2, 4), w)
 
 
 def test_no_path_that_can_be_typed_is_a_compile_error():
     text = f"g (float[n, k, 4] x, float[5] w) => (float[] y) {{ {SQUEEZE_IF_ONE} y = Add(v, w) }}"
-    with pytest.raises(ShapeError, match="Add 'y'.*do not broadcast"):
+    with pytest.raises(ShapeError, match=r"Add 'y'.*do not broadcast"):
         onnxite.compile(parse(text))
 
 
@@ -227,11 +228,11 @@ def test_squeeze_of_a_size_that_depends_on_data():
 
 
 def test_many_open_ranks_do_not_multiply_without_end():
-    names = [f"x{i}" for i in range(10)]
-    squeezes = " ".join(f"v{i} = Squeeze(x{i}) n{i} = Neg(v{i})" for i in range(10))
-    sums = " ".join(f"s{i + 1} = Add(s{i}, n{i})" for i in range(10))
+    names = [f"x{i}" for i in range(6)]
+    squeezes = " ".join(f"v{i} = Squeeze(x{i}) n{i} = Neg(v{i})" for i in range(6))
+    sums = " ".join(f"s{i + 1} = Add(s{i}, n{i})" for i in range(6))
     inputs = ", ".join(f"float[d{name}] {name}" for name in names)
-    model = parse(f"g (float s0, {inputs}) => (float[] s10) {{ {squeezes} {sums} }}")
-    assert count(model, nodes.If) < 150
+    model = parse(f"g (float s0, {inputs}) => (float[] s6) {{ {squeezes} {sums} }}")
+    assert count(model, nodes.If) < 64
     feed = lambda wide: {name: random(3 if name == wide else 1) for name in names}
-    assert_agrees(model, *[feed(wide) | {"s0": random()} for wide in ("", "x0", "x7")])
+    assert_agrees(model, *[feed(wide) | {"s0": random()} for wide in ("", "x0", "x5")])

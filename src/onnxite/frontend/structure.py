@@ -23,18 +23,34 @@ def check_nesting(depth: int) -> None:
 
 
 class Node:
-    def __init__(self, proto: onnx.NodeProto, depth: int) -> None:
+    def __init__(
+        self, proto: onnx.NodeProto, depth: int, siblings: Sequence[onnx.NodeProto] = ()
+    ) -> None:
         self.proto, self.domain, self.op = proto, domain_of(proto.domain), proto.op_type
         self.inputs, self.outputs = list(proto.input), list(proto.output)
-        self._depth = depth
+        self._depth, self._siblings = depth, siblings
 
     @cached_property
     def graphs(self) -> dict[str, Body]:
+        if (self.domain, self.op) == ("ai.onnx.preview.training", "Gradient"):
+            return {"forward": self._differentiated()}
         return {
             attribute.name: read_graph(attribute.g, depth=self._depth + 1)
             for attribute in self.proto.attribute
             if attribute.type == attribute.GRAPH and not attribute.ref_attr_name
         }
+
+    def _differentiated(self) -> Body:
+        """Gradient names a part of the graph around it, which is a subgraph in all but form."""
+        check_nesting(self._depth + 1)
+        named = {a.name: a.strings or [a.s] for a in self.proto.attribute}
+        xs, zs, y = (
+            [s.decode(errors="replace") for s in named.get(key, ()) if s]
+            for key in ("xs", "zs", "y")
+        )
+        others = [proto for proto in self._siblings if proto != self.proto]
+        between = [proto for proto in others if {*xs, *zs}.isdisjoint(proto.output)]
+        return arrange([Node(p, self._depth + 1, others) for p in between], [*xs, *zs], y, {})
 
     @cached_property
     def uses(self) -> list[str]:
@@ -142,7 +158,7 @@ def read_graph(
     constants = initializers(graph)
     declared = [value for value in graph.input if value.name not in constants]
     return arrange(
-        [Node(proto, depth) for proto in graph.node],
+        [Node(proto, depth, graph.node) for proto in graph.node],
         [value.name for value in declared],
         [value.name for value in graph.output] if outputs is None else outputs,
         constants,
@@ -151,7 +167,7 @@ def read_graph(
 
 
 def read_function(function: onnx.FunctionProto) -> Body:
-    nodes = [Node(proto, 0) for proto in function.node]
+    nodes = [Node(proto, 0, function.node) for proto in function.node]
     return arrange(nodes, list(function.input), list(function.output), {})
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from onnxite.dtypes import Array
 from onnxite.errors import InputError
+from onnxite.runtime.arguments import as_input
 from onnxite.runtime.signature import TensorInfo
 
 OFFSET, SIZE, RANK, DIMS = range(4)  # the table's columns; the dimensions fill the rest
@@ -24,22 +25,13 @@ def _is_packed(info: TensorInfo) -> bool:
 
 
 def _element(info: TensorInfo, value: Any) -> Array:
-    array, wanted = np.asarray(value), info.dtype
-    if isinstance(value, np.ndarray | np.generic):
-        fits = array.dtype.newbyteorder("=") == wanted or (
-            wanted.hasobject and array.dtype.kind in "SUT"
-        )
-    else:
-        fits = array.size == 0 or np.can_cast(array.dtype, wanted, "same_kind")
+    array = as_input(info, value)
     if info.shape is None and array.ndim > MAX_UNDECLARED_RANK:
         raise InputError(
             f"input {info.name!r}: rank {array.ndim} is above {MAX_UNDECLARED_RANK}, "
             "the limit where the model declares none"
         )
-    if not fits or (info.shape is not None and array.ndim != len(info.shape)):
-        got = f"{array.dtype}[{', '.join(map(str, array.shape))}]"
-        raise InputError(f"input {info.name!r}: expected {info.type}, got an element {got}")
-    return array.astype(wanted, copy=False)
+    return array
 
 
 def _pack(info: TensorInfo, values: Any) -> list[Array]:
