@@ -17,7 +17,7 @@ from onnxite.graph import (
     same,
 )
 from onnxite.loops import Builder
-from onnxite.ops.operands import converted, widened
+from onnxite.ops.operands import converted, require_all, widened
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.reshaping import transpose, view
 from onnxite.symbolic import Expr, product
@@ -73,6 +73,31 @@ def gemm(
         return sym.cast(total, y.dtype)
 
     return compute(y.shape, element)
+
+
+@onnx_op("GroupedMatMul", since=29)
+@widened
+def grouped_matmul(
+    x: Tensor, weights: Tensor, groups: Tensor, bias: Tensor | None = None, *, transB: bool = False
+) -> Tensor:
+    """Each row of x times each of the matrices that its row of `groups` selects."""
+    require(
+        (x.rank, weights.rank, groups.rank) == (2, 3, 2), "the ranks are wrong", x, weights, groups
+    )
+    w = transpose(weights, [0, 2, 1]) if transB else weights
+    count, inner, columns = w.shape
+    same(x.shape[1], inner, "inner dimensions differ", x, weights)
+    same(x.shape[0], groups.shape[0], "the numbers of rows differ", x, groups)
+    require_all(groups, lambda g: sym.within(sym.as_index(g), count), "a group is out of range", w)
+    if bias is not None:
+        fits = bias.rank == 2 and sym.all_of(map(sym.equal, bias.shape, (count, columns)))
+        require(fits, "expected a bias for each group and column", bias, weights)
+
+    def element(m: Expr, s: Expr, n: Expr) -> Expr:
+        total = sym.reduce("add", [inner], lambda k: x[m, k] * w[groups[m, s], k, n])
+        return total if bias is None else total + bias[groups[m, s], n]
+
+    return compute((*groups.shape, columns), element)
 
 
 @onnx_op("Det", since=11)

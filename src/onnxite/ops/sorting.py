@@ -127,7 +127,7 @@ def unique(
         x, axis = view(x, [x.size]), 0
     axis = normalize_axis(axis, x.rank)
     if x.dtype is string:
-        (keys,) = host("StringRanks", [x], [(int64, x.shape)])
+        (keys,) = host("onnx.string_ranks", [x], [(int64, x.shape)])
     else:
         keys = converted(x, x.dtype.wide if x.dtype.kind != "bool" else int64)
     lines = around_axis(keys, axis)
