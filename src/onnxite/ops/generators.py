@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from onnxite import symbolic as sym
 from onnxite.dtypes import as_dtype, float64, int64, uint64
-from onnxite.graph import Tensor, assume, bind, compute, require
+from onnxite.graph import Tensor, bind, compute, require
 from onnxite.ops.axes import bounded, replaced
 from onnxite.ops.operands import Number, normalize_axis, scalar, wrap_index
 from onnxite.ops.registry import onnx_op
+from onnxite.ops.sizes import exact_index
 from onnxite.symbolic import MAX_SIZE, Const, Dim, Expr, as_index
-
-_EXACT_IN_FLOAT32 = 2**24
 
 
 def truncated(value: Expr) -> Expr:
@@ -21,24 +20,16 @@ def truncated(value: Expr) -> Expr:
     return as_index(value)
 
 
-def _as_size(value: Expr) -> Expr | None:
-    """The integer that a value equals, if that follows from the shapes alone."""
-    if value.reads:
-        return None
-    if value.dtype.is_integer:
-        return as_index(value) if abs(value).lo < 2 * MAX_SIZE or not value.is_index else None
-    if isinstance(value, Const):
-        is_small_whole = abs(value.value) <= _EXACT_IN_FLOAT32 and value.value.is_integer()
-        return as_index(int(value.value)) if is_small_whole else None
-    if sym.is_op(value, "cast") and (size := value.args[0]).is_index:
-        assume(abs(size) <= _EXACT_IN_FLOAT32, "a size is too large for a float", size)
-        return size
-    return None
-
-
 def _range_length(start: Expr, limit: Expr, delta: Expr) -> Dim:
-    first, last, step = map(_as_size, (start, limit, delta))
-    if first is not None and last is not None and isinstance(step, Const):
+    first, last, step = map(exact_index, (start, limit, delta))
+    is_small = lambda v: not isinstance(v, Const) or abs(v.value) <= MAX_SIZE
+    if (
+        first is not None
+        and last is not None
+        and isinstance(step, Const)
+        and is_small(first)
+        and is_small(last)
+    ):
         span = last - first if step.value > 0 else first - last
         return sym.maximum(sym.ceil_div(span, abs(step.value)), 0)
     if start.dtype.is_float:

@@ -11,6 +11,7 @@ from onnxite import symbolic as sym
 from onnxite.dtypes import DType
 from onnxite.errors import ShapeError
 from onnxite.graph import Tensor, compute, cond, elementwise, require
+from onnxite.ops.sizes import exact_index
 from onnxite.symbolic import Dim, Expr, Scalar, as_dim, as_expr, as_index, static, unravel
 
 Integers: TypeAlias = "Tensor | Sequence[Dim]"
@@ -28,7 +29,8 @@ def elements(x: Tensor) -> list[Expr]:
 
 def integers(values: Integers) -> list[Dim]:
     """Plain ints where known. Others are the user's: check them before they size or index."""
-    return [as_dim(v) for v in (elements(values) if isinstance(values, Tensor) else values)]
+    given = [as_index(v) for v in (elements(values) if isinstance(values, Tensor) else values)]
+    return [as_dim(v if (exact := exact_index(v)) is None else exact) for v in given]
 
 
 def scalar(value: Number, dtype: DType | None = None) -> Expr:

@@ -140,7 +140,8 @@ def broadcast(a: Expr, b: Expr) -> Expr:
         if isinstance(one, Const):
             return one
     for one, other in ((a, b), (b, a)):
-        if one.lo > 1 or (isinstance(one, Var) and _at_one(other, one) == 1):
+        is_never_one = one.lo > 1 or math.gcd(*terms_of(one).values()) > 1
+        if is_never_one or (isinstance(one, Var) and _at_one(other, one) == 1):
             return one
     args = (a, b) if a.serial < b.serial else (b, a)
     return atom("broadcast", args, max(min(a.lo, b.lo), 0), max(a.hi, b.hi))
