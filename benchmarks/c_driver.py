@@ -15,6 +15,7 @@ from onnxite.export import export
 from onnxite.export.interface import Interface, Member
 from onnxite.export.toolchain import Toolchain
 from onnxite.runtime.program import Program
+from onnxite.target import TARGETS, host
 
 VALGRIND = ("valgrind", "--quiet", "--error-exitcode=9", "--leak-check=full", "--fair-sched=yes")
 VALGRIND += ("--show-leak-kinds=all", "--errors-for-leak-kinds=all")
@@ -86,6 +87,12 @@ class DriverError(Exception):
 class Result(NamedTuple):
     outputs: list[NDArray[Any]]
     seconds: float
+
+
+def baseline_target() -> str:
+    """This machine's best target that valgrind can run: it has no AVX-512."""
+    names = ("x86-64-v3", "x86-64-v2", "aarch64")
+    return next(name for name in names if TARGETS[name].features <= host().features)
 
 
 def emulator(arch: str) -> tuple[str, ...] | None:

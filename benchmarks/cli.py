@@ -9,6 +9,7 @@ from benchmarks import report
 from benchmarks.check import check
 from benchmarks.engines import ENGINES, OURS
 from benchmarks.measure import Effort, measure
+from benchmarks.startup import startup
 from benchmarks.workloads import HEADLINE_SETS, Workload, ZooModel
 from benchmarks.zoo.catalog import ENTRIES
 from benchmarks.zoo.core import DEFAULT_DIR, INFO_FILE
@@ -18,8 +19,9 @@ QUICK = Effort(rounds=2, seconds=0.1)
 
 
 def main(argv: Sequence[str]) -> int:
-    if argv and argv[0] == "check":
-        return _check(argv[1:])
+    commands = {"check": _check, "startup": _startup, "export": _export}
+    if argv and argv[0] in commands:
+        return commands[argv[0]](argv[1:])
     return _benchmark(argv)
 
 
@@ -34,9 +36,30 @@ def _check(argv: Sequence[str]) -> int:
     return 1 if failed else 0
 
 
+def _startup(argv: Sequence[str]) -> int:
+    parser = _parser("python -m benchmarks startup", "From a new process to the first result.")
+    parser.add_argument("--threads", type=_positive, default=2, help="default: %(default)s")
+    parser.add_argument("--rounds", type=_positive, default=7, help="default: %(default)s")
+    args = parser.parse_intermixed_args(argv)
+    return 0 if startup(_models(parser, args), args.threads, args.rounds) else 1
+
+
+def _export(argv: Sequence[str]) -> int:
+    from benchmarks.exported import check_export  # it imports the compiler
+
+    parser = _parser("python -m benchmarks export", "Run each model's export from a C program.")
+    parser.add_argument("--threads", type=_positive, default=2, help="default: %(default)s")
+    parser.add_argument("--valgrind", action="store_true", help="also check its use of memory")
+    parser.add_argument("--aarch64", action="store_true", help="also run it there, or under qemu")
+    args = parser.parse_intermixed_args(argv)
+    more = {"valgrind": args.valgrind, "aarch64": args.aarch64}
+    verdicts = [check_export(model, args.threads, **more) for model in _models(parser, args)]
+    return 0 if all(verdicts) else 1
+
+
 def _benchmark(argv: Sequence[str]) -> int:
     parser = _parser("python -m benchmarks", "Latency, compile time and memory beside the peers.")
-    parser.epilog = "`python -m benchmarks check [MODEL ...]` only verifies the answers."
+    parser.epilog = "See also `python -m benchmarks COMMAND --help` for check, startup and export."
     add = parser.add_argument
     add("--threads", type=_positive, nargs="+", default=[1, 2], metavar="N", help="default: 1 2")
     add("--engines", choices=ENGINES, nargs="+", default=list(ENGINES), help="default: all")

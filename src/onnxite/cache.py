@@ -199,7 +199,7 @@ class _Key:
             if any(os.path.isabs(name) or ".." in name.split("/") for name in names):
                 raise _UncacheableError
             data = [os.path.join(os.path.dirname(path), name) for name in names]
-            return [digest, os.path.splitext(path)[1], self._contents(data) if data else ""]
+            return [digest, self._contents(data)] if data else [digest]
         if hasattr(source, "SerializeToString"):
             from google.protobuf.message import EncodeError
 
@@ -207,10 +207,9 @@ class _Key:
                 source = source.SerializeToString()
         if not isinstance(source, bytes):
             raise _UncacheableError
-        digest = _digest(source)
         if _external_files(source):
             raise _UncacheableError
-        return [digest]
+        return [_digest(hashlib.sha256(source).digest())]  # as `_contents` gives for a file
 
     def still_holds(self) -> bool:
         """Whether a compile that has just ended read the same files, and ran the same code."""

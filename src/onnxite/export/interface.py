@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from onnxite.dtypes import as_dtype
@@ -69,17 +69,21 @@ class Member:
         return named.get(dtype.name, f"{dtype.name}_t")
 
     @property
+    def shape(self) -> tuple[int | str, ...]:
+        return self.info.shape or ()
+
+    @property
     def rank(self) -> int:
-        return len(self.info.shape)
+        return len(self.shape)
 
 
-def _members(infos: Iterable[object], side: str) -> tuple[Member, ...]:
-    tensors = []
+def _members(infos: Sequence[TensorInfo], side: str) -> tuple[Member, ...]:
     for info in infos:
-        if not isinstance(info, TensorInfo) or as_dtype(info.element).kind == "handle":
-            raise UnsupportedError(f"only tensors of numbers can cross into C, not {side} {info}")
-        tensors.append(info)
-    return tuple(map(Member, distinct((info.name for info in tensors), side), tensors))
+        if not info.is_plain or as_dtype(info.element).kind == "handle":
+            raise UnsupportedError(
+                f"only tensors of numbers, of a fixed rank, can cross into C: not the {side} {info}"
+            )
+    return tuple(map(Member, distinct((info.name for info in infos), side), infos))
 
 
 @dataclass(frozen=True)

@@ -129,7 +129,7 @@ def glue(interface: Interface, program: Program, *, entry: str, runtime: str, st
 def example(interface: Interface) -> str:
     sizes: dict[str, int] = {}
     for member in interface.inputs:
-        symbols = [dim for dim in member.info.shape if isinstance(dim, str)]
+        symbols = [dim for dim in member.shape if isinstance(dim, str)]
         for position, symbol in enumerate(symbols):
             is_batch = position == 0 and member.rank > 1
             sizes.setdefault(symbol, 1 if is_batch else _EXAMPLE_SIZE)
@@ -137,7 +137,7 @@ def example(interface: Interface) -> str:
 
     fill = [f"const int64_t {names[symbol]} = {size};" for symbol, size in sizes.items()]
     for x in interface.inputs:
-        dims = [names[dim] if isinstance(dim, str) else str(dim) for dim in x.info.shape]
+        dims = [names[dim] if isinstance(dim, str) else str(dim) for dim in x.shape]
         fill += [f"in.{x.name}.shape[{axis}] = {dim};" for axis, dim in enumerate(dims)]
         count = f"count(in.{x.name}.shape, {x.rank})" if x.rank else "1"
         fill.append(f"in.{x.name}.data = calloc({count}, sizeof({x.element}));")

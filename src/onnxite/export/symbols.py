@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import struct
-
 from onnxite.runtime.loader import SECTION, SYMBOL, SYMTAB, section_table
 
 _GLOBAL_FUNCTION, _WEAK_FUNCTION = 0x12, 0x22

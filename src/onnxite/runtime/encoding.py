@@ -80,10 +80,6 @@ def encode(value: Any) -> tuple[bytes, bytes]:
     return json.dumps(plain(value), separators=(",", ":")).encode(), bytes(data)
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if type(value) is list else value
-
-
 def decode(text: bytes, data: bytes) -> Any:
     """The inverse of `encode`. A field that this version does not know is passed over."""
     names = {name: _fields(record) for name, record in _RECORDS.items()}
@@ -91,14 +87,16 @@ def decode(text: bytes, data: bytes) -> Any:
     def content(span: list[int]) -> bytes:
         return data[span[0] : span[0] + span[1]]
 
-    def build(x: dict[str, Any]) -> Any:
+    def build(x: Any) -> Any:
+        if type(x) is not dict:
+            return tuple(map(build, x)) if type(x) is list else x
         match kind := x["$"]:
             case "float":
                 return float(x["value"])
             case "list":
-                return list(_tuples(x["items"]))
+                return list(build(x["items"]))
             case "map":
-                return dict(_tuples(x["items"]))
+                return dict(build(x["items"]))
             case "bytes":
                 return content(x["span"])
             case "element":
@@ -107,9 +105,9 @@ def decode(text: bytes, data: bytes) -> Any:
                 dtype = as_dtype(x["element"]).numpy
                 return np.frombuffer(content(x["span"]), dtype).reshape(x["shape"])
             case "objects":
-                return np.fromiter(_tuples(x["items"]), object).reshape(x["shape"])
+                return np.fromiter(build(x["items"]), object).reshape(x["shape"])
             case "scalar":
-                return x["value"][()]
-        return _RECORDS[kind](**{name: _tuples(x[name]) for name in names[kind] if name in x})
+                return build(x["value"])[()]
+        return _RECORDS[kind](**{name: build(x[name]) for name in names[kind] if name in x})
 
-    return _tuples(json.loads(text, object_hook=build))
+    return build(json.loads(text))

@@ -1,0 +1,95 @@
+"""Check a model's C export: its answers, speed, size and dependencies, and under other tools."""
+
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnxite
+from benchmarks.c_driver import VALGRIND, Driver, DriverError, baseline_target, emulator
+from benchmarks.workloads import Workload, ZooModel
+from onnxite import compiler
+from onnxite.api import to_graph
+from onnxite.runtime import artifact
+from onnxite.target import TARGETS
+
+MOST_CODE_BYTES = 10**6
+_SYSTEM = re.compile(r"(\S*/)?(linux-vdso|libc\.|libm\.|libpthread\.|ld-linux)")
+_ROUNDS, _ROUND_SECONDS = 5, 0.3
+
+
+def _verdict(is_right: bool, text: str) -> bool:
+    print(f"  {'ok' if is_right else 'FAILED'}: {text}", flush=True)
+    return is_right
+
+
+def _exported(model: ZooModel, target: str, folder: Path) -> Driver:
+    onnxite.compile(model.path, target=target).save(folder / "model.oxt")
+    return Driver(artifact.read(folder / "model.oxt", any_cpu=True), folder)
+
+
+def _answers(driver: Driver, workloads: Sequence[Workload], under: Sequence[str], how: str) -> bool:
+    worst = max(w.error(driver.run(w.feeds, under).outputs) / w.tolerance for w in workloads)
+    return _verdict(worst <= 1, f"{len(workloads)} data set(s) {how}; {worst:.2g} of the tolerance")
+
+
+def _speed(driver: Driver, model: ZooModel, threads: int) -> None:
+    """The two take turns, and each one's best run counts."""
+    feeds, in_process = model.workload(0).feeds, onnxite.compile(model.path, threads=threads)
+    from_python, from_c = [], []
+    for _ in range(_ROUNDS):
+        runs, end = 0, time.perf_counter() + _ROUND_SECONDS
+        while (start := time.perf_counter()) < end or runs < 3:
+            in_process.run(feeds)
+            from_python.append(time.perf_counter() - start)
+            runs += 1
+        from_c.append(driver.run(feeds, threads=threads, runs=runs).seconds)
+    print(f"  from C {min(from_c) * 1e3:.3f} ms, from Python {min(from_python) * 1e3:.3f} ms")
+
+
+def _native(model: ZooModel, folder: Path, threads: int) -> bool:
+    driver, library = _exported(model, "host", folder), folder / "libmodel.so"
+    listed = subprocess.check_output(["ldd", library], text=True)
+    needed, size = [line.split()[0] for line in listed.splitlines()], library.stat().st_size
+    verdicts = [
+        _answers(driver, [model.workload(k) for k in model.sets], (), "from C"),
+        _verdict(all(map(_SYSTEM.match, needed)), f"needs {', '.join(needed)}"),
+        _verdict(size < MOST_CODE_BYTES, f"{size:,} bytes of code"),
+    ]
+    _speed(driver, model, threads)
+    return all(verdicts)
+
+
+def _under_valgrind(model: ZooModel, folder: Path) -> bool:
+    if not shutil.which("valgrind"):
+        return _verdict(False, "valgrind is not installed")
+    driver = _exported(model, baseline_target(), folder)
+    return _answers(driver, [model.workload(k) for k in model.sets], VALGRIND, "under valgrind")
+
+
+def _on_aarch64(model: ZooModel, folder: Path) -> bool:
+    if (prefix := emulator("aarch64")) is None:
+        return _verdict(False, "qemu-user and libc6-arm64-cross are not installed")
+    driver = _exported(model, "aarch64", folder)
+    is_right = _answers(driver, [model.workload(k) for k in model.sets], prefix, "on AArch64")
+    settings = compiler.Settings(TARGETS["aarch64"])
+    count = len(re.findall(r"fmla\s+v", compiler.stage_text(to_graph(model.path), settings, "asm")))
+    return _verdict(count > 0, f"{count:,} NEON multiply-adds") and is_right
+
+
+def check_export(model: ZooModel, threads: int, *, valgrind: bool, aarch64: bool) -> bool:
+    """Print each finding, and return whether all are right. Speed is reported, and not judged."""
+    print(model.name, flush=True)
+    with tempfile.TemporaryDirectory() as name:
+        try:
+            verdicts = [
+                _native(model, Path(name), threads),
+                not valgrind or _under_valgrind(model, Path(name)),
+                not aarch64 or _on_aarch64(model, Path(name)),
+            ]
+        except (onnxite.OnnxiteError, DriverError) as error:
+            return _verdict(False, str(error))
+    return all(verdicts)

@@ -1,0 +1,113 @@
+"""`onnxite compile`, `onnxite export` and `onnxite cache`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onnxite import cache
+from onnxite.cli import common
+from onnxite.errors import InputError
+from onnxite.recipe import Options, Recipe
+from onnxite.runtime import artifact
+from onnxite.runtime.program import Program
+from onnxite.target import TARGETS, resolve
+from onnxite.tools import sources
+
+Target = Annotated[
+    str | None,
+    typer.Option(metavar="CPU", help=f"host (the default), {', '.join(TARGETS)}."),
+]
+
+
+def _program(path: Path, target: str | None, shapes: list[str] | None) -> Program:
+    if not sources.is_artifact(path):
+        options = Options(resolve(target or "host"), common.parse_shapes(shapes) or {})
+        return Recipe(path, options, use_cache=True).build()
+    if target or shapes:
+        raise InputError("an artifact is compiled already: its target and shapes cannot change")
+    return artifact.read(path, verify_weights=True, any_cpu=True)
+
+
+def _announce(path: Path) -> None:
+    common.say(f"{path} ({path.stat().st_size:,} bytes)")
+
+
+def compile(
+    source: common.Source,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="By default, MODEL's name with .oxt."),
+    ] = None,
+    target: Target = None,
+    shapes: common.Shapes = None,
+) -> None:
+    """Compile a model into an artifact, which loads with no compiler.
+
+    \b
+    Examples:
+      onnxite compile model.onnx -o model.oxt
+      onnxite compile model.onnx --target x86-64-v3 --shape x=1,3,224,224
+    """
+    path = sources.locate(source)
+    output = output or Path(f"{path.stem}.oxt")
+    if output.exists() and path.exists() and output.samefile(path):
+        raise InputError(f"{output} is the model itself: choose another file with -o")
+    artifact.write(_program(path, target, shapes), output)
+    _announce(output)
+
+
+def export(
+    source: common.Source,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Made if need be.")],
+    name: Annotated[
+        str | None,
+        typer.Option(
+            "--name", metavar="NAME", help="Of the files and functions; by default MODEL's."
+        ),
+    ] = None,
+    target: Target = None,
+    shapes: common.Shapes = None,
+) -> None:
+    """Write a model as a C library: a header, libraries, weights and an example.
+
+    \b
+    Examples:
+      onnxite export model.onnx -o build --name vad
+      onnxite export model.onnx -o build --target aarch64
+    """
+    from onnxite.export import export
+    from onnxite.export.interface import library_name
+
+    path = sources.locate(source)
+    chosen = library_name(path.stem) if name is None else name
+    for file in export(_program(path, target, shapes), output, chosen):
+        _announce(file)
+
+
+def cache_info(as_json: common.Json = False) -> None:
+    """Show where the cache is and how full."""
+    usage = cache.usage()
+    if as_json:
+        common.say_json(usage._asdict() | {"directory": str(usage.directory)})
+    else:
+        fullness = f"{usage.size / 1e6:,.1f} of {usage.limit / 1e6:,.0f} MB"
+        common.say(f"{usage.directory}: {usage.models} model(s), {fullness}")
+
+
+def cache_clear() -> None:
+    """Remove every compiled model from the cache."""
+    usage = cache.usage()
+    cache.clear()
+    common.say(f"removed {usage.models} model(s), {usage.size / 1e6:,.1f} MB")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(compile)
+    app.command()(export)
+    caching = typer.Typer(no_args_is_help=True, help="Show or empty the cache of compiled models.")
+    caching.command("info")(cache_info)
+    caching.command("clear")(cache_clear)
+    app.add_typer(caching, name="cache")
