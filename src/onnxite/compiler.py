@@ -10,8 +10,10 @@ from onnxite import codegen, passes
 from onnxite.graph import Graph
 from onnxite.graph.verifier import verify
 from onnxite.locks import compiling
+from onnxite.loops import Module
 from onnxite.loops.printer import format_module
 from onnxite.lowering import native
+from onnxite.lowering.checked import checked
 from onnxite.lowering.entry import Entry
 from onnxite.passes.cleanup import isolate_results
 from onnxite.runtime.program import Program
@@ -36,12 +38,18 @@ def _optimized(graph: Graph, settings: Settings) -> Graph:
     return graph
 
 
+def to_object(module: Module, target: Target) -> bytes:
+    text = codegen.to_llvm(module, target)
+    with compiling:
+        return codegen.to_object(text, target)
+
+
 @cache
 def _shared_objects(arch: str) -> tuple[bytes, bytes]:
     """The runtime and the bridge serve every model in a process, so they ask least of the CPU."""
     target = min((t for t in TARGETS.values() if t.arch == arch), key=lambda t: len(t.features))
     modules = native.runtime_module(), native.bridge_module()
-    runtime, bridge = (codegen.to_object(codegen.to_llvm(m, target), target) for m in modules)
+    runtime, bridge = (to_object(module, target) for module in modules)
     return runtime, bridge
 
 
@@ -55,9 +63,8 @@ def build(
     report("scheduling kernels")
     entry = Entry(graph, target)
     report("generating machine code")
-    text = codegen.to_llvm(entry.module, target)
-    with compiling:
-        code, shared = codegen.to_object(text, target), _shared_objects(target.arch)
+    code = to_object(checked(entry.module) if settings.checked else entry.module, target)
+    shared = _shared_objects(target.arch)
     report("packing weights")
     features = tuple(sorted(target.features))
     return Program(entry.plan, target.arch, features, code, *shared, entry.weights.block())

@@ -227,7 +227,10 @@ class Executable:
                 return RunError(f"the run passed its timeout of {control.timeout} s in a loop")
             return RunError("the run was stopped")
         if status == Status.OUT_OF_BOUNDS:
-            return RunError("the compiled code reached out of bounds: this is a bug in Onnxite")
+            number = context[Context.FAULT] - 1
+            kernel = self.program.plan.kernels[number] if number >= 0 else None
+            place = f"{kernel.function} ({', '.join(kernel.origins)})" if kernel else "the entry"
+            return RunError(f"{place} reached out of bounds: this is a bug in Onnxite")
         assert status > 0, Status(status)
         kind, message = self.program.plan.checks[status - 1]
         error = {"input": InputError, "run": RunError, "assumption": AssumptionError}[kind]
