@@ -146,6 +146,17 @@ def _inline(tensor: onnx.TensorProto) -> None:
     tensor.ClearField("data_location")
 
 
+def inline_external_data(model: onnx.ModelProto) -> None:
+    """Make a model from `read_model` whole, as other runtimes need it."""
+    for tensor in _external_tensors(model):
+        _inline(tensor)
+
+
+def data_files(model: onnx.ModelProto) -> set[str]:
+    """As the model names them, unchecked."""
+    return {_entries(tensor).get("location", "") for tensor in _external_tensors(model)}
+
+
 def read_external(tensor: onnx.TensorProto) -> Array:
     """The contents of an external tensor of a model from `read_model`: mapped, if it is large."""
     dtype, content = as_dtype(tensor.data_type), _bytes(tensor)

@@ -17,7 +17,7 @@ from onnxite.lowering.native.records import call_runtime, field, slot_record, wo
 from onnxite.runtime import abi
 from onnxite.runtime.abi import Context, Slot, Status, Table
 from onnxite.runtime.program import CheckInfo, HostCall, KernelInfo, Plan, Port
-from onnxite.symbolic import MAX_SIZE, TRUE, Dim, Expr, Var, all_of, as_index, const, equal
+from onnxite.symbolic import MAX_SIZE, TRUE, Dim, Expr, Var, all_of, as_index, const, equal, show
 from onnxite.target import Target
 
 
@@ -40,6 +40,7 @@ class Entry(ControlFlow):
         self._checks: list[CheckInfo] = []
         self._host_calls: list[HostCall] = []
         self._launched: list[KernelInfo] = []
+        self._flops = as_index(0)
 
         b, inputs, shapes = self._b, parameter("inputs"), parameter("shapes")
         self._weights_address = b.let(field(self._context, Context.WEIGHTS), "weights")
@@ -64,6 +65,7 @@ class Entry(ControlFlow):
             graph.strings,
             tuple(self._launched),
             self._slots.peak(),
+            show(self._flops),
         )
 
     def _bind_inputs(self, inputs: Expr) -> None:
@@ -161,6 +163,7 @@ class Entry(ControlFlow):
         )
         if launch.can_fail:
             self._b.return_if(~equal(status, Status.OK), status)
+        self._flops += launch.flops
         result = ", ".join(x.type for x in node.outputs)
         self._launched.append(KernelInfo(launch.function, launch.note, node.origins, result))
 

@@ -39,6 +39,7 @@ class Launch(NamedTuple):
     note: str
     symbols: tuple[Var, ...]
     can_fail: bool
+    flops: Dim
     tensors: tuple[Tensor, ...] = ()
 
 
@@ -172,4 +173,4 @@ class Kernels:
         fixed = (context, number, *addresses)
         symbols = tuple(v for v in free_variables(b.body) if v not in fixed)
         self.functions.append(Function(name, (*fixed, *symbols), b.body))
-        return Launch(name, schedule.note, symbols, schedule.scratch != 0)
+        return Launch(name, schedule.note, symbols, schedule.scratch != 0, schedule.flops)

@@ -58,6 +58,7 @@ class Plan:
     strings: tuple[str, ...]
     kernels: tuple[KernelInfo, ...]
     peak_memory: str  # bytes, as a formula in the symbolic dimensions
+    flops: str = ""  # likewise, with each kernel counted once, in a loop or not
 
     @property
     def assumes(self) -> bool:

@@ -1,0 +1,5 @@
+"""`python -m onnxite`."""
+
+from onnxite.cli import main
+
+main()

@@ -1,0 +1,80 @@
+"""`onnxite inspect`."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onnxite.cli import common
+from onnxite.errors import InputError
+from onnxite.tools import sources
+from onnxite.tools.facts import facts
+
+
+class Stage(StrEnum):
+    GRAPH = "graph"
+    OPTIMIZED = "optimized"
+    LOOPS = "loops"
+    LLVM = "llvm"
+    ASM = "asm"
+
+
+def stage_text(path: Path, shapes: list[str] | None, stage: Stage, target: str = "host") -> str:
+    from onnxite import api, compiler
+    from onnxite.target import resolve
+
+    if sources.is_artifact(path):
+        raise InputError("an artifact holds only machine code: inspect the model that it came from")
+    settings = compiler.Settings(resolve(target))
+    return compiler.stage_text(api.to_graph(path, common.parse_shapes(shapes)), settings, stage)
+
+
+def _scaled(count: float, unit: str) -> str:
+    power = min((len(str(int(count))) - 1) // 3, 4)
+    return f"{count / 1000**power:.3g} {' kMGT'[power].strip()}{unit}".replace("1e+03", "1000")
+
+
+def inspect(
+    source: common.Source,
+    stage: Annotated[Stage | None, typer.Option(help="Print the IR after this stage.")] = None,
+    target: Annotated[
+        str, typer.Option(metavar="CPU", help="With --stage: such as x86-64-v4 or aarch64.")
+    ] = "host",
+    shapes: common.Shapes = None,
+    as_json: common.Json = False,
+) -> None:
+    """Show a model's signature, operators, work and memory; or its IR.
+
+    \b
+    Examples:
+      onnxite inspect model.onnx
+      onnxite inspect model.onnx --shape x=1,3,224,224 --stage loops
+    """
+    path = sources.locate(source)
+    if stage is not None:
+        text = stage_text(path, shapes, stage, target)
+        common.say_json({"stage": stage, "text": text}) if as_json else common.say(text)
+        return
+    if target != "host":
+        raise InputError("--target needs --stage")
+    found = facts(common.open_model(path, shapes=shapes), path)
+    if as_json:
+        common.say_json(found)
+        return
+    for side in ("inputs", "outputs"):
+        common.say("\n".join([side, *[f"  {x['name']}: {x['type']}" for x in found[side]]]))
+    formula = lambda x, unit: _scaled(x, unit) if isinstance(x, int) else f"{x} {unit}"
+    lines = {
+        "operators": ", ".join(f"{name} x{count}" for name, count in found["operators"].items()),
+        "host operators": ", ".join(found["host_operators"]) or "none",
+        "kernels": f"{found['kernels']}, in {_scaled(found['code_bytes'], 'B')} of code",
+        "weights": _scaled(found["weight_bytes"], "B"),
+        "work": formula(found["flops"], "FLOP"),
+        "peak memory": formula(found["peak_memory_bytes"], "B"),
+    }
+    for label, text in lines.items():
+        if text:
+            common.say(f"{label:<15} {text}")

@@ -1,0 +1,54 @@
+"""`onnxite profile`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onnxite.cli import common
+from onnxite.cli.inspect import Stage, stage_text
+from onnxite.runtime.artifact import write_atomically
+from onnxite.tools import profile as profiler
+from onnxite.tools import sources
+from onnxite.tools.report import html_report, loops_by_kernel
+
+
+def profile(
+    source: common.Source,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a page with a roofline plot.")
+    ] = None,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace.")
+    ] = None,
+    top: Annotated[int, typer.Option(min=0, metavar="N", help="How many kernels to list.")] = 20,
+    seconds: Annotated[
+        float, typer.Option(min=0, max=1e6, metavar="S", help="How long to run.")
+    ] = 1.0,
+    inputs: common.Inputs = None,
+    dims: common.Dims = None,
+    seed: common.Seed = 0,
+    shapes: common.Shapes = None,
+    threads: common.Threads = None,
+    as_json: common.Json = False,
+) -> None:
+    """Time each fused kernel, against this machine's measured peaks.
+
+    \b
+    Examples:
+      onnxite profile model.onnx --html report.html
+      onnxite profile model.onnx --dim sequence=128 --trace trace.json
+    """
+    path = sources.locate(source)
+    model = common.open_model(path, threads, shapes)
+    found = profiler.profile(model, common.run_once(model, inputs, dims, seed)[0], seconds)
+    if trace is not None:
+        write_atomically(trace, [json.dumps(found.chrome_trace()).encode()])
+    if html is not None:
+        loops = "" if sources.is_artifact(path) else stage_text(path, shapes, Stage.LOOPS)
+        page = html_report(found, source, loops_by_kernel(loops))
+        write_atomically(html, [page.encode(errors="replace")])
+    common.say_json(found.to_json()) if as_json else common.say(found.table(top))

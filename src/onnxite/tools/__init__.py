@@ -1,0 +1,1 @@
+"""Looking at a model: its facts, its speed, and whether its answers are right."""

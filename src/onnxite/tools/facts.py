@@ -1,0 +1,51 @@
+"""What can be said of a model without running it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnxite.model import Model
+from onnxite.tools.sources import is_artifact
+
+if TYPE_CHECKING:
+    from onnx import NodeProto
+
+
+def operator_names(nodes: Iterable[NodeProto]) -> Iterator[str]:
+    """One for each node, those of subgraphs included."""
+    for node in nodes:
+        yield node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+        for attribute in node.attribute:
+            for graph in (attribute.g, *attribute.graphs):
+                yield from operator_names(graph.node)
+
+
+def _operators(path: Path) -> dict[str, int]:
+    if is_artifact(path):
+        return {}
+    import onnx
+
+    graph = onnx.load(path, "protobuf", load_external_data=False).graph
+    return dict(Counter(operator_names(graph.node)).most_common())
+
+
+def facts(model: Model, path: Path) -> dict[str, Any]:
+    """`flops` and `peak_memory_bytes` are numbers, or formulas in the symbolic dimensions."""
+    program = model._program
+    plan = program.plan
+    number = lambda formula: int(formula) if formula.isdigit() else formula
+    return {
+        "inputs": [{"name": x.name, "type": x.type} for x in model.inputs],
+        "outputs": [{"name": x.name, "type": x.type} for x in model.outputs],
+        "metadata": model.metadata,
+        "operators": _operators(path),
+        "host_operators": [call.origin for call in plan.host_calls],
+        "kernels": len(plan.kernels),
+        "code_bytes": len(program.code),
+        "weight_bytes": program.weights.size,
+        "flops": number(plan.flops),
+        "peak_memory_bytes": number(plan.peak_memory),
+    }

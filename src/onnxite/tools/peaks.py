@@ -1,0 +1,85 @@
+"""This machine's peak arithmetic and memory rates, measured by code that we generate."""
+
+from __future__ import annotations
+
+import ctypes
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import NamedTuple
+
+from onnxite import compiler
+from onnxite.dtypes import float32
+from onnxite.loops import Buffer, Builder, Module, lane
+from onnxite.lowering.native.records import define
+from onnxite.runtime.loader import Image
+from onnxite.runtime.program import allocate_weights
+from onnxite.symbolic import Expr, apply
+from onnxite.target import Target, host
+
+_STEPS = 400_000
+_STREAMS = 4  # one stream does not keep enough reads in flight
+_BYTES = 256 << 20  # well beyond most caches
+_SECONDS = 0.25  # for each peak, which is the best of many short tries
+
+
+class Peaks(NamedTuple):
+    gflops: float  # float32
+    gbytes: float  # read from main memory, per second
+
+
+def _chains(target: Target) -> int:
+    return target.vector_registers - 4
+
+
+def _module(target: Target) -> Module:
+    lanes = target.lanes(float32)
+
+    def multiply_add(b: Builder, address: Expr, steps: Expr) -> None:
+        data = Buffer(address, float32)
+        places = [i * lanes + lane(lanes) for i in range(_chains(target) + 1)]
+        factor, *totals = (b.variable(data[place]) for place in places)
+        with b.loop(steps):
+            for total in totals:
+                b.assign(total, apply("fma", total, factor, factor))
+        for place, total in zip(places, totals, strict=False):
+            b.store(data, place, total)
+
+    def read(b: Builder, address: Expr, count: Expr) -> None:
+        data, length = Buffer(address, float32), b.let(count // _STREAMS)
+        totals = [b.variable(0.0, lanes=lanes) for _ in range(_STREAMS)]
+        with b.loop(length // lanes) as i:
+            for stream, total in enumerate(totals):
+                b.assign(total, total + data[stream * length + i * lanes + lane(lanes)])
+        b.store(data, lane(lanes), sum(totals[1:], totals[0] + 0))
+
+    return Module([define(multiply_add, exported=True), define(read, exported=True)])
+
+
+def _best_seconds(function: Callable[..., int], calls: list[tuple[int, int]]) -> float:
+    """ctypes releases the GIL, so the calls run at once."""
+    times: list[float] = []
+    with ThreadPoolExecutor(len(calls)) as pool:
+        while len(times) < 3 or sum(times) < _SECONDS:
+            start = time.perf_counter()
+            list(pool.map(lambda args: function(*args), calls))
+            times.append(time.perf_counter() - start)
+    return min(times)
+
+
+@cache
+def measure(threads: int) -> Peaks:
+    target = host()
+    image = Image(compiler.to_object(_module(target), target))
+    native = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)
+    memory = allocate_weights(_BYTES)
+    memory.fill(0)  # untouched pages would all be one page, which stays in cache
+    share = _BYTES // threads // 4096 * 4096
+    starts = [memory.ctypes.data + i * share for i in range(threads)]
+    computing = _best_seconds(
+        native(image.addresses["multiply_add"]), [(a, _STEPS) for a in starts]
+    )
+    reading = _best_seconds(native(image.addresses["read"]), [(a, share // 4) for a in starts])
+    flops = 2 * _STEPS * _chains(target) * target.lanes(float32) * threads
+    return Peaks(flops / computing / 1e9, share * threads / reading / 1e9)

@@ -1,0 +1,70 @@
+"""What the command line takes as a model: a file, a folder, an artifact or a hub name."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxite.errors import InputError, ModelError, UnsupportedError
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+HUB_PREFIX = "hf:"
+
+
+def _download(name: str) -> Path:
+    owner, _, rest = name.removeprefix(HUB_PREFIX).partition("/")
+    repository, _, file = rest.partition("/")
+    if not (owner and repository and file):
+        raise InputError(f"expected hf:OWNER/REPO/FILE, got {name!r}")
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise UnsupportedError(f"{name} needs the hub: pip install 'onnxite[hub]'") from None
+
+    def fetch(wanted: str) -> Path:
+        try:
+            return Path(hf_hub_download(f"{owner}/{repository}", wanted))
+        except Exception as error:  # the hub's errors have no common base
+            cause = str(error).strip().splitlines()[0] if str(error).strip() else repr(error)
+            raise ModelError(f"cannot fetch {wanted} of {owner}/{repository}: {cause}") from error
+
+    path = fetch(file)
+    for location in _external_files(path):
+        fetch((Path(file).parent / location).as_posix())
+    return path
+
+
+def _external_files(path: Path) -> set[str]:
+    """The files that hold a model's weights. The compiler reports a model that is damaged."""
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    from onnxite.frontend.external import data_files
+
+    try:
+        return data_files(onnx.load(path, "protobuf", load_external_data=False))
+    except DecodeError:
+        return set()
+
+
+def whole_model(path: Path) -> ModelProto:
+    """With its external data read in."""
+    from onnxite.frontend import external, read_model
+
+    model = read_model(path)
+    external.inline_external_data(model)
+    return model
+
+
+def locate(name: str) -> Path:
+    """The file that `name` means, fetched if need be. A folder means its `model.onnx`."""
+    if name.startswith(HUB_PREFIX):
+        return _download(name)
+    path = Path(name)
+    return path / "model.onnx" if (path / "model.onnx").is_file() else path
+
+
+def is_artifact(path: Path) -> bool:
+    return path.suffix == ".oxt"

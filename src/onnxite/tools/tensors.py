@@ -1,0 +1,130 @@
+"""Tensors in files: NumPy's .npy and .npz, ONNX's .pb, and folders of the ONNX test layout."""
+
+from __future__ import annotations
+
+import io
+import re
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxite.errors import InputError
+from onnxite.runtime.artifact import write_atomically
+
+Values = dict[str, Any]
+FORMATS = (".npy", ".npz", ".pb")
+
+
+def _read_proto(content: bytes) -> tuple[str, Any]:
+    import onnx
+
+    tensor = onnx.load_tensor_from_string(content)
+    if tensor.data_type == tensor.UNDEFINED or tensor.data_location == tensor.EXTERNAL:
+        raise ValueError("it is no TensorProto that holds its own data")
+    return tensor.name, onnx.numpy_helper.to_array(tensor)
+
+
+def read_file(path: Path) -> list[tuple[str, Any]]:
+    """The tensors in a file, each with its name, which is empty where the file has none."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {str(path)!r}: {error.strerror}") from error
+    try:
+        if not content.startswith((np.lib.format.MAGIC_PREFIX, b"PK")):
+            if path.suffix.lower() != ".pb":
+                raise ValueError(f"expected one of {', '.join(FORMATS)}")
+            return [_read_proto(content)]
+        loaded = np.load(io.BytesIO(content))
+        return [("", loaded)] if isinstance(loaded, np.ndarray) else list(loaded.items())
+    except Exception as error:  # NumPy, zipfile and protobuf each fail in several ways
+        raise InputError(f"{str(path)!r} is no tensor file, or is damaged: {error}") from error
+
+
+def read_data_set(folder: Path, prefix: str, names: Sequence[str]) -> Values:
+    """The files `PREFIX_N.pb`, by their own names where those are in `names`, else by number."""
+    values = {}
+    for file in sorted(folder.glob(f"{prefix}_*.pb")):
+        ((name, value),) = read_file(file)
+        number = re.fullmatch(rf"{prefix}_(\d+)", file.stem)
+        if name not in names and not (number and int(number[1]) < len(names)):
+            raise InputError(f"{str(file)!r} matches none of the {prefix}s {list(names)}")
+        values[names[int(number[1])] if number and name not in names else name] = value
+    return values
+
+
+def read_inputs(specs: Sequence[str], names: Sequence[str]) -> Values:
+    """Each spec is NAME=FILE, a file whose tensors carry their names, or a data set's folder."""
+    values: Values = {}
+    for spec in specs:
+        name = max((n for n in names if spec.startswith(f"{n}=")), key=len, default="")
+        path = Path(spec[len(name) + 1 :] if name else spec).expanduser()
+        if not name and "=" in spec and not path.exists():
+            raise InputError(f"{spec.partition('=')[0]!r} is none of the inputs {list(names)}")
+        if path.is_dir():
+            found = read_data_set(path, "input", names)
+            if not found:
+                raise InputError(f"the folder {str(path)!r} holds no input_N.pb")
+        else:
+            found = _named(dict(read_file(path)), name, names, path)
+        if twice := found.keys() & values.keys():
+            raise InputError(f"input {min(twice)!r} is given twice")
+        values |= found
+    return values
+
+
+def _named(found: Values, name: str, names: Sequence[str], path: Path) -> Values:
+    if name in found and name:
+        return {name: found[name]}
+    if not name and found and found.keys() <= set(names):
+        return found
+    if len(found) == 1 and (name or len(names) == 1):
+        return {name or names[0]: next(iter(found.values()))}
+    held = f"holds {list(found)}" if any(found) else "names no tensor"
+    raise InputError(f"{str(path)!r} {held}, and the inputs are {list(names)}: give NAME=FILE")
+
+
+def _npy(name: str, value: Any) -> bytes:
+    """Types that NumPy itself lacks are widened, so that any reader can load the file."""
+    is_text = isinstance(value, np.ndarray) and all(isinstance(x, str) for x in value.flat)
+    if not isinstance(value, np.ndarray) or (value.dtype.hasobject and not is_text):
+        raise InputError(f"output {name!r} is not a tensor, so it cannot be saved")
+    if value.dtype.hasobject:
+        value = value.astype(str)
+    elif value.dtype.isbuiltin == 2:
+        value = value.astype(np.float32 if "float" in value.dtype.name else np.int8)
+    stream = io.BytesIO()
+    np.save(stream, value, allow_pickle=False)
+    return stream.getvalue()
+
+
+def proto_bytes(name: str, value: Any) -> bytes:
+    from onnx import numpy_helper
+
+    if not isinstance(value, np.ndarray):
+        raise InputError(f"{name!r} is not a tensor, so it cannot be saved")
+    return bytes(numpy_helper.from_array(value, name).SerializeToString())
+
+
+def check_destination(path: Path, count: int) -> None:
+    """Refuse, before any work is done, a file that could not take `count` tensors."""
+    if path.suffix not in FORMATS:
+        raise InputError(f"cannot write {str(path)!r}: its name must end in {', '.join(FORMATS)}")
+    if count != 1 and path.suffix != ".npz":
+        raise InputError(f"{str(path)!r} can hold one tensor, and there are {count}: use .npz")
+
+
+def write_tensors(path: Path, values: Mapping[str, Any]) -> None:
+    check_destination(path, len(values))
+    if path.suffix != ".npz":
+        encode = _npy if path.suffix == ".npy" else proto_bytes
+        write_atomically(path, [encode(*next(iter(values.items())))])
+        return
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as archive:  # `np.savez` would refuse the name "file"
+        for name, value in values.items():
+            archive.writestr(f"{name}.npy", _npy(name, value))
+    write_atomically(path, [stream.getbuffer()])
