@@ -1,0 +1,52 @@
+"""A random valid graph for each seed."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fuzz.program import Dim, Draft, Program
+from fuzz.rules import RULES
+from onnxite.tools.divergence import reads
+
+_TRIES = 60
+
+
+def _first_shape(g: Draft) -> list[Dim]:
+    kind = g.choices(["image", "large image", "tokens", "deep", "any"], [6, 1.5, 5, 0.7, 5])[0]
+    if kind == "image":
+        rank = g.choice([1, 2, 2, 2, 2, 3])
+        return [g.dim(3), g.size(35), *[g.dim([70, 20, 7][rank - 1], 1) for _ in range(rank)]]
+    if kind == "large image":
+        side = lambda: g.choice([14, 28, g.dim(56, 6)])
+        return [g.dim(2), g.choice([3, 16, 32, 64, g.size(70)]), side(), side()]
+    if kind == "tokens":
+        return [g.dim(4), g.dim(70), g.size(130)][g.chance(0.3) :]
+    if kind == "deep":
+        return [g.dim(30), g.choice([1024, 2051, 4096, 5000])][:: -1 if g.chance(0.2) else 1]
+    rank = g.choice([0, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5])
+    return [g.dim([0, 300, 70, 20, 12, 7][rank]) for _ in range(rank)]
+
+
+def generate(seed: int, only: tuple[str, ...] = ()) -> Program:
+    """Each graph favours a few of the rules, which repeats them and brings them together."""
+    g = Draft(seed)
+    rules = [RULES[name] for name in only or sorted(RULES)]
+    weights = [rule.weight * g.choice([0.2, 0.2, 1, 5]) for rule in rules]
+    dtype = g.choices(["f4", "f8", "f2", "i4", "i8", "u1", "i1", "b1"], [80, 4, 3, 4, 4, 2, 2, 1])
+    while not g.pool:
+        with g.attempt():
+            g.pool.append(g.fresh(_first_shape(g), np.dtype(dtype[0])))
+    latest, steps = g.pool[0], g.randint(2, 9)
+    for _ in range(_TRIES):
+        with g.attempt():
+            source = latest if g.chance(0.8) else g.choice(g.pool)
+            latest = g.choices(rules, weights)[0].grow(g, source)
+            steps -= 1
+        if steps == 0:
+            break
+    if not g.nodes:
+        g.op("Identity", latest)
+    used = {name for node in g.nodes for name in reads(node)}
+    exposed = g.choice([0, 0, 0.1, 0.3])
+    made = [name for node in g.nodes for name in node.output]
+    return Program(g.nodes, [n for n in made if n not in used or g.chance(exposed)], g.values)

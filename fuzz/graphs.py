@@ -1,0 +1,96 @@
+"""The campaign over random graphs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from fuzz import workers
+from fuzz.campaign import JUDGING, Finding, Outcome
+from fuzz.generate import generate
+from fuzz.program import Program
+from fuzz.shrink import shrink
+from fuzz.trial import Build, Failure, examine, mismatch
+from onnxite.tools import peers
+from onnxite.tools.divergence import Case
+from onnxite.tools.facts import operator_names
+
+_TRAITS = {"lanes": "vectors", "unrolled": "unrolled", r"in (\d\d+|[2-9]) slice": "sliced"}
+
+
+def _schedule_names(note: str) -> Iterator[str]:
+    """A schedule's note, less its sizes."""
+    for line in note.splitlines():
+        words = re.match(r"[A-Za-z -]*", line)[0].strip().removesuffix(" of")
+        yield "+".join([words, *[name for sign, name in _TRAITS.items() if re.search(sign, line)]])
+
+
+def _text(program: Program) -> str:
+    model = program.model()
+    for tensor in model.graph.initializer:
+        if len(tensor.raw_data) > 64:
+            tensor.ClearField("raw_data")
+    return onnx.printer.to_text(model.graph)
+
+
+def _judges_differ(program: Program, build: Build) -> bool:
+    """Whether the reference evaluator sides with us, against ONNX Runtime."""
+    try:
+        reference = peers.load(peers.Peer.REFERENCE, program.model())
+        answers = {run: reference(program.feeds(run)) for run in program.runs}
+    except peers.PeerError:
+        return False
+    for name in program.outputs:
+        value = program.values[name]
+        for run, answer in answers.items():
+            if mismatch(answer[name], value, run):
+                value.arrays[run] = answer[name]
+    return examine(program, build)[0] is None
+
+
+@dataclass(frozen=True)
+class Graphs:
+    rules: tuple[str, ...] = ()
+    target: str | None = None
+    patience: float = 60  # seconds, after which a graph counts as a hang
+    shrinking: float = 30  # seconds for each failure
+
+    def _build(self, seed: int) -> Build:
+        drawn = Build.draw(seed)
+        return drawn._replace(target=self.target or drawn.target)
+
+    def attempt(self, seed: int, announce: workers.Announce) -> Outcome:
+        announce(JUDGING)
+        program, build = generate(seed, self.rules), self._build(seed)
+        announce("compiling and running")
+        failure, notes = examine(program, build)
+        reached = {
+            "operators": set(operator_names(program.nodes)),
+            "schedules": {name for note in notes for name in _schedule_names(note)},
+            "builds": {build.target, *["checked"] * build.checked},
+        }
+        return Outcome(failure, reached)
+
+    def explain(self, seed: int, failure: Failure, folder: Path | None) -> Finding:
+        program, build = generate(seed, self.rules), self._build(seed)
+
+        def test(candidate: Program, way: Build = build) -> Failure | None:
+            result = workers.isolated(lambda _: examine(candidate, way)[0], self.patience)
+            return Failure(result.how) if isinstance(result, workers.Death) else result
+
+        program, failure = shrink(program, failure, test, self.shrinking)
+        text = f"{build}\n{_text(program)}"
+        if failure.kind == "mismatch":
+            if _judges_differ(program, build):
+                return Finding(failure._replace(kind="the judges differ"), text, is_ours=False)
+            plain = test(program, build._replace(optimize=False))
+            text += f"\nwith no passes: {plain.kind if plain else 'right'}"
+        if folder is not None:
+            run = program.runs[0]
+            outputs = {name: program.values[name].arrays[run] for name in program.outputs}
+            Case(program.model(), program.feeds(run), outputs).save(folder)
+        return Finding(failure, text)

@@ -1,0 +1,228 @@
+"""A random graph under construction, with the right answer for each of its values.
+
+Each node is run by ONNX Runtime as it is added, on every run's values. So a rule needs no shape
+inference: it proposes a node, and the node stays if it is valid and its answer is well defined.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from fuzz import judge
+from fuzz.judge import Rejected, need
+from onnxite.dtypes import Array
+from onnxite.tools.divergence import needed_for, reads
+
+RUNS = 3  # sets of inputs for each graph
+OPSET = 21
+MOST_ELEMENTS = 300_000
+
+Dim = int | tuple[int, ...]  # a symbolic dimension is its size in each run
+
+
+def sizes(dim: Dim) -> tuple[int, ...]:
+    return (dim,) * RUNS if isinstance(dim, int) else dim
+
+
+def as_dim(each: Sequence[int]) -> Dim:
+    return int(each[0]) if len(set(each)) == 1 else tuple(map(int, each))
+
+
+@dataclass(eq=False)
+class Value:
+    name: str
+    arrays: list[Array]
+    noise: list[float]  # how far rounding may have moved an element, in each run
+    is_constant: bool = False
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.arrays[0].dtype
+
+    @property
+    def rank(self) -> int:
+        return self.arrays[0].ndim
+
+    @property
+    def shape(self) -> list[Dim]:
+        return [as_dim(each) for each in zip(*(x.shape for x in self.arrays), strict=True)]
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
+
+    def declared(self) -> onnx.ValueInfoProto:
+        dims = [d if isinstance(d, int) else "n" + "_".join(map(str, d)) for d in self.shape]
+        element = helper.np_dtype_to_tensor_dtype(self.dtype)
+        return helper.make_tensor_value_info(self.name, element, dims)
+
+
+@dataclass
+class Program:
+    """Values that the nodes read and do not make are the model's inputs and weights."""
+
+    nodes: list[onnx.NodeProto]
+    outputs: list[str]
+    values: dict[str, Value]
+    runs: tuple[int, ...] = tuple(range(RUNS))
+
+    def _sources(self) -> list[Value]:
+        made = {name for node in self.nodes for name in node.output}
+        used = dict.fromkeys([*(n for node in self.nodes for n in reads(node)), *self.outputs])
+        return [self.values[name] for name in used if name in self.values and name not in made]
+
+    def model(self) -> onnx.ModelProto:
+        sources = self._sources()
+        graph = helper.make_graph(
+            self.nodes,
+            "fuzzed",
+            [x.declared() for x in sources if not x.is_constant],
+            [self.values[name].declared() for name in self.outputs],
+            [numpy_helper.from_array(x.arrays[0], x.name) for x in sources if x.is_constant],
+        )
+        return judge.model_of(graph, OPSET)
+
+    def feeds(self, run: int) -> dict[str, Array]:
+        return {x.name: x.arrays[run] for x in self._sources() if not x.is_constant}
+
+    def keeping(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> Program:
+        return Program(needed_for(nodes, outputs), list(outputs), self.values, self.runs)
+
+
+class Draft(Random):
+    """What rules build with: the graph so far, and the random choices."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed)
+        self.rng = np.random.default_rng(seed)
+        self.nodes: list[onnx.NodeProto] = []
+        self.values: dict[str, Value] = {}
+        self.pool: list[Value] = []  # what later nodes may use
+        self.is_symbolic, self.is_poisoned = self.chance(0.5), self.chance(0.12)
+        self._count = 0
+
+    def chance(self, probability: float) -> bool:
+        return self.random() < probability
+
+    def flag(self) -> int:
+        return self.randrange(2)
+
+    def size(self, most: int = 40) -> int:
+        """Small, or about the edge of a vector or a tile."""
+        edge = self.choice([4, 6, 8, 8, 12, 16, 16, 24, 32, 48, 64, 96, 128, 256])
+        size = self.randint(1, 7) if self.chance(0.35) else edge + self.choice([-1, 0, 0, 0, 1, 3])
+        return size if size <= most else self.randint(1, most)
+
+    def dim(self, most: int = 40, least: int = 0) -> Dim:
+        if self.is_symbolic and self.chance(0.5):
+            last = self.choice([0, 1, 1, 1, 2, self.size(most)])
+            return as_dim([max(n, least) for n in (self.size(most), self.size(most), last)])
+        return max(0 if self.chance(0.01) else self.size(most), least)
+
+    def axis(self, rank: int) -> int:
+        need(rank > 0)
+        return self.randrange(-rank, rank)
+
+    def name(self, prefix: str = "v") -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def _add(self, value: Value) -> Value:
+        need(all(x.size <= MOST_ELEMENTS for x in value.arrays))
+        self.values[value.name] = value
+        return value
+
+    def constant(self, data: Any, dtype: Any = np.int64) -> Value:
+        return self._add(Value(self.name("c"), [np.array(data, dtype)] * RUNS, [0] * RUNS, True))
+
+    def input(self, arrays: Sequence[Any], dtype: Any = np.int64) -> Value:
+        return self._add(Value(self.name("x"), [np.array(x, dtype) for x in arrays], [0] * RUNS))
+
+    def operand(self, data: Any, dtype: Any = np.int64) -> Value:
+        """Mostly a constant; sometimes the same numbers, but fed at run time."""
+        return self.input([data] * RUNS, dtype) if self.chance(0.12) else self.constant(data, dtype)
+
+    def _data(self, shape: Sequence[int], dtype: Any, scale: float) -> Array:
+        need(np.prod(shape) <= MOST_ELEMENTS)
+        kind = np.dtype(dtype).kind
+        if kind == "f":
+            return np.array(self.rng.standard_normal(shape) * scale, dtype)
+        limit = 2 if kind == "b" else self.choice([3, 20, 120])
+        return np.array(self.rng.integers(-limit * (kind == "i"), limit, shape), dtype)
+
+    def fresh(self, shape: Sequence[Dim], dtype: Any, scale: float = 1) -> Value:
+        """A new input."""
+        arrays = [self._data([sizes(d)[run] for d in shape], dtype, scale) for run in range(RUNS)]
+        for x in arrays[1:]:
+            if self.is_poisoned and x.dtype.kind == "f" and x.size:
+                for _ in range(self.randrange(3)):
+                    x.flat[self.randrange(x.size)] = self.choice([np.nan, np.inf, -np.inf, 0, -0.0])
+        return self.input(arrays, dtype)
+
+    def weight(self, shape: Sequence[Dim], dtype: Any, scale: float = 1) -> Value:
+        """Mostly a constant, where the shape allows."""
+        fixed = [dim for dim in shape if isinstance(dim, int)]
+        if len(fixed) == len(shape) and self.chance(0.85):
+            return self.constant(self._data(fixed, dtype, scale), dtype)
+        runs = ([sizes(dim)[run] for dim in shape] for run in range(RUNS))
+        return self.input([self._data(each, dtype, scale) for each in runs], dtype)
+
+    def like(self, shape: Sequence[Dim], dtype: Any) -> Value:
+        """A value that exists already, which makes it a shared one, or a new one."""
+        known = [x for x in self.pool if x.shape == list(shape) and x.dtype == dtype]
+        if known and self.chance(0.7):
+            return self.choice(known)
+        return self.weight(shape, dtype) if self.chance(0.5) else self.fresh(shape, dtype)
+
+    def ops(self, op: str, count: int, *inputs: Value | None, **attributes: Any) -> list[Value]:
+        """Add a node with `count` outputs. Attributes that are None are left out."""
+        domain, _, op = op.rpartition(".")
+        names = [self.name() for _ in range(count)]
+        given = [x.name if x else "" for x in inputs]
+        while given and not given[-1]:
+            given.pop()
+        node = helper.make_node(op, given, names, domain=domain or None, **attributes)
+        used = [self.values[name] for name in dict.fromkeys(reads(node)) if name in self.values]
+        operands = [judge.Operand(x.name, x.arrays, x.noise) for x in used]
+        is_constant = all(x.is_constant for x in used)
+        results = [
+            self._add(Value(name, arrays, noise, is_constant))
+            for name, arrays, noise in judge.evaluate(node, operands, OPSET, self.rng)
+        ]
+        self.nodes.append(node)
+        self.pool += results
+        return results
+
+    def op(self, op: str, *inputs: Value | None, **attributes: Any) -> Value:
+        return self.ops(op, 1, *inputs, **attributes)[0]
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Undo what was added, if any of it is rejected."""
+        nodes, pool = len(self.nodes), len(self.pool)
+        try:
+            yield
+        except Rejected:
+            del self.nodes[nodes:], self.pool[pool:]
+
+    @contextmanager
+    def subgraph(self) -> Iterator[list[onnx.NodeProto]]:
+        """Nodes added inside go to the list, and their values end with it."""
+        outer, known = (self.nodes, self.pool), set(self.values)
+        inner = self.nodes = []
+        self.pool = list(self.pool)
+        try:
+            yield inner
+        finally:
+            self.nodes, self.pool = outer
+            for name in self.values.keys() - known:
+                if name.startswith("v"):
+                    del self.values[name]

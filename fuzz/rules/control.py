@@ -1,0 +1,72 @@
+"""Branches and loops, whose bodies read the values around them."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import GraphProto, NodeProto, helper
+
+from fuzz.judge import need
+from fuzz.program import RUNS, Draft, Value
+from fuzz.rules.registry import RULES, least, rule
+
+# No thresholds: the judge cannot see what rounding does inside a body.
+_BODY_RULES = ("activation", "arithmetic", "matmul", "concat", "slice_", "transpose", "softmax")
+
+
+def _grown(g: Draft, x: Value) -> Value:
+    for _ in range(g.randint(0, 3)):
+        with g.attempt():
+            y = RULES[g.choice(_BODY_RULES)].grow(g, x)
+            need(y.rank == x.rank)
+            x = y
+    return x
+
+
+def _graph(nodes: list[NodeProto], inputs: list[Value], outputs: list[Value]) -> GraphProto:
+    def declared(x: Value):
+        element = helper.np_dtype_to_tensor_dtype(x.dtype)
+        return helper.make_tensor_value_info(x.name, element, [None] * x.rank)
+
+    return helper.make_graph(nodes, "body", [*map(declared, inputs)], [*map(declared, outputs)])
+
+
+def _parameter(g: Draft, arrays: list, noise: list[float]) -> Value:
+    """An input of a body, with the values that it has on the first trip."""
+    name = g.name()
+    g.values[name] = Value(name, arrays, noise)
+    return g.values[name]
+
+
+@rule(2)
+def branch(g: Draft, x: Value) -> Value:
+    arms = {}
+    for name in ("then_branch", "else_branch"):
+        with g.subgraph() as nodes:
+            arms[name] = _graph(nodes, [], [g.op("Identity", _grown(g, x))])
+    return g.op("If", g.input([True, False, g.flag()], bool), **arms)
+
+
+@rule(2)
+def loop(g: Draft, x: Value) -> Value:
+    with g.subgraph() as nodes:
+        trip, going = (_parameter(g, [np.array(v)] * RUNS, [0] * RUNS) for v in (0, True))
+        state = _parameter(g, x.arrays, x.noise)
+        going_on = g.op("Less", trip, g.constant(2)) if g.flag() else g.op("Identity", going)
+        results = [g.op("Identity", _grown(g, state)) for _ in range(g.randint(1, 2))]
+        need(len(results) == 1 or results[0].shape == x.shape)  # a scan output keeps its shape
+        body = _graph(nodes, [trip, going, state], [going_on, *results])
+    # With no trips, the shape of a scan output is open.
+    trips = g.input([3, 1, g.randint(len(results) - 1, 4)])
+    return g.choice(g.ops("Loop", len(results), trips, g.constant(True, bool), x, body=body))
+
+
+@rule()
+def scan(g: Draft, x: Value) -> Value:
+    need(x.rank > 1 and x.is_float and least(x.shape[0]) > 0)
+    with g.subgraph() as nodes:
+        state, item = (_parameter(g, [a[0] for a in x.arrays], x.noise) for _ in range(2))
+        total = g.op("Tanh", g.op("Add", state, item))
+        body = _graph(nodes, [state, item], [total, g.op("Identity", _grown(g, total))])
+    ways = {f"scan_{side}_directions": [g.flag()] for side in ("input", "output")}
+    start = g.like(x.shape[1:], x.dtype)
+    return g.choice(g.ops("Scan", 2, start, x, body=body, num_scan_inputs=1, **ways))

@@ -1,0 +1,121 @@
+"""Resampling, recurrence, detection and quantization."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fuzz.judge import need
+from fuzz.program import Draft, Value, sizes
+from fuzz.rules.registry import fixed, least, rule
+
+
+def _is_image(x: Value) -> bool:
+    return x.rank == 4 and x.dtype == np.float32 and all(a.size for a in x.arrays)
+
+
+@rule(2)
+def resize(g: Draft, x: Value) -> Value:
+    """Scales are powers of two, so that no coordinate rounds to either side of a tie."""
+    need(_is_image(x))
+    scales = [g.choice([1, 2, 2, 4, 0.5]) for _ in range(2)]
+    need(all(n * s % 1 == 0 for d, s in zip(x.shape[2:], scales, strict=True) for n in sizes(d)))
+    mode = g.choice(["nearest", "nearest", "linear", "cubic"])
+    ways = ["half_pixel", "asymmetric", *["align_corners"] * (mode == "linear")]
+    return g.op(
+        "Resize",
+        x,
+        None,
+        g.operand([1, 1, *scales], np.float32),
+        mode=mode,
+        coordinate_transformation_mode=g.choice(ways),
+        nearest_mode=g.choice(["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]),
+    )
+
+
+@rule()
+def grid_sample(g: Draft, x: Value) -> Value:
+    need(_is_image(x) and min(map(least, x.shape[2:])) > 1)
+    grid = g.weight([x.shape[0], g.dim(9, 1), g.dim(12, 1), 2], x.dtype, 0.7)
+    padding = g.choice(["zeros", "border", "reflection"])
+    return g.op("GridSample", x, grid, padding_mode=padding, align_corners=g.flag())
+
+
+@rule()
+def regions(g: Draft, x: Value) -> Value:
+    need(_is_image(x))
+    count, side = g.randint(1, 5), max(map(least, x.shape[2:]))
+    corners = np.sort(g.rng.integers(-1, side + 2, (count, 2, 2)), 1).reshape(count, 4)
+    images = g.rng.integers(0, least(x.shape[0]), (count, 1))
+    rois = g.operand(np.hstack([images, corners]), x.dtype)
+    return g.op("MaxRoiPool", x, rois, pooled_shape=[g.choice([1, 2, 4]) for _ in range(2)])
+
+
+@rule(2)
+def recurrent(g: Draft, x: Value) -> Value:
+    need(x.rank == 3 and x.dtype == np.float32 and all(a.size for a in x.arrays))
+    op, gates = g.choice([("LSTM", 4), ("GRU", 3), ("RNN", 1)])
+    direction = g.choice(["forward", "reverse", "bidirectional"])
+    ways, hidden, width = 1 + (direction == "bidirectional"), g.size(35), fixed(x.shape[2])
+    w = g.weight([ways, gates * hidden, width], x.dtype, width**-0.5)
+    r = g.weight([ways, gates * hidden, hidden], x.dtype, 0.5 * hidden**-0.5)
+    bias = g.weight([ways, 2 * gates * hidden], x.dtype) if g.flag() else None
+    lengths = None
+    if g.chance(0.3):
+        lengths = g.input([g.rng.integers(1, len(a) + 1, a.shape[1]) for a in x.arrays], np.int32)
+    start = g.like([ways, x.shape[1], hidden], x.dtype) if g.flag() else None
+    options = {"linear_before_reset": g.flag()} if op == "GRU" else {}
+    operands = x, w, r, bias, lengths, start
+    return g.choice(g.ops(op, 2, *operands, hidden_size=hidden, direction=direction, **options))
+
+
+def _quantized(g: Draft, x: Value) -> tuple[Value, Value, Value]:
+    """Codes, their scale and their zero point. A power of two divides exactly."""
+    need(x.dtype == np.float32)
+    dtype = g.choice([np.uint8, np.int8])
+    scale = g.constant(2.0 ** -g.randint(2, 5), x.dtype)
+    zero = g.constant(g.choice([0, 3, 100]), dtype)
+    return g.op("QuantizeLinear", x, scale, zero), scale, zero
+
+
+def _codes(g: Draft, *shape: int) -> Value:
+    """Of 7 bits, since on AVX2 ONNX Runtime's sums of pairs saturate beyond that."""
+    return g.operand(g.rng.integers(-63, 64, shape), np.int8)
+
+
+@rule(2)
+def quantized_layer(g: Draft, x: Value) -> Value:
+    need(x.rank > 1 and all(a.size for a in x.arrays))
+    if g.flag():  # what has been rounded would often lie too near a step
+        x = g.fresh(x.shape, x.dtype)
+    codes, scale, zero = _quantized(g, x)
+    filters, is_conv = g.size(70), x.rank in (3, 4) and g.flag()
+    if is_conv:
+        size = g.choice([1, 3])
+        weights = _codes(g, filters, fixed(x.shape[1]), *[size] * (x.rank - 2))
+        window = {
+            "pads": [size // 2] * 2 * (x.rank - 2),
+            "strides": [g.randint(1, 2)] * (x.rank - 2),
+        }
+    else:
+        weights, window = _codes(g, fixed(x.shape[-1]), filters), {}
+    op = "Conv" if is_conv else "MatMul"
+    if g.flag():
+        shift = g.constant(g.randint(-2, 2), np.int8) if g.flag() else None
+        return g.op(f"{op}Integer", codes, weights, zero, shift, **window)
+    steps = g.constant(g.rng.uniform(1e-3, 4e-3, filters if g.flag() else ()), x.dtype)
+    right = g.op("DequantizeLinear", weights, steps, axis=0 if is_conv else 1)
+    return g.op(op, g.op("DequantizeLinear", codes, scale, zero), right, **window)
+
+
+@rule()
+def packed_weights(g: Draft, x: Value) -> Value:
+    need(x.rank > 1 and x.dtype == np.float32 and all(a.size for a in x.arrays))
+    depth, columns, block = fixed(x.shape[-1]), g.size(70), g.choice([16, 32, 64])
+    count = -(-depth // block)
+    codes = g.constant(g.rng.integers(0, 256, (columns, count, block // 2)), np.uint8)
+    scales = g.constant(g.rng.uniform(0.01, 0.05, (columns, count)), x.dtype)
+    zeros = g.constant(g.rng.integers(0, 256, (columns, (count + 1) // 2)), np.uint8)
+    operands = x, codes, scales, zeros if g.flag() else None
+    return g.op(
+        "com.microsoft.MatMulNBits", *operands, K=depth, N=columns, bits=4, block_size=block
+    )

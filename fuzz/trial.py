@@ -1,0 +1,123 @@
+"""Compiling one graph one way, and looking for any fault in what comes of it."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import traceback
+from dataclasses import replace
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+
+from fuzz.judge import magnitude
+from fuzz.program import Program, Value
+from onnxite import Model, OnnxiteError
+from onnxite.api import compile_with
+from onnxite.dtypes import Array
+from onnxite.target import TARGETS, Target, host, host_features
+from onnxite.tools.compare import difference
+
+_ALLOWED_NOISE = 8
+_MAX_MEMORY = 1 << 30
+
+
+class Failure(NamedTuple):
+    kind: str  # what shrinking keeps, and what equal faults share
+    detail: str = ""
+
+
+def targets() -> dict[str, Target]:
+    """Those that run here; and the others' registers, with this CPU's instructions."""
+    found = {"host": host()}
+    for name, target in TARGETS.items():
+        if target.arch == host().arch and target.features <= host_features():
+            found[name] = target
+        else:
+            own = {field: getattr(host(), field) for field in ("arch", "cpu", "features")}
+            found[f"like-{name}"] = replace(target, **own)
+    # Blocking and chaining then happen on tensors that are quick to test.
+    return found | {"small-caches": replace(host(), l1_bytes=2048, l2_bytes=16384)}
+
+
+class Build(NamedTuple):
+    target: str
+    checked: bool
+    optimize: bool
+    threads: int  # the second count, after 1
+
+    @classmethod
+    def draw(cls, seed: int) -> Build:
+        g = Random(-seed)
+        target = g.choice(["host", "host", "small-caches", *targets()])
+        return cls(target, g.random() < 0.6, g.random() < 0.93, g.choice([2, 2, 3, 5]))
+
+
+def guarded(x: Array, *, at_end: bool) -> Array:
+    """A read-only copy that begins or ends at a page which cannot be touched."""
+    page = mmap.PAGESIZE
+    inside = -(-x.nbytes // page) * page
+    block = np.frombuffer(mmap.mmap(-1, inside + 2 * page), np.uint8)
+    start = page + (inside - x.nbytes if at_end else 0)
+    copy = np.ndarray(x.shape, x.dtype, block, start)
+    copy[...] = x
+    protect = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 3)(
+        ("mprotect", ctypes.CDLL(None))
+    )
+    for offset, size, access in ((0, inside + 2 * page, 0), (page, inside, mmap.PROT_READ)):
+        if protect(block.ctypes.data + offset, size, access):
+            raise OSError("mprotect failed")
+    copy.flags.writeable = False
+    return copy
+
+
+def mismatch(got: Array, want: Value, run: int) -> str:
+    """Empty if there is none."""
+    expected, noise = want.arrays[run], want.noise[run]
+    tolerance = _ALLOWED_NOISE * noise / (magnitude(expected) or 1) if noise else 0
+    return difference(got, expected, tolerance).detail
+
+
+def raised(error: Exception) -> Failure:
+    """Our own errors are told apart by their node's type; others, by where they arose."""
+    if isinstance(error, OnnxiteError):
+        kind = "out of bounds" if "out of bounds" in str(error) else "false refusal"
+        return Failure(kind, f"{type(error).__name__}: {error}")
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    detail = "".join(traceback.format_exception(error, limit=-7))
+    return Failure(f"{type(error).__name__} in {place.name}", detail[-3000:])
+
+
+def _compare(program: Program, model: Model, threaded: Model) -> Failure | None:
+    for run in program.runs:
+        feeds = program.feeds(run)
+        got = model.run({name: guarded(x, at_end=True) for name, x in feeds.items()})
+        for name in program.outputs:
+            if detail := mismatch(got[name], program.values[name], run):
+                return Failure("mismatch", f"{name} in run {run}: {detail}")
+        again = threaded.run({name: guarded(x, at_end=False) for name, x in feeds.items()})
+        for name, x in got.items():
+            if x.tobytes() != again[name].tobytes():
+                detail = difference(again[name], x, 0).detail
+                return Failure("bits depend on threads", f"{name} in run {run}: {detail}")
+    return None
+
+
+def examine(program: Program, build: Build) -> tuple[Failure | None, list[str]]:
+    """The first fault, if any; and the schedules of the kernels."""
+    try:
+        model = compile_with(
+            program.model(),
+            threads=1,
+            target=targets()[build.target],
+            max_memory=_MAX_MEMORY,
+            cache=False,
+            checked=build.checked,
+            optimize=build.optimize,
+        )
+        threaded = Model(model._program, model._variants.recipe, build.threads, _MAX_MEMORY)
+        schedules = [kernel.schedule for kernel in model._program.plan.kernels]
+        return _compare(program, model, threaded), schedules
+    except Exception as error:
+        return raised(error), []
