@@ -77,8 +77,9 @@ def test_positions_among_ties(name, axis, last):
     assert_agrees(make_model([node], feeds[0], ["y"], symbolic=["x"]), *feeds)
 
 
-def test_the_position_of_nan():
-    assert_folded_and_run("ArgMax", [np.float32([1, np.nan, 3, np.nan])], np.int64([1]))
+def test_nan_is_passed_over_unless_it_comes_first():
+    x = np.float32([[1, np.nan, 3, np.nan], [np.nan, 1, 2, 0], [np.nan] * 4])
+    assert_folded_and_run("ArgMax", [x], np.int64([2, 0, 0]), axis=1, keepdims=0)
 
 
 def test_an_empty_axis_has_no_greatest():

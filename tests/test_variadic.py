@@ -14,15 +14,17 @@ OPERATORS = {"Min": ops.minimum, "Max": ops.maximum, "Sum": ops.sum, "Mean": ops
 each_operator = pytest.mark.parametrize("name", OPERATORS)
 
 
+def of_all(name):
+    return lambda **inputs: OPERATORS[name](*inputs.values())
+
+
 def expected(name, inputs):
     return getattr(np, name.lower())(np.stack(np.broadcast_arrays(*inputs)), axis=0)
 
 
 @each_operator
 def test_type_inference(name):
-    graph = onnxite.trace(
-        lambda a, b, c: OPERATORS[name](a, b, c), a="f16[3, 1]", b="f16[n, 1, 4]", c="f16[]"
-    )
+    graph = onnxite.trace(of_all(name), a="f16[3, 1]", b="f16[n, 1, 4]", c="f16[]")
     assert graph.outputs[0].type == "f16[n, 3, 4]"
 
 
@@ -32,13 +34,13 @@ def test_type_inference(name):
 )
 def test_inputs_that_do_not_fit(name, b, message):
     with pytest.raises(onnxite.OnnxiteError, match=message):
-        onnxite.trace(lambda a, b: OPERATORS[name](a, b), a="f32[3]", b=b)
+        onnxite.trace(of_all(name), a="f32[3]", b=b)
 
 
 @each_operator
 def test_one_loop_and_no_copy(name):
     types = {"a": "f32[n, 64]", "b": "f32[64]", "c": "f32[n, 1]", "d": "f32[m, 64]"}
-    graph = onnxite.trace(lambda **xs: OPERATORS[name](*xs.values()), **types)
+    graph = onnxite.trace(of_all(name), **types)
     (kernel,) = build(graph, Settings(host())).plan.kernels
     assert kernel.result == graph.outputs[0].type
 
@@ -65,7 +67,7 @@ def test_any_number_of_inputs(name, count):
 def test_nan_wins_from_any_position(name):
     inputs = np.where(np.eye(3, 4), np.nan, random(3, 4))
     types = dict.fromkeys("abc", "f32[4]")
-    model = compiled(lambda a, b, c: OPERATORS[name](a, b, c), **types)
+    model = compiled(of_all(name), **types)
     assert_matches(model(*inputs), expected(name, inputs))
 
 
@@ -75,6 +77,6 @@ def test_a_mean_of_halves_does_not_overflow():
 
 
 def test_sizes_that_clash_at_run_time():
-    model = compiled(lambda a, b: ops.sum(a, b), a="f32[n]", b="f32[m]")
+    model = compiled(of_all("Sum"), a="f32[n]", b="f32[m]")
     with pytest.raises(onnxite.OnnxiteError, match=r"(?s)do not broadcast.*f32\[2\].*f32\[3\]"):
         model(random(2), random(3))

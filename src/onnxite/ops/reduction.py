@@ -107,19 +107,25 @@ reduce_log_sum_exp = _reduction("ReduceLogSumExp", _log_sum_exp)
 
 def _position(x: Tensor, combiner: Combiner, axis: int, keepdims: bool, last: bool) -> Tensor:
     """Where the extreme is. Finding its value first makes two plain reductions, which vectorize."""
-    extreme, count = reduce(x, combiner, [axis]), sym.as_index(x.shape[axis])
+    neutral, count = sym.identity(combiner, x.dtype.wide), sym.as_index(x.shape[axis])
+    x = converted(x, x.dtype.wide)
+    extreme = reduce(
+        elementwise(lambda v: sym.select(sym.is_nan(v), neutral, v), x), combiner, [axis]
+    )
     dtype = int32 if count.hi <= int32.highest else int64
 
-    def candidate(*at: Expr) -> Expr:
-        is_extreme = sym.equal(x[at], extreme[at])
-        if x.dtype.is_float:
-            is_extreme |= sym.is_nan(x[at])
-        return sym.select(
-            is_extreme, sym.cast(at[axis], dtype), sym.cast(0 if last else count - 1, dtype)
-        )
+    def element(*at: Expr) -> Expr:
+        before, after = at[:axis], at[axis + 1 if keepdims else axis :]
 
-    candidates = compute(x.shape, candidate)
-    return converted(reduce(candidates, "max" if last else "min", [axis], keepdims), int64)
+        def candidate(k: Expr) -> Expr:
+            is_extreme = sym.equal(x[*before, k, *after], extreme[*before, 0, *after])
+            return sym.select(is_extreme, sym.cast(k, dtype), sym.cast(0 if last else count, dtype))
+
+        found = sym.cast(sym.reduce("max" if last else "min", [count], candidate), int64)
+        starts_with_nan = sym.branch(count > 0, sym.is_nan(x[*before, 0, *after]), True)
+        return sym.select(starts_with_nan, 0, found)
+
+    return compute([n for i, n in enumerate(extreme.shape) if keepdims or i != axis], element)
 
 
 def _filled_axis(x: Tensor, axis: int) -> int:
@@ -133,7 +139,7 @@ def _filled_axis(x: Tensor, axis: int) -> int:
 def argmax(
     x: Tensor, *, axis: int = 0, keepdims: bool = True, select_last_index: bool = False
 ) -> Tensor:
-    """Open in the spec: NaN counts as the greatest, as it does in ReduceMax."""
+    """Open in the spec: NaN is passed over, unless it comes first: then the result is 0."""
     return _position(x, "max", _filled_axis(x, axis), keepdims, select_last_index)
 
 
@@ -141,7 +147,7 @@ def argmax(
 def argmin(
     x: Tensor, *, axis: int = 0, keepdims: bool = True, select_last_index: bool = False
 ) -> Tensor:
-    """Open in the spec: NaN counts as the least, as it does in ReduceMin."""
+    """Open in the spec: NaN is passed over, unless it comes first: then the result is 0."""
     return _position(x, "min", _filled_axis(x, axis), keepdims, select_last_index)
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from onnxite import symbolic as sym
-from onnxite.dtypes import float64
+from onnxite.dtypes import float32
 from onnxite.graph import Tensor, elementwise, operate
 from onnxite.ops.operands import converted
 from onnxite.ops.registry import onnx_op
@@ -53,7 +53,7 @@ def erf(x: Tensor) -> Tensor:
     """ONNX's Erf."""
     if x.dtype.is_float:
         return operate("erf", x)
-    return converted(operate("erf", converted(x, float64)), x.dtype)
+    return converted(operate("erf", converted(x, float32)), x.dtype)
 
 
 @onnx_op("Reciprocal")
