@@ -3,13 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 ZOO_VENV := $(VENV)/zoo
+COMPAT_VENV := $(VENV)/compat
 OPENVINO := openvino>=2026.5
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test lint bench zoo
+.PHONY: compat demo test lint bench zoo
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -28,6 +29,15 @@ bench: $(VENV)/.bench zoo
 
 zoo: $(ZOO_VENV)/.ready
 	$(ZOO_VENV)/bin/python -m benchmarks.zoo get $(or $(MODELS),--all)
+
+# Packages written for ONNX Runtime: their results on it, then on Onnxite with it uninstalled.
+compat: | $(BIN)/pip
+	$(PYTHON) -m venv $(COMPAT_VENV)
+	$(COMPAT_VENV)/bin/pip install --quiet --editable '.[hub,ort]' \
+		rapidocr-onnxruntime faster-whisper piper-tts fastembed
+	$(COMPAT_VENV)/bin/python -P benchmarks/compat.py record $(COMPAT_VENV)/results
+	$(COMPAT_VENV)/bin/pip uninstall --quiet --yes onnxruntime
+	$(COMPAT_VENV)/bin/python -P benchmarks/compat.py check $(COMPAT_VENV)/results
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \

@@ -87,7 +87,7 @@ def scaled(x, k):
 
 def test_the_cache_follows_a_global_that_an_operator_reads(monkeypatch):
     monkeypatch.setattr("onnxite.cache._IMPORTED", 1 << 62)  # however new the sources are
-    onnxite.custom_op("example", "Mine")(lambda x, k: scaled(x, k))
+    onnxite.custom_op("example", "Mine")(lambda x, k: scaled(x, k=0))
     assert onnxite.compile(CALL)([1]) == 2
     with monkeypatch.context() as patch:
         patch.setattr(compiler, "build", None)
@@ -106,8 +106,8 @@ def test_fingerprints_tell_meanings_apart():
     functions = [
         *map(closing, (1, 1.0, 2, [1], np.ones(2), np.zeros(2), np.ones((1, 2)), np.float32)),
         *map(closing, (ops.exp, ops.log, scalar.exp, scalar.log, np.add, np.subtract)),
-        lambda x: ops.exp(x),
-        lambda x: ops.log(x),
+        lambda x: -ops.exp(x),
+        lambda x: -ops.log(x),
         lambda x, k=1: x * k,
         lambda x, k=2: x * k,
         functools.partial(scaled, k=1),

@@ -49,7 +49,7 @@ def with_external(folder, location="weights.bin", data=WEIGHTS, **entries):
 
 @pytest.mark.parametrize("form", TEXTS)
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")]
 )
 def test_text_formats_are_known_by_their_content(form, encoding, newline, tmp_path):
     (tmp_path / "model.txt").write_text(TEXTS[form], encoding, newline=newline)

@@ -218,7 +218,7 @@ def test_threads_compile_and_call_at_once(double):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_runs_and_compiles_though_another_thread_was_compiling():
-    model = onnxite.compile(onnxite.trace(lambda x: ops.exp(x), x="f32[n]"), threads=2)
+    model = onnxite.compile(onnxite.trace(ops.exp, x="f32[n]"), threads=2)
     x, inside = random(1 << 20), threading.Event()
     model(x)
 

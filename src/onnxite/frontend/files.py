@@ -48,7 +48,7 @@ def _as_text(content: bytes) -> str | None:
     if not is_wide and re.search(rb"[\0-\x08\x0e-\x19\x1b-\x1f]", content[:_OPENING]):
         return None
     try:
-        return content.decode("utf-16" if is_wide else "utf-8-sig").replace("\r\n", "\n")
+        return re.sub(r"\r\n?", "\n", content.decode("utf-16" if is_wide else "utf-8-sig"))
     except UnicodeDecodeError:
         return None
 
