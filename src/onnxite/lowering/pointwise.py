@@ -131,7 +131,8 @@ class _Loops:
         parts = {
             c: None for node in nodes if is_op(node, "branch") for c in conjuncts(node.args[0])
         }
-        return [c for c in parts if not c.reads and c.lanes == 1 and self.axes[level] not in c.free]
+        moving = {self.axes[level], *[v for total in find(Reduce, *bodies) for v in total.axes]}
+        return [c for c in parts if not c.reads and c.lanes == 1 and moving.isdisjoint(c.free)]
 
     def _loop(self, level: int, exprs: list[Expr], span: tuple[Expr, Expr] | None) -> None:
         b, emitter, var = self.b, self.emitter, self.axes[level]
