@@ -37,14 +37,17 @@ def _dense(tensor: onnx.TensorProto) -> Array:
         raise UnsupportedError(f"tensor {name!r}: {error}") from None
     if tensor.data_location == tensor.EXTERNAL:
         return read_external(tensor)
+    misfit = ModelError(f"the data of tensor {name!r} do not fit its type, {dtype}{dims}")
+    # ONNX's reader overlooks a surplus where several elements share a byte.
+    shares_bytes = dtype.bits % 8 and dtype.kind != "bool"
+    if shares_bytes and len(tensor.raw_data) > (math.prod(dims) * dtype.bits + 7) // 8:
+        raise misfit
     try:
         return numpy_helper.to_array(tensor)
     except UnicodeDecodeError:
         raise ModelError(f"tensor {name!r} holds a string that is not UTF-8") from None
     except (ValueError, IndexError):
-        raise ModelError(
-            f"the data of tensor {name!r} do not fit its type, {dtype}{dims}"
-        ) from None
+        raise misfit from None
 
 
 def _sparse(tensor: onnx.SparseTensorProto) -> Array:

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.graph.evaluator import evaluate_compute
 from onnxite.graph.primitives import define, is_constant
@@ -65,6 +67,8 @@ def fold_constants(
     users may read the small original, as a product does with half-precision weights.
     """
     folded: dict[Tensor, Tensor] = {}
+    joins = [node for node in graph.body.walk() if isinstance(node, nodes.Concat)]
+    parts = {x for node in joins for x in node.operands}  # no user can read through a `Concat`
 
     def redirect(node: Expr) -> Expr | None:
         is_folded = isinstance(node, Read) and node.tensor in folded
@@ -81,9 +85,17 @@ def fold_constants(
             if node.operands or node.regions:
                 regions = tuple(map(fold, node.regions))
                 node = replace(node, operands=current(node.operands), regions=regions)
-            if isinstance(node, nodes.Compute) and _worth_folding(node, views) and not keep(node):
+            arrays = [x.constant for x in node.operands if x.constant is not None]
+            if (
+                isinstance(node, nodes.Compute)
+                and _worth_folding(node, views or node.output in parts)
+                and not keep(node)
+            ):
                 x = node.output
                 folded[x] = stored(evaluate_compute(node, {}), x.dtype, x.name)
+            elif isinstance(node, nodes.Concat) and len(arrays) == len(node.operands):
+                (x,) = node.outputs
+                folded[x] = stored(np.concatenate(arrays, node.axis), x.dtype, x.name)
             else:
                 kept.append(node)
         return nodes.Region(tuple(kept), current(region.results))
