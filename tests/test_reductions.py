@@ -41,6 +41,21 @@ def test_no_axes_still_applies_the_formula(name):
     assert_folded_and_run(f"Reduce{name}", [x], FORMULAS[name](x, ()), noop_with_empty_axes=1)
 
 
+@pytest.mark.parametrize("noop", [0, 1])
+def test_a_list_of_axes_of_any_length(noop):
+    node = make_node("ReduceMean", ["x", "axes"], ["y"], noop_with_empty_axes=noop)
+    feeds = [{"x": random(2, 3, 4), "axes": np.int64(a)} for a in ([0, 2], [], [-2], [1, -2])]
+    model = make_model([node], feeds[0], ["y"], symbolic=["axes"])
+    assert_agrees(model, *feeds)
+    with pytest.raises(onnxite.OnnxiteError, match="out of range"):
+        onnxite.compile(model)(random(2, 3, 4), np.int64([3]))
+
+
+def test_a_constant_axis_may_repeat():
+    node, feed = make_node("ReduceSum", ["x", "axes"], ["y"]), {"x": random(2, 3)}
+    assert_agrees(make_model([node], feed, ["y"], {"axes": [1, -1]}), feed)
+
+
 def test_log_sum_exp_is_stable():
     inf = np.inf
     x = np.float32([[1000, 1000], [-1000, -1000], [-inf, -inf], [inf, 1], [-inf, 1], [np.nan, inf]])

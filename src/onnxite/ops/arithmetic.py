@@ -115,7 +115,7 @@ def clip(x: Tensor, min: Number | None = None, max: Number | None = None) -> Ten
 
 def _whole_power(x: Expr, y: Expr) -> Expr:
     """By squaring, for an integer `y` that is not negative. An integer `x` wraps."""
-    factors = [sym.const(1, x.dtype)]
+    factors: list[Expr] = [sym.const(1, x.dtype)]
     for bit in range(y.value.bit_length() if isinstance(y, Const) else y.dtype.bits):
         factors.append(sym.select(sym.equal((y >> bit) & 1, 1), x, 1))
         x = x * x

@@ -7,8 +7,17 @@ from collections.abc import Callable, Sequence
 
 from onnxite import symbolic as sym
 from onnxite.dtypes import float64, int32, int64, uint64
-from onnxite.graph import Tensor, compute, elementwise, operate, require
-from onnxite.ops.operands import Integers, converted, integers, normalize_axis, widened, with_axes
+from onnxite.graph import Tensor, compute, cond, elementwise, operate, require
+from onnxite.ops.operands import (
+    Integers,
+    converted,
+    integers,
+    normalize_axis,
+    require_all,
+    scalar,
+    widened,
+    with_axes,
+)
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.reshaping import flatten, reshape
 from onnxite.symbolic import Combiner, Expr
@@ -71,6 +80,24 @@ def _log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
     return reduce(result, "max", axes, keepdims)  # over axes of one element, only to drop them
 
 
+def _with_any_axes(axes: Tensor, x: Tensor, build: Callable[[list[int]], Tensor]) -> Tensor:
+    """As `with_axes`, where not even their number is known until run time."""
+    rank = x.rank
+    require_all(axes, lambda axis: (axis >= -rank) & (axis < rank), "an axis is out of range", x)
+
+    def decide(axis: int, chosen: list[int]) -> list[Tensor]:
+        if axis == rank:
+            return [build(chosen)]
+        is_given = reduce(operate("eq", operate("mod", axes, rank), axis), "max", range(axes.rank))
+        return cond(
+            scalar(is_given),
+            lambda: decide(axis + 1, [*chosen, axis]),
+            lambda: decide(axis + 1, chosen),
+        )
+
+    return decide(0, [])[0]
+
+
 def _reduction(
     name: str, build: Callable[[Tensor, list[int], bool], Tensor]
 ) -> Callable[..., Tensor]:
@@ -83,8 +110,12 @@ def _reduction(
         keepdims: bool = True,
         noop_with_empty_axes: bool = False,
     ) -> Tensor:
-        if axes is None or not integers(axes):
-            axes = range(0 if noop_with_empty_axes else x.rank)
+        default = list(range(0 if noop_with_empty_axes else x.rank))
+        if keepdims and isinstance(axes, Tensor) and not isinstance(axes.size, int):
+            return _with_any_axes(axes, x, lambda chosen: build(x, chosen or default, True))
+        axes = ([] if axes is None else integers(axes)) or default
+        if (known := sym.static(axes)) is not None:
+            axes = sorted({normalize_axis(axis, x.rank) for axis in known})
         return with_axes(axes, x.rank, lambda chosen: build(x, chosen, keepdims))
 
     operator.__doc__ = f"ONNX's {name}, over `axes` or else over all of them."
