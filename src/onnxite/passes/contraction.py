@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from onnxite.dtypes import float32, float64, int8, int32
-from onnxite.graph import Read
+from onnxite.graph import Read, Tensor
 from onnxite.symbolic import (
     TRUE,
     Const,
@@ -68,12 +68,14 @@ def is_product(node: Expr) -> bool:
     )
 
 
-def is_fixed(side: Expr) -> bool:
-    return all(read.tensor.constant is not None for read in find(Read, side))
+def is_fixed(side: Expr, derived: Container[Tensor] = ()) -> bool:
+    return all(r.tensor.constant is not None or r.tensor in derived for r in find(Read, side))
 
 
-def analyse(axes: Sequence[Expr], body: Expr, target: Target) -> Contraction | None:
-    """The `Compute` as a contraction, if register tiles suit it."""
+def analyse(
+    axes: Sequence[Expr], body: Expr, target: Target, derived: Container[Tensor] = ()
+) -> Contraction | None:
+    """The `Compute` as a contraction, if register tiles suit it. `derived` will be constants."""
     sums = find(Reduce, body)
     if len(sums) != 1 or not is_product(product := sums[0]):
         return None
@@ -117,7 +119,7 @@ def analyse(axes: Sequence[Expr], body: Expr, target: Target) -> Contraction | N
         wide = (
             4 * points(option.columns) >= target.lanes(total.dtype) and points(option.columns) > 1
         )
-        return wide, is_fixed(option.right), own[-1] in option.columns
+        return wide, is_fixed(option.right, derived), own[-1] in option.columns
 
     if not own:
         return None

@@ -153,7 +153,7 @@ class _Fuser:
         if _is_view(producer.body):
             return True
         if producer.output in self._fixed and in_product:
-            return analyse(stage.node.axes, stage.node.body, self._target) is not None
+            return analyse(stage.node.axes, stage.node.body, self._target, self._fixed) is not None
         if producer.output not in self._fixed and is_decoding(producer):
             return not in_product or not analyse(stage.node.axes, stage.node.body, self._target)
         if not alone:

@@ -68,14 +68,17 @@ class _Rewriter:
         self._made: dict[object, Tensor] = {}  # in the present region
         self._pending: list[nodes.Compute] = []
 
+    def _formula(self, read: Expr) -> Expr | None:
+        maker = self._makers.get(read.tensor) if isinstance(read, Read) else None
+        if maker is None or find(Reduce, maker.body):
+            return None
+        at = {v: i for v, i in zip(maker.axes, read.args, strict=True) if isinstance(v, Var)}
+        return substitute(maker.body, at)
+
     def _operand(self, value: Expr) -> Dequantized | None:
         """Looks through views. Zero padding becomes padding with the zero point."""
-        if isinstance(value, Read):
-            maker = self._makers.get(value.tensor)
-            if maker is None or find(Reduce, maker.body):
-                return None
-            at = {v: i for v, i in zip(maker.axes, value.args, strict=True) if isinstance(v, Var)}
-            return self._operand(substitute(maker.body, at))
+        if (formula := self._formula(value)) is not None:
+            return self._operand(formula)
         if is_op(value, "branch"):
             inside, then, fill = value.args
             found = self._operand(then) if fill is const(0, value.dtype) else None
@@ -86,7 +89,10 @@ class _Rewriter:
         found = dequantized(value)
         if found is None or not _is_code_of(found.zero, found.code.dtype):
             return None
-        return with_uniform_zero(found)
+        source = found.code
+        while isinstance(formula := self._formula(source), Read):
+            source = formula
+        return with_uniform_zero(found._replace(code=source) if is_fixed(source) else found)
 
     def _tensor(self, node: nodes.Compute) -> Tensor:
         key = (node.body, node.output.shape)
