@@ -1,5 +1,6 @@
 """Calling a model: the forms of inputs, the options of a run, and life in a server."""
 
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import psutil
 import pytest
@@ -86,6 +88,21 @@ def test_a_dense_input_is_not_copied(double, form):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1_000_000
+
+
+def test_bfloat16_comes_through_dlpack():
+    class BFloat:
+        def __init__(self, array):
+            capsule = array.view(np.uint16).__dlpack__()
+            unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+            tensor = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+            ctypes.c_uint8.from_address(tensor + 20).value = 4
+            self.__dlpack__ = lambda: capsule
+
+    model, x = compiled(lambda x: -x, x="bf16[n]"), random(5, dtype=ml_dtypes.bfloat16)
+    assert_matches(model(BFloat(x)), -x)
+    with pytest.raises(InputError, match="not bfloat16"):
+        model(OnlyDLPack(x.view(np.uint16)))
 
 
 @pytest.mark.parametrize(

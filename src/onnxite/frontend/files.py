@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import os
 import re
+from contextlib import suppress
 from typing import TypeAlias
 
 import onnx
@@ -62,15 +63,18 @@ def _parse_text(text: str, label: str) -> onnx.ModelProto:
         if re.match(pattern, start, re.IGNORECASE):
             raise _refusal(label, what)
     field = re.match(r"(\w+)\s*[:{<]", start)
+    model = onnx.ModelProto()
     try:
         if start.startswith("{"):
             form = "JSON"
-            return json_format.Parse(text, onnx.ModelProto())
-        if field and field[1] in onnx.ModelProto.DESCRIPTOR.fields_by_name:
+            json_format.Parse(text, model)
+        elif field and field[1] in model.DESCRIPTOR.fields_by_name:
             form = "protobuf's text format"
-            return text_format.Parse(text, onnx.ModelProto())
-        form = "ONNX's text syntax"
-        return onnx.parser.parse_model(text)
+            text_format.Parse(text, model)
+        else:
+            form = "ONNX's text syntax"
+            model = onnx.parser.parse_model(text)
+        return model
     except Exception as error:  # three parsers, with no common base for what they raise
         cause = error.args[0] if error.args else error
         detail = cause.decode(errors="replace") if isinstance(cause, bytes) else str(cause)
@@ -80,12 +84,11 @@ def _parse_text(text: str, label: str) -> onnx.ModelProto:
 def _parse(content: bytes, label: str) -> onnx.ModelProto:
     if (text := _as_text(content)) is not None:
         return _parse_text(text, label)
-    try:
+    model: onnx.ModelProto | None = None
+    with suppress(DecodeError):
         model = onnx.ModelProto.FromString(content)
-        if model.HasField("graph"):
-            return model
-    except DecodeError:
-        model = None
+    if model is not None and model.HasField("graph"):
+        return model
     for pattern, what in _BINARY_IMPOSTORS.items():
         if re.match(pattern, content[:_OPENING], re.DOTALL):
             raise _refusal(label, what)

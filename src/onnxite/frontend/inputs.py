@@ -137,7 +137,9 @@ def declared_signature(
 
 
 def _spelled(kind: onnx.TypeProto) -> str:
-    name = lambda number: onnx.TensorProto.DataType.Name(as_dtype(number).onnx).lower()
+    def name(number: int) -> str:
+        return str(onnx.TensorProto.DataType.Name(as_dtype(number).onnx)).lower()
+
     if kind.HasField("sequence_type"):
         return f"seq({_spelled(kind.sequence_type.elem_type)})"
     if kind.HasField("map_type"):
@@ -147,7 +149,7 @@ def _spelled(kind: onnx.TypeProto) -> str:
 
 def declared(model: onnx.ModelProto, shapes: Shapes) -> Declared:
     defaults, fed = overridable(model), {value.name for value in fed_inputs(model, shapes)}
-    about = {
+    about: dict[str, str | int] = {
         "producer_name": model.producer_name,
         "domain": model.domain,
         "version": model.model_version,

@@ -125,7 +125,9 @@ class InferenceSession:
     def _fit_scalars(self, feeds: dict[str, Any]) -> Model:
         """The model for these feeds, in which a scalar input may have the shape [1]."""
         model = self._compiled
-        vectors = tuple(name for name in self._scalar_inputs if np.shape(feeds.get(name)) == (1,))
+        vectors = tuple(
+            name for name in self._scalar_inputs if np.shape(feeds.get(name, 0)) == (1,)
+        )
         if vectors and any(info.shape == () for info in model.outputs):  # the extra axis may show
             if vectors not in self._with_vectors:
                 self._with_vectors[vectors] = self._compile(dict.fromkeys(vectors, (1,)))

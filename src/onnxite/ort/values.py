@@ -31,7 +31,7 @@ def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> Array:
     size = math.prod(shape) * dtype.itemsize
     if dtype.hasobject or (size and not address):
         raise errors.InvalidArgument("a buffer must have an address, and hold numbers")
-    memory = (ctypes.c_char * size).from_address(address) if size else bytearray()
+    memory: Any = (ctypes.c_char * size).from_address(address) if size else bytearray()
     return np.frombuffer(memory, dtype).reshape(shape)
 
 

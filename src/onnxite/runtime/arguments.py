@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnxite.errors import InputError
 from onnxite.runtime.signature import TensorInfo
 
 _UNTYPED = (list, tuple, range, bool, int, float, str, bytes)
+_DL_CODE_OFFSET, _DL_UINT, _DL_BFLOAT = 20, 1, 4  # in a DLTensor, the kind of its elements
 
 
 def _from_python(value: Any, dtype: np.dtype[Any]) -> Array:
@@ -29,10 +31,29 @@ def _from_python(value: Any, dtype: np.dtype[Any]) -> Array:
     return array
 
 
-def _typed(value: Any) -> Array:
-    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-        return np.from_dlpack(value)
-    return np.asarray(value)
+class _BFloatAsBits:
+    """NumPy's DLPack import lacks bfloat16, so this relabels such a tensor as uint16."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._capsule = tensor.__dlpack__()
+        unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        address = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(self._capsule, b"dltensor")
+        code = ctypes.c_uint8.from_address(address + _DL_CODE_OFFSET)
+        if code.value != _DL_BFLOAT:
+            raise TypeError("its elements are not bfloat16")
+        code.value = _DL_UINT
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self._capsule
+
+
+def _typed(value: Any, info: TensorInfo) -> Array:
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+        return np.asarray(value)
+    if info.element == "bfloat16":
+        return np.from_dlpack(_BFloatAsBits(value)).view(info.dtype)
+    # An object's own conversion knows more: torch's DLPack drops the sign of a negated view.
+    return np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
 
 
 def as_input(info: TensorInfo, value: Any) -> Array:
@@ -42,7 +63,7 @@ def as_input(info: TensorInfo, value: Any) -> Array:
         return np.fromiter([value], object).reshape(())
     try:
         is_untyped = isinstance(value, _UNTYPED) and not isinstance(value, np.generic)
-        array = _from_python(value, dtype) if is_untyped else _typed(value)
+        array = _from_python(value, dtype) if is_untyped else _typed(value, info)
     except (ValueError, TypeError, OverflowError, BufferError, RuntimeError) as error:
         raise InputError(
             f"input {info.name!r}: expected {info.type}, got a {type(value).__name__}: {error}"

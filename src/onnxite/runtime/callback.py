@@ -103,7 +103,7 @@ class Callback:
             if not address:
                 return Status.OUT_OF_MEMORY
             ctypes.memmove(address, result.ctypes.data, result.nbytes)
-            shape[:] = result.shape
+            shape[:] = list(result.shape)
         return Status.OK
 
     def _read(self, port: Port, data: int, shape: int) -> Array:
