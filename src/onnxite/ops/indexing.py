@@ -9,6 +9,7 @@ import numpy as np
 from onnxite import symbolic as sym
 from onnxite.dtypes import int64
 from onnxite.graph import Tensor, Writable, assume, bind, compute, constant, kernel, require, same
+from onnxite.graph.tracer import current
 from onnxite.loops import Builder
 from onnxite.ops.axes import Axes, bounded, replaced
 from onnxite.ops.operands import Integers, integers, normalize_axis, require_all, wrap_index
@@ -21,14 +22,43 @@ Picker = Callable[[Sequence[Expr]], list[Expr]]
 _MEANT_AS_ENDLESS = 10**9  # exporters write "to the end" as this, 2**31 - 1 or 2**63 - 1
 
 
+def _from_front(bound: Expr, size: Dim) -> Expr:
+    """A slice's bound as a position. One such as `2 * n - 1` or `-n` changes sign only where an
+    input is empty, and ruling that out keeps the result's size a plain polynomial.
+    """
+    if sym.follows_from_shapes(bound) and not isinstance(bound < 0, sym.Const):
+        for symbol in sorted(bound.free, key=lambda v: v.serial):
+            negative = sym.substitute(bound, {symbol: symbol + 1}) < 0
+            if isinstance(negative, sym.Const):
+                assume(sym.equal(bound < 0, negative), "a slice's bound changes sign", bound)
+                return bound + size if negative else bound
+    return wrap_index(bound, size)
+
+
+def _unclamped_length(size: Dim, start: Expr, end: Expr) -> Dim | None:
+    """end - start, where computed bounds lie in order within the axis unless an input is empty."""
+    fits = (start >= 0) & (start <= end) & (end <= size)
+    if sym.follows_from_shapes(fits) and (start.free or (end.free and end != size)):
+        for symbol in sorted(fits.free, key=lambda v: v.serial):
+            if sym.substitute(fits, {symbol: symbol + 1}) is sym.TRUE:
+                assume(fits, "a slice is cut short", start, end, size)
+                return as_dim(end - start)
+    return None
+
+
 def _slice_axis(size: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Expr, Expr, Dim]:
     """The first position, the step and the count."""
     require(~sym.equal(step, 0), "a step is 0")
     if isinstance(end, int) and end >= _MEANT_AS_ENDLESS:
-        assume(size <= end, "a dimension is longer than the end of its slice", size)
+        if end < MAX_SIZE:
+            assume(size <= end, "a dimension is longer than the end of its slice", size)
         end = size
+    if (start, end, step) == (0, size, 1):
+        return as_index(0), as_index(1), size
     start, end, stride = map(bounded, (start, end, step))
-    start, end = wrap_index(start, size), wrap_index(end, size)
+    start, end = _from_front(start, size), _from_front(end, size)
+    if stride == 1 and (length := _unclamped_length(size, start, end)) is not None:
+        return start, stride, length
     forward = stride > 0
     top = sym.select(forward, size, size - 1)
     first = sym.maximum(sym.minimum(start, top), 0)
@@ -153,6 +183,10 @@ def true_positions(x: Tensor) -> Tensor:
     """The row-major positions of the elements that are not zero."""
     if x.constant is not None:
         return constant(np.flatnonzero(x.constant), int64)
+    # Exporters repeat a NonZero for each use of a mask. One count lets those shapes agree.
+    earlier: Tensor | None = current().recall(("true positions", x))
+    if earlier is not None:
+        return earlier
     flat = view(x, [x.size])
     flags = compute(flat.shape, lambda i: ~sym.equal(flat[i], 0))
 
@@ -164,7 +198,9 @@ def true_positions(x: Tensor) -> Tensor:
         total[()] = count
 
     positions, total = kernel(write, [(int64, flat.shape), (int64, ())])
-    return narrow(positions, 0, 0, bind(total[()], likely=x.size // 2))
+    result = narrow(positions, 0, 0, bind(total[()], likely=x.size // 2))
+    current().remember(("true positions", x), result)
+    return result
 
 
 @onnx_op("NonZero", since=9)

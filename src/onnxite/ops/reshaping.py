@@ -86,16 +86,22 @@ def reshape(x: Tensor, shape: Integers, *, allowzero: bool = False) -> Tensor:
     wanted = integers(shape)
     about = (x, "to", *wanted)
     dims: list[Expr] = []
+    open_: list[Expr] = []
     for i, dim in enumerate(map(as_index, wanted)):
         old = None if allowzero or i >= x.rank else as_index(x.shape[i])
-        if dim.reads or isinstance(dim, sym.Const):
+        # A dimension computed from others is almost never meant as a 0 or a -1. One that data
+        # decides cannot be assumed so, unless a 0 could only be a mistake.
+        is_plain = sym.follows_from_shapes(dim) or (dim.lo >= 0 and -1 not in wanted)
+        if dim in x.shape[i : i + 1]:
+            open_.append(sym.FALSE)
+        elif dim.reads or isinstance(dim, sym.Const) or not is_plain:
+            open_.append(sym.equal(dim, -1))
             dim = dim if old is None else as_index(sym.select(sym.equal(dim, 0), old, dim))
-        elif dim not in x.shape[i : i + 1]:
-            # A dimension computed from others is almost never meant as a 0 or a -1.
+        else:
+            open_.append(sym.FALSE)
             kept = False if old is None else sym.equal(dim, 0) & (old > 0)
             assume(~((dim < 0) | kept), "a computed dimension is 0 or -1", *about)
         dims.append(dim)
-    open_ = [sym.equal(dim, -1) if dim.reads or dim == -1 else sym.FALSE for dim in dims]
     count = sum(as_index(sym.select(flag, 1, 0)) for flag in open_)
     require(count <= 1, "more than one dimension is -1", *about)
     fixed = [bind(sym.select(flag, 1, dim), *about) for flag, dim in zip(open_, dims, strict=True)]

@@ -42,6 +42,8 @@ def _fraction(node: Expr, limits: list[Expr]) -> _Fraction | None:
         return node, 1
     if node.dtype is not int64 and node.dtype not in _EXACT_UP_TO:
         return None
+    if node.dtype is float32 and not sym.follows_from_shapes(node):
+        return None  # data may well make a size too large for it
     if isinstance(node, Const):
         if not abs(node.value) <= _EXACT_UP_TO[node.dtype]:
             return None

@@ -15,9 +15,18 @@ Shape: TypeAlias = tuple[Dim, ...]
 _axes: WeakValueDictionary[tuple[str, int], Var] = WeakValueDictionary()
 
 
+class _InputSize(Var):
+    __slots__ = ()
+
+
 def symbol(name: str, estimate: int = 128) -> Var:
-    """A new size that is known at run time."""
-    return Var(name, bounds=(0, MAX_SIZE), estimate=estimate)
+    """A new size of an input."""
+    return _InputSize(name, bounds=(0, MAX_SIZE), estimate=estimate)
+
+
+def follows_from_shapes(value: Expr) -> bool:
+    """Whether the inputs' shapes alone decide it, so that compiling for them makes it constant."""
+    return not value.reads and all(isinstance(v, _InputSize) for v in value.free)
 
 
 def axis(name: str, extent: Dim, lanes: int = 1) -> Var:

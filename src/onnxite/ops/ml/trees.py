@@ -26,10 +26,10 @@ from onnxite.ops.ml.scores import (
     working_type,
 )
 from onnxite.ops.operands import converted
-from onnxite.symbolic import Combiner, Expr, as_index
+from onnxite.symbolic import Combiner, Dim, Expr, as_index
 
 _AGGREGATES: dict[str, Combiner] = {"AVERAGE": "add", "SUM": "add", "MIN": "min", "MAX": "max"}
-_TREES_ABREAST = 8  # their walks are independent, so each hides the others' latency
+_WALKS_ABREAST = 8  # they are independent, so each hides the others' latency
 _ROWS_PER_TASK = 256  # that pass through a group of trees while it is in cache
 _MOST_SHARES, _GROUPS_PER_SHARE = 4, 4  # trees are shared out by the model alone, never by threads
 
@@ -83,57 +83,60 @@ def _predict(rows: Tensor, forest: Forest, votes: _Votes, targets: int, aggregat
     slots = weights.size // forest.leaves
 
     # Trees of like depth go abreast. The last group is filled up with walks that do not vote.
-    abreast = min(_TREES_ABREAST, trees)
+    abreast = min(_WALKS_ABREAST, trees)
+    together = _WALKS_ABREAST // abreast  # samples, where the trees are few
     groups = -(-trees // abreast)
     order = np.argsort(-table.depths, kind="stable")
     records, depths = constant(table.records), constant(table.depths[order][::abreast])
     roots = constant(np.pad(table.roots[order], (0, groups * abreast - trees), "edge"))
     shares = max(min(_MOST_SHARES, groups // _GROUPS_PER_SHARE), 1)
-    neutral = sym.identity(combiner, dtype)
+    neutral = sym.identity(combiner, float64)  # sums of float32 are then exact, so ties stay ties
     combine = functools.partial(sym.apply, combiner)
 
-    def walk(b: Builder, group: Expr, n: Expr) -> list[Expr]:
-        """The leaf that each tree of the group gives a sample."""
-        places = [b.variable(0, "place") for _ in range(abreast)]
-        for i, place in enumerate(places):
-            b.assign(place, roots[group * abreast + i])
+    def walk(b: Builder, group: Expr, at: Sequence[Expr]) -> list[Expr]:
+        """For each sample in turn, the leaf that each tree of the group gives it."""
+        walks = [(n, b.variable(0, "place")) for n in at for _ in range(abreast)]
+        for i, (_, place) in enumerate(walks):
+            b.assign(place, roots[group * abreast + i % abreast])
         with b.loop(depths[group]):
-            for place in places:
+            for n, place in walks:
                 threshold = sym.bitcast(records[place + THRESHOLD], dtype)
                 passes = columns[n, records[place + COLUMN]] <= threshold
                 b.assign(place, as_index(records[place + CHILDREN]) + RECORD * as_index(passes))
             if not table.is_balanced:
-                b.break_if(sym.all_of(map(is_leaf, places)))
-        return [b.let_index(records[place + LEAF]) for place in places]
+                ended = (sym.equal(as_index(records[p + CHILDREN]), p) for _, p in walks)
+                b.break_if(sym.all_of(ended))
+        return [b.let_index(records[place + LEAF]) for _, place in walks]
 
-    def is_leaf(place: Expr) -> Expr:
-        return sym.equal(as_index(records[place + CHILDREN]), place)
+    def ballots(group: Expr, leaves: Sequence[Expr], slot: Expr) -> list[tuple[Dim, Expr]]:
+        """Pairs of a target and what to combine into it."""
+        at = [leaf * slots + slot for leaf in leaves]
+        terms = [
+            sym.select(group * abreast + i < trees, sym.cast(weights[position], float64), neutral)
+            for i, position in enumerate(at)
+        ]
+        if owners is None:
+            return [(slot, functools.reduce(combine, terms))]
+        return [(owners[position], term) for position, term in zip(at, terms, strict=True)]
 
     def write(b: Builder, task: Expr, totals: Writable) -> None:
         share, first = b.let(task % shares), b.let(task // shares * _ROWS_PER_TASK)
         stop = b.let(sym.minimum(first + _ROWS_PER_TASK, samples))
         with b.loop(stop, start=first) as n, b.loop(targets) as target:
             totals[share, n, target] = neutral
-        with b.loop((groups - share + shares - 1) // shares) as turn:
+        turns, steps = sym.ceil_div(groups - share, shares), sym.ceil_div(stop - first, together)
+        with b.loop(turns) as turn, b.loop(steps) as step:
             group = b.let(turn * shares + share)
-            with b.loop(stop, start=first) as n:
-                leaves = walk(b, group, n)
-                with b.loop(slots) as slot:
-                    at = [leaf * slots + slot for leaf in leaves]
-                    terms = [
-                        sym.select(group * abreast + i < trees, weights[position], neutral)
-                        for i, position in enumerate(at)
-                    ]
-                    if owners is None:
-                        ballots = [(slot, functools.reduce(combine, terms))]
-                    else:
-                        ballots = [(owners[p], term) for p, term in zip(at, terms, strict=True)]
-                    for owner, term in ballots:
+            at = [first + step * together + j for j in range(together)]
+            leaves = walk(b, group, [b.let(sym.minimum(n, stop - 1)) for n in at])
+            for j, n in enumerate(at):
+                with b.when(j == 0 or n < stop), b.loop(slots) as slot:
+                    for owner, term in ballots(group, leaves[j * abreast :][:abreast], slot):
                         totals[share, n, owner] = combine(totals[share, n, owner], term)
 
     tasks = sym.ceil_div(samples, _ROWS_PER_TASK) * shares
     work = sym.minimum(samples, _ROWS_PER_TASK) * (32 * int(table.depths.sum()) // shares + 1)
-    (totals,) = kernel(write, [(dtype, (shares, samples, targets))], tasks=tasks, work=work)
+    (totals,) = kernel(write, [(float64, (shares, samples, targets))], tasks=tasks, work=work)
 
     def score(n: Expr, target: Expr) -> Expr:
         total = functools.reduce(combine, [totals[share, n, target] for share in range(shares)])
@@ -141,7 +144,7 @@ def _predict(rows: Tensor, forest: Forest, votes: _Votes, targets: int, aggregat
             return sym.select(sym.equal(total, neutral), 0, total)
         return total / trees if aggregate == "AVERAGE" else total
 
-    return compute((samples, targets), score)
+    return converted(compute((samples, targets), score), dtype)
 
 
 def _integers(values: Sequence[int] | Array) -> Array:
