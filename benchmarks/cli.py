@@ -45,15 +45,19 @@ def _startup(argv: Sequence[str]) -> int:
 
 
 def _export(argv: Sequence[str]) -> int:
-    from benchmarks.exported import check_export  # it imports the compiler
+    from benchmarks.exported import check_export, detector, from_zoo  # imports the compiler
 
     parser = _parser("python -m benchmarks export", "Run each model's export from a C program.")
     parser.add_argument("--threads", type=_positive, default=2, help="default: %(default)s")
     parser.add_argument("--valgrind", action="store_true", help="also check its use of memory")
     parser.add_argument("--aarch64", action="store_true", help="also run it there, or under qemu")
+    parser.epilog = "The MODEL `detector` is examples/detect.py."
     args = parser.parse_intermixed_args(argv)
+    subjects = [detector()] if "detector" in args.models else []
+    args.models = [name for name in args.models if name != "detector"]
+    subjects += map(from_zoo, _models(parser, args) if args.models or not subjects else [])
     more = {"valgrind": args.valgrind, "aarch64": args.aarch64}
-    verdicts = [check_export(model, args.threads, **more) for model in _models(parser, args)]
+    verdicts = [check_export(subject, args.threads, **more) for subject in subjects]
     return 0 if all(verdicts) else 1
 
 

@@ -46,7 +46,7 @@ schedules (float[1, 32, h, 24] image, float[n, 40] rows, uint8[n, 40] codes) => 
     half = Cast<to = 10>(rows)
     counts = MatMulInteger(codes, integers)
     top, best = TopK(rows, three)
-    halved = Loop(trips, "", rows) <body = step (int64 i, bool go, float[] v) => (bool on, float[] u) {
+    halved = Loop(trips, "", rows) <body = g (int64 i, bool go, float[] v) => (bool on, float[] u) {
         on = Identity(go)
         u = Mul(v, scale)
     }>

@@ -1,8 +1,8 @@
 """Write the fixture for the current artifact format: `python tests/artifacts/make_fixture.py`.
 
 Once a release has written a format, its fixture is never made again: it stands for users' files.
-The model touches each part of the interface between a loader and old code: the thread pool, weights,
-a symbolic and a data-dependent size, a failed check, a loop, a sequence, and a host operator.
+The model touches each part of the interface between a loader and old code: the pool, weights, a
+symbolic and a data-dependent size, a failed check, a loop, a sequence, and a host operator.
 """
 
 from pathlib import Path
@@ -18,7 +18,7 @@ fixture (float[n, 2] x, int64 trips, string[k] words)
     => (float[n, 2] y, int64[2, m] positive, seq(float) both, float[k] numbers)
 <float[2, 2] w = {1, 2, 3, 4}, float zero = {0}>
 {
-    y = Loop(trips, "", x) <body = step (int64 i, bool go, float[n, 2] v) => (bool on, float[n, 2] u) {
+    y = Loop(trips, "", x) <body = step (int64 i, bool go, float[] v) => (bool on, float[] u) {
         on = Identity(go)
         u = MatMul(v, w)
     }>
