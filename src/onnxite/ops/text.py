@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -109,25 +110,24 @@ def image_decoder(encoded: Tensor, *, pixel_format: str = "RGB") -> Tensor:
 
 
 def _trie(
-    words: Sequence[int], starts: Sequence[int], columns: Sequence[int], lengths: range, size: int
-) -> tuple[Index, Tensor]:
+    words: Sequence[int], starts: Sequence[int], lengths: range, size: int
+) -> tuple[Index, list[int]]:
     """The n-grams of a pool. An edge's key is `node * size + word`, and edge e leads to node e + 1.
-    Also gives the column that each edge completes an n-gram for, or -1.
+    Also gives the number of the n-gram that each edge completes, or -1.
     """
     edges: dict[int, int] = {}
     ends: dict[int, int] = {}
-    remaining = iter(columns)
+    numbers = itertools.count()
     for n, (start, stop) in enumerate(zip(starts, [*starts[1:], len(words)], strict=True), 1):
         is_whole = 0 <= start <= stop <= len(words) and (stop - start) % n == 0
         require(is_whole, f"the pool's {n}-grams are incomplete")
         for first in range(start, stop, n):
-            column, edge = next(remaining, -1), -1
-            require(column >= 0, "ngram_indexes lacks an n-gram's position")
+            number, edge = next(numbers), -1
             if n in lengths:
                 for word in words[first : first + n]:
                     edge = edges.setdefault((edge + 1) * size + word, len(edges))
-                ends[edge] = column
-    return Index(np.array(list(edges))), constant([ends.get(e, -1) for e in edges.values()], int64)
+                ends[edge] = number
+    return Index(np.array(list(edges))), [ends.get(e, -1) for e in edges.values()]
 
 
 @onnx_op("TfIdfVectorizer", since=9)
@@ -144,7 +144,6 @@ def tf_idf_vectorizer(
     pool_strings: Sequence[str] = (),
     weights: Sequence[float] = (),
 ) -> Tensor:
-    """Open in the spec: weight i scales column i of the result."""
     require(mode in ("TF", "IDF", "TFIDF"), f"mode {mode!r} is unknown")
     require(x.rank <= 2, "expected [C] or [N, C]", x)
     require(
@@ -158,10 +157,18 @@ def tf_idf_vectorizer(
     assert pool.constant is not None
     _, firsts, numbered = np.unique(codes_of(pool), return_index=True, return_inverse=True)
     lengths, size = range(min_gram_length, max_gram_length + 1), len(firsts)
-    edges, ends = _trie(numbered.tolist(), ngram_counts, ngram_indexes, lengths, size)
+    edges, completed = _trie(numbered.tolist(), ngram_counts, lengths, size)
     rows, length = x.shape if x.rank == 2 else (1, x.size)
     words = positions_among(stored(pool.constant[firsts], pool.dtype), view(x, [rows, length]))
     width = max(ngram_indexes, default=-1) + 1
+    ends, grams = constant(completed, int64), max(completed, default=-1) + 1
+    require(
+        len(ngram_indexes) >= grams and min(ngram_indexes, default=0) >= 0,
+        "ngram_indexes does not fit the pool",
+    )
+    require(not weights or len(weights) >= grams, "weights does not fit the pool")
+    columns = constant(ngram_indexes, int64)
+    worth = constant(weights if weights and mode != "TF" else np.ones(grams), float32)
 
     def write(b: Builder, row: Expr, counts: Writable) -> None:
         skips = sym.minimum(max_skip_count + 1 if max_gram_length > 1 else 1, length)
@@ -175,13 +182,11 @@ def tf_idf_vectorizer(
                 edge = edges.find(b, node * size + word)
                 b.break_if(edge < 0)
                 b.assign(node, edge + 1)
-                column = b.let_index(ends[edge])
-                with b.when((column >= 0) & ((n > 0) | sym.equal(skip, 0))):  # a word counts once
-                    counts[row, column] = counts[row, column] + 1
+                gram = b.let_index(ends[edge])
+                with b.when((gram >= 0) & ((n > 0) | sym.equal(skip, 0))):  # a word counts once
+                    cell = (row, b.let(columns[gram]))
+                    counts[cell] = worth[gram] if mode == "IDF" else counts[cell] + worth[gram]
 
     zeros = compute((rows, width), lambda *_: sym.const(0, float32))
     (counts,) = kernel(write, [zeros], tasks=rows, work=64 * as_index(length))
-    require(not weights or len(weights) >= width, "weights lacks a column's weight")
-    scale = constant(weights if weights and mode != "TF" else np.ones(width), float32)
-    term = lambda n, c: (sym.minimum(counts[n, c], 1) if mode == "IDF" else counts[n, c]) * scale[c]
-    return view(compute((rows, width), term), [rows, width] if x.rank == 2 else [width])
+    return view(counts, [rows, width] if x.rank == 2 else [width])
