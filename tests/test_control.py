@@ -236,3 +236,34 @@ def test_many_open_ranks_do_not_multiply_without_end():
     assert count(model, nodes.If) < 64
     feed = lambda wide: {name: random(3 if name == wide else 1) for name in names}
     assert_agrees(model, *[feed(wide) | {"s0": random()} for wide in ("", "x0", "x5")])
+
+
+@pytest.mark.parametrize(
+    ("node", "values"),
+    [
+        ("Reshape(x, s)", [[6], [3, 1, -1]]),
+        ("ReduceSum<keepdims = 0>(x, s)", [[1], [0, 1]]),
+        ("Pad(x, s)", [[1, 0, 0, 2]]),
+        ("Slice(x, s, t)", [[1], [0, 1]]),
+    ],
+)
+def test_an_operand_whose_length_arrives_at_run_time(node, values):
+    model = parse(f"g (float[2, 3] x, int64[m] s, int64[n] t) => (float[] y) {{ y = {node} }}")
+    feed = lambda s: {"x": random(2, 3), "s": np.array(s), "t": np.array(s) + 1}
+    assert_agrees(model, *map(feed, values))
+
+
+def test_products_and_windows_inside_a_loop():
+    model = parse("""
+    g (int64 m, float[1, 8, h, w] x) => (float[] y, float[] frames) {
+        warm = Conv<pads = [1, 1, 1, 1]>(x, k)
+        y, frames = Loop(m, "", warm) <body = b (int64 i, bool c, float[] s)
+                => (bool d, float[] t, float[] frame) {
+            d = Identity(c)
+            frame = Conv<pads = [1, 1, 1, 1]>(s, k)
+            mixed = Add(frame, warm)
+            t = Tanh(mixed)
+        }>
+    }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(random(8, 8, 3, 3) / 8, "k"))
+    assert_agrees(model, {"m": np.array(3), "x": random(1, 8, 9, 7)}, atol=1e-4)

@@ -77,7 +77,7 @@ class ModelBoundary:
         self._inputs.append(_describe(name, form))
         ports = [
             self._boundary.input(
-                f"{name}[{i}]", dtype, [n if isinstance(n, int) else None for n in shape]
+                f"{name} (part {i})", dtype, [n if isinstance(n, int) else None for n in shape]
             )
             for i, (dtype, shape) in enumerate(form.ports)
         ]

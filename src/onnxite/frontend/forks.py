@@ -8,12 +8,13 @@ from contextvars import ContextVar
 from functools import partial
 
 from onnxite import symbolic as sym
-from onnxite.frontend.limits import MAX_OPEN_FORKS
+from onnxite.frontend.limits import MAX_OPEN_FORKS, MAX_OPEN_LENGTH
 from onnxite.frontend.structure import Node
-from onnxite.graph import Tensor
+from onnxite.graph import Tensor, compute, require
 from onnxite.graph.control import Arm, decided
 from onnxite.ops.containers import Unranked, Value
-from onnxite.ops.paths import merge
+from onnxite.ops.operands import UnknownLengthError
+from onnxite.ops.paths import merge, switch
 
 Scope = ChainMap[str, Value | None]  # None for an input that a function's caller omits
 Apply = Callable[[Node, Scope], None]
@@ -46,7 +47,8 @@ class Path:
                 return
             self.fork = self.fork or Fork(name, self.scope, self._apply)
         self.fork.feed(node, is_live)
-        if self.fork.is_settled() or _open_forks.get() >= MAX_OPEN_FORKS:
+        is_deep = _open_forks.get() >= MAX_OPEN_FORKS
+        if self.fork.is_settled() or (is_deep and not self.fork.holds_known_values()):
             self.close()
 
     def close(self) -> None:
@@ -88,24 +90,25 @@ class Fork:
             self._each(lambda path: path.feed(node, is_live))
         finally:
             _open_forks.reset(token)
-        self._live |= dict.fromkeys(node.outputs)
+        self._live |= dict.fromkeys(filter(None, node.outputs))
         for name in (*node.uses, *node.outputs):
             if not is_live(name):
                 self._live.pop(name, None)
 
+    def _tensors(self, name: str) -> list[Tensor]:
+        return [x for path in self._typed if isinstance(x := path.scope.get(name), Tensor)]
+
+    def holds_known_values(self) -> bool:
+        """Whether rejoining now would leave to run time what is known, such as a shape."""
+        tensors = (x for name in self._live for x in self._tensors(name))
+        return any(x.constant is not None or x.known is not None for x in tensors)
+
     def is_settled(self) -> bool:
-        """Whether rejoining now loses no rank, and nothing that is known at compile time."""
-        paths = self._typed
-        if any(path.fork for path in paths):
+        """Whether nothing is lost by rejoining now."""
+        if any(path.fork for path in self._typed):
             return False
-
-        def agree(name: str) -> bool:
-            values = [path.scope[name] for path in paths]
-            tensors = [x for x in values if isinstance(x, Tensor)]
-            is_opaque = all(x.constant is None and x.known is None for x in tensors)
-            return is_opaque and len({x.rank for x in tensors}) <= 1
-
-        return len(paths) <= 1 or all(map(agree, self._live))
+        ranks_agree = all(len({x.rank for x in self._tensors(name)}) <= 1 for name in self._live)
+        return len(self._typed) <= 1 or (ranks_agree and not self.holds_known_values())
 
     def close(self) -> dict[str, Value]:
         self._each(Path.close)
@@ -120,3 +123,29 @@ def _chain(first: Arm[Value], others: Sequence[Arm[Value]]) -> list[Value]:
     if not others:
         return first.inline()
     return merge(first, Arm[Value](~first.condition).then(partial(_chain, others[0], others[1:])))
+
+
+def with_known_lengths(
+    operate: Callable[[Sequence[Value | None]], Sequence[Value]], inputs: Sequence[Value | None]
+) -> Sequence[Value]:
+    """`operate(inputs)`, in a branch for each length of any vector whose length it must know."""
+    try:
+        return operate(inputs)
+    except UnknownLengthError as error:
+        vector = error.operand
+        if vector is None or vector.rank != 1 or not any(x is vector for x in inputs):
+            raise
+    # Pad takes two values for each axis.
+    most = max(MAX_OPEN_LENGTH, *[2 * x.rank for x in inputs if isinstance(x, Tensor)])
+    length = sym.as_index(vector.size)
+    require(length <= most, f"an operand of undeclared length has more than {most} values", vector)
+
+    def of_length(count: int) -> Sequence[Value]:
+        def fixed(x: Value | None) -> Value | None:
+            if isinstance(x, Tensor) and x.shape == vector.shape:
+                return compute([count], x.__getitem__)
+            return x
+
+        return with_known_lengths(operate, list(map(fixed, inputs)))
+
+    return switch(length, range(most + 1), of_length)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ import onnx
 
 from onnxite.errors import InputError, ModelError, OnnxiteError, ShapeError, UnsupportedError
 from onnxite.frontend.boundary import ModelBoundary, read_type
-from onnxite.frontend.forks import Path, Scope
+from onnxite.frontend.forks import Path, Scope, with_known_lengths
 from onnxite.frontend.inputs import Shapes, declared_shape, fed_inputs
 from onnxite.frontend.library import Function, Library, Opsets, find_operator, opset_of, upgraded
 from onnxite.frontend.limits import MAX_NODES, MAX_RANK
@@ -79,6 +79,7 @@ class Importer:
         self._library, self._traced = library, 0
         # A body may be traced many times, and its weights must not multiply.
         self._constants: dict[tuple[Body, str], Tensor] = {}
+        self._literals: dict[tuple[Attribute, ...], Operands] = {}
         self._attributes: dict[tuple[Node, str], Attribute] = {}
 
     def run(self, body: Body, scope: Scope, frame: Frame) -> list[Value | None]:
@@ -151,8 +152,13 @@ class Importer:
             schema.check_types(call.inputs)
         inputs = [_operand(value, i, schema) for i, value in enumerate(call.inputs)]
         call = call._replace(inputs=inputs)
-        if (operator := find_operator(node, opset)) is not None:
-            return self._operate(operator, call, scope, frame)
+        if (operator := find_operator(node.domain, node.op, opset)) is not None:
+            if (node.domain, node.op) != ("", "Constant"):
+                return self._operate(operator, call, scope, frame)
+            key = tuple(call.attributes.values())
+            if key not in self._literals:
+                self._literals[key] = self._operate(operator, call, scope, frame)
+            return self._literals[key]
         if schema is None or not schema.has_body:
             raise UnsupportedError(f"it needs the unsupported operator {node.op}")
         function = Function(schema.expand(node, opset, inputs, protos), frame.opsets)
@@ -185,18 +191,20 @@ class Importer:
         function = operator.function
         if (node.domain, node.op) == ("", "Squeeze"):
             function = squeeze_to_any_rank
-        try:
-            result = function(*inputs, **keywords)
-        except (OnnxiteError, MemoryError):
-            raise
-        except Exception as error:
-            # Operators take for granted what valid nodes have, such as a stride for each axis.
-            operands = "    ".join(str(x) for x in inputs if isinstance(x, Tensor))
-            cause = f"{type(error).__name__}: {error}"
-            raise ShapeError(
-                f"its inputs or attributes do not fit ({cause})\n  {operands}"
-            ) from error
-        return result if isinstance(result, tuple) else [result]
+        return with_known_lengths(partial(_call, function, keywords), inputs)
+
+
+def _call(function: Callable[..., Any], keywords: dict[str, Any], inputs: Operands) -> list[Value]:
+    try:
+        result = function(*inputs, **keywords)
+    except (OnnxiteError, MemoryError):
+        raise
+    except Exception as error:
+        # Operators take for granted what valid nodes have, such as a stride for each axis.
+        operands = "    ".join(str(x) for x in inputs if isinstance(x, Tensor))
+        cause = f"{type(error).__name__}: {error}"
+        raise ShapeError(f"its inputs or attributes do not fit ({cause})\n  {operands}") from error
+    return list(result) if isinstance(result, tuple) else [result]
 
 
 def _protos(call: Call) -> dict[str, onnx.AttributeProto]:

@@ -72,10 +72,10 @@ def upgraded(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto:
         ) from None
 
 
-def find_operator(node: Node, opset: int) -> Operator | None:
-    if (custom := CUSTOM.get((node.domain, node.op))) is not None:
-        return Operator(node.domain, node.op, 1, custom.build)
-    return lookup(node.domain, node.op, opset)
+def find_operator(domain: str, op: str, opset: int) -> Operator | None:
+    if (custom := CUSTOM.get((domain, op))) is not None:
+        return Operator(domain, op, 1, custom.build)
+    return lookup(domain, op, opset)
 
 
 class Function:
@@ -123,7 +123,7 @@ class Library:
                         f"{NEWEST[node.domain]}, the newest that Onnxite knows"
                     )
                 function = self.function(node, opset)
-                if function is None and not _is_supported(node, opset):
+                if function is None and not is_supported(node.domain, node.op, opset):
                     unsupported.add(_label(node, opset))
                 total += 1 if function is None else 1 + called(function, callers)
             if total > MAX_NODES:
@@ -150,9 +150,9 @@ class Library:
             raise UnsupportedError(f"unsupported operators: {', '.join(sorted(unsupported))}")
 
 
-def _is_supported(node: Node, opset: int) -> bool:
-    schema = find_schema(node.domain, node.op, opset)
-    return find_operator(node, opset) is not None or bool(schema and schema.has_body)
+def is_supported(domain: str, op: str, opset: int) -> bool:
+    schema = find_schema(domain, op, opset)
+    return find_operator(domain, op, opset) is not None or bool(schema and schema.has_body)
 
 
 def _label(node: Node, opset: int) -> str:

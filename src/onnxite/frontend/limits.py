@@ -3,6 +3,7 @@
 MAX_NESTING = 48  # subgraphs and function calls inside one another
 MAX_NODES = 1_000_000  # once every function call is inlined
 MAX_RANK = 32
+MAX_OPEN_LENGTH = 8  # of a shape or a list of axes whose very length arrives at run time
 
 # Not a refusal: how many undecided ranks are followed at once, each doubling the code.
 MAX_OPEN_FORKS = 3

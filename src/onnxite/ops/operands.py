@@ -19,11 +19,19 @@ Number: TypeAlias = "Tensor | Scalar"
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class UnknownLengthError(ShapeError):
+    """The importer answers this by tracing the operator once for each likely length."""
+
+    def __init__(self, message: str, operand: Tensor | None = None) -> None:
+        super().__init__(message)
+        self.operand = operand
+
+
 def elements(x: Tensor) -> list[Expr]:
     """The elements of a tensor whose size is static, in row-major order."""
     size = x.size
     if not isinstance(size, int):
-        raise ShapeError(f"the length of {x} must be known at compile time")
+        raise UnknownLengthError(f"the length of {x} must be known at compile time", x)
     return [x[unravel(i, x.shape)] for i in range(size)]
 
 

@@ -1,0 +1,121 @@
+"""Write operators.md from the registry: `python docs/generate_operators.py`."""
+
+import inspect
+import textwrap
+from collections import defaultdict
+from pathlib import Path
+
+import onnx
+
+from onnxite.frontend import limits
+from onnxite.frontend.library import NEWEST, OLDEST_OPSET, is_supported
+from onnxite.frontend.schemas import find_schema
+from onnxite.ops.registry import OPERATORS, lookup
+from onnxite.runtime.containers import MAX_UNDECLARED_RANK
+
+PAGE = Path(__file__).with_name("operators.md")
+OPEN = "Open in the spec:"
+
+INTRODUCTION = f"""\
+# Operators
+
+This page is generated: after changing an operator, run `python docs/generate_operators.py`.
+
+Onnxite implements opsets {OLDEST_OPSET} to {NEWEST[""]} of `ai.onnx`. An older model goes through
+`onnx.version_converter` first, and a newer one is refused. A model's own functions are inlined.
+Nodes that no output needs are dropped, and so need not be supported. For an operator that is not
+here, see [Adding an operator](adding-an-operator.md).
+
+## Values
+
+| ONNX type | In Python |
+|---|---|
+| tensor | an array; after an `If`, or a `Squeeze` with no axes, its rank may vary |
+| sequence of tensors | a list of arrays, of any shapes and ranks |
+| optional | its value, or `None` |
+| map, or sequence of maps | a dict, or a list of dicts |
+
+Of the shape declared for the tensors in a sequence or an optional input, only the rank is checked.
+Sparse initializers and constants are made dense. Sparse inputs and sequences of sequences are
+refused. Declared output shapes are ignored.
+
+## Limits
+
+| What | At most |
+|---|---|
+| Rank of a tensor | {limits.MAX_RANK} |
+| Rank in a sequence or an optional input that declares none | {MAX_UNDECLARED_RANK} |
+| Length of a shape or a list of axes, where it is not declared | {limits.MAX_OPEN_LENGTH} |
+| Subgraphs and function calls inside one another | {limits.MAX_NESTING} |
+| Nodes, once functions are inlined | {limits.MAX_NODES:,} |
+
+## ONNX's backend interface
+
+`onnxite.backend` has `prepare`, `run_model`, `run_node`, `is_compatible` and `supports_device`, and
+the classes `Backend` and `BackendRep`. `prepare` compiles, and passes its keywords to
+`onnxite.compile`. `tests/test_onnx_suite.py` runs ONNX's node tests through it, and lists each
+expected failure with its reason.
+"""
+
+
+def names_by_domain() -> dict[str, list[str]]:
+    names = defaultdict(set)
+    for domain, name in [*OPERATORS, *[(s.domain, s.name) for s in onnx.defs.get_all_schemas()]]:
+        names[domain].add(name)
+    return {domain: sorted(names[domain]) for domain in sorted(names)}
+
+
+def entry(domain: str, name: str) -> tuple[str, str]:
+    """The operator's group, and its name with the first opset in which it works."""
+    every = range(1 if domain else OLDEST_OPSET, NEWEST.get(domain, 1) + 1)
+    defined = [opset for opset in every if find_schema(domain, name, opset)] or every
+    works = [opset for opset in defined if is_supported(domain, name, opset)]
+    if not works:
+        return "Not supported", name
+    text = name if works[0] == every[0] else f"{name}({works[0]})"
+    return "Built in" if lookup(
+        domain, name, works[-1]
+    ) else "Expanded from ONNX's definition", text
+
+
+def domain_section(domain: str, names: list[str]) -> str:
+    groups = defaultdict(list)
+    for name in names:
+        group, text = entry(domain, name)
+        groups[group].append(text)
+    paragraphs = [
+        textwrap.fill(f"**{group}:** {', '.join(groups[group])}.", 100) for group in sorted(groups)
+    ]
+    return "\n\n".join([f"### `{domain or 'ai.onnx'}`", *paragraphs])
+
+
+def open_points() -> str:
+    """Operators that share a paragraph of their docstrings share a row."""
+    operators = defaultdict(dict)
+    for (domain, name), versions in sorted(OPERATORS.items()):
+        for version in versions:
+            for paragraph in (inspect.getdoc(version.function) or "").split("\n\n"):
+                if note := " ".join(paragraph.split()).partition(OPEN)[2].strip():
+                    operators[note][f"{domain}.{name}".lstrip(".")] = None
+    rows = [
+        "| {} | {} |".format(", ".join(names), (note[0].upper() + note[1:]).replace("|", r"\|"))
+        for note, names in operators.items()
+    ]
+    return "\n".join(["| Operator | What Onnxite does |", "|---|---|", *rows])
+
+
+def page() -> str:
+    parts = [
+        INTRODUCTION.rstrip(),
+        "## By domain",
+        "A number in brackets is the first opset that has the operator.",
+        *[domain_section(domain, names) for domain, names in names_by_domain().items()],
+        "## Where the spec leaves the answer open",
+        "Onnxite follows ONNX Runtime, where that gives an answer.",
+        open_points(),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
