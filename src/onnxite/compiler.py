@@ -38,10 +38,10 @@ def _optimized(graph: Graph, settings: Settings) -> Graph:
     return graph
 
 
-def to_object(module: Module, target: Target) -> bytes:
+def to_object(module: Module, target: Target, *, quick: bool = False) -> bytes:
     text = codegen.to_llvm(module, target)
     with compiling:
-        return codegen.to_object(text, target)
+        return codegen.to_object(text, target, quick=quick)
 
 
 @cache
@@ -63,7 +63,8 @@ def build(
     report("scheduling kernels")
     entry = Entry(graph, target)
     report("generating machine code")
-    code = to_object(checked(entry.module) if settings.checked else entry.module, target)
+    module = checked(entry.module) if settings.checked else entry.module
+    code = to_object(module, target, quick=settings.checked)
     shared = _shared_objects(target.arch)
     report("packing weights")
     features = tuple(sorted(target.features))

@@ -11,12 +11,12 @@ from onnxite.target import Target
 
 
 @cache
-def _machine(target: Target) -> Any:
+def _machine(target: Target, level: int = 2) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = [f"+{name}" for name in sorted(target.features)]
     return llvm.Target.from_triple(f"{target.arch}-unknown-linux-gnu").create_target_machine(
-        cpu=target.cpu, features=",".join(features), opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=",".join(features), opt=level, reloc="pic", codemodel="small"
     )
 
 
@@ -35,10 +35,10 @@ def _optimized(text: str, target: Target) -> Any:
     return module
 
 
-def to_object(text: str, target: Target) -> bytes:
-    """A relocatable ELF object."""
+def to_object(text: str, target: Target, *, quick: bool = False) -> bytes:
+    """A relocatable ELF object. A `quick` one is soon made, and slow to run."""
     with _optimized(text, target) as module:
-        return bytes(_machine(target).emit_object(module))
+        return bytes(_machine(target, 0 if quick else 2).emit_object(module))
 
 
 def to_assembly(text: str, target: Target) -> str:

@@ -66,6 +66,8 @@ class _FunctionWriter:
                 pointer = Value(w.alloca(f"[{stmt.size} x i8]"), "ptr")
                 self._define(stmt.address, w.convert("ptrtoint", pointer, "i64"))
                 self.expressions.remember_pointer(stmt.address, pointer)
+            case ir.Call(callee="reach"):
+                pass
             case ir.Call():
                 result = self._call(stmt)
                 if stmt.result is not None:

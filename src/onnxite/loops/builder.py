@@ -73,6 +73,12 @@ class Builder:
         self.body.append(ir.Call(result, callee, tuple(as_expr(arg) for arg in args)))
         return result
 
+    def reach(self, buffer: Buffer, first: Dim, count: Dim, mask: Expr = TRUE) -> None:
+        """Say, for the checked build, which elements a function will touch by their address."""
+        mask &= as_index(count) > 0
+        ends = (ir.load(buffer, as_index(index), mask) for index in (first, first + count - 1))
+        self.body.append(ir.Call(None, "reach", tuple(ends)))
+
     def break_if(self, condition: Scalar = True) -> None:
         with self.when(condition):
             self.body.append(ir.Break())

@@ -105,6 +105,7 @@ INTRINSICS = (
     "atomic.compare_swap",  # (address, expected, value)
     "prefetch",  # (address), into the second-level cache
     "pause",
+    "reach",  # (loads): not evaluated; a checked build tests them, for code that gets an address
 )
 
 

@@ -104,7 +104,9 @@ def _fill_table(
             )
             for tap in p.taps:
                 loops.enter_context(b.over(tap, 0, extent_of(tap)))
-            address = p.left.buffer.address_of(place(p.left.index))
+            index = place(p.left.index)
+            b.reach(p.left.buffer, index, extent_of(p.run), place(p.guard) & (offset < length))
+            address = p.left.buffer.address_of(index)
             entry = ravel(p.taps, _extents(p.taps)) * stride + row + offset
             b.store(table, entry, select(place(p.guard), address, p.zeros))
         b.assign(done, row + length)
@@ -167,7 +169,7 @@ def _finish_tile(
     def rows() -> Iterator[Buffer]:
         with b.loop(count, name="r") as row:
             b.define(flat, first + row)
-            yield Buffer(sums.address_of(row * p.panel), sums.dtype)
+            yield Buffer(sums.address_of(row * p.panel), sums.dtype, as_index(p.panel))
 
     finish(b, replace(p, target=target, epilogue=epilogue), panel, lanes, rows)
 
@@ -224,7 +226,8 @@ def products(p: Product, target: Target, use: UseTile, threads: Dim) -> Schedule
     grid = [*_extents(p.batch), blocks, panels, parts]
 
     def emit(b: Builder, begin: Expr, end: Expr, scratch: Expr) -> None:
-        table = Buffer(b.let(scratch + sums_bytes + unpacked_bytes, "table"), int64)
+        table_address = b.let(scratch + sums_bytes + unpacked_bytes, "table")
+        table = Buffer(table_address, int64, taps * table_stride)
         tabled = b.variable(-1, "tabled")
         with b.loop(end, start=begin, name="unit") as number:
             *batch, block, position, part = unravel(number, grid)
@@ -249,12 +252,15 @@ def products(p: Product, target: Target, use: UseTile, threads: Dim) -> Schedule
                 start = piece * slice_size if slices > 1 else as_index(0)
                 size = minimum(slice_size, sliced - start)
                 place = p.matrix * panels + panel
-                weights = p.right.address + (place * depth + start * unit) * step_bytes
+                skipped, step = place * depth + start * unit, step_bytes // stored.itemsize
+                b.reach(p.right, skipped * step, size * unit * step)
+                weights = p.right.address_of(skipped * step)
                 row = b.let(tile * short + minimum(tile, longer), "row")
                 tall = b.let(short + as_index(select(tile < longer, 1, 0)), "tall")
-                sums = Buffer(
-                    b.let(scratch + (row * p.panel * dtype.itemsize if slices > 1 else 0)), dtype
-                )
+                held = Buffer(scratch, dtype, as_index(sums_bytes // dtype.itemsize))
+                own = row * p.panel if slices > 1 else 0
+                b.reach(held, own, tall * p.panel)
+                sums = Buffer(b.let(held.address_of(own)), dtype)
                 span: tuple[Dim, ...] = (size, 0, run) if along_taps else (taps, start, size)
                 entry = table.address_of(row + (start * table_stride if along_taps else 0))
                 ahead = weights + size * unit * (step_bytes + tile * pace)

@@ -155,7 +155,7 @@ def winograd(
     def shared(name: str, build: Callable[[str], Function]) -> str:
         return use(name, partial(build, name))
 
-    def source(origin: Sequence[Expr], offsets: Sequence[Expr]) -> Expr:
+    def source(b: Builder, origin: Sequence[Expr], offsets: Sequence[Expr]) -> Expr:
         """The address of one pixel of a patch, as some real output's tap would find it."""
         at: dict[Var, Expr] = {p.run: as_index(0)}
         inside: Expr = TRUE
@@ -164,9 +164,9 @@ def winograd(
             at[tap] = first + offset - at[row]
             inside &= first + offset < extent_of(row) + 2
         place = substituter(at)
-        return select(
-            inside & place(p.guard), p.left.buffer.address_of(place(p.left.index)), p.zeros
-        )
+        index, inside = place(p.left.index), inside & place(p.guard)
+        b.reach(p.left.buffer, index, depth, inside)
+        return select(inside, p.left.buffer.address_of(index), p.zeros)
 
     def emit(b: Builder, begin: Expr, end: Expr, scratch: Expr) -> None:
         inputs, sums, results, pixels, rows = (b.let(scratch + sum(sizes[:i])) for i in range(5))
@@ -194,7 +194,9 @@ def winograd(
             with b.loop(area, name="point") as point, b.loop(tiles, name="tile") as tile:
                 row = b.let(tile * short + minimum(tile, longer), "row")
                 tall = short + as_index(select(tile < longer, 1, 0))
-                packed = weights.address + (place * area + point) * depth * step_bytes
+                skipped = (place * area + point) * depth * p.panel
+                b.reach(weights, skipped, depth * p.panel)
+                packed = weights.address_of(skipped)
                 left = (rows + row * WORD, 0, 1, point * (input_stride // _FLOAT), depth)
                 out = sums + point * sums_stride + row * step_bytes
                 ahead = packed + depth * (step_bytes + tile * pace)
@@ -225,11 +227,11 @@ def winograd(
             first = b.let(patches * group // groups, "first")
             count = b.let(patches * (group + 1) // groups - first, "count")
             with each_patch(first, count) as (patch, origin):
-                table = Buffer(b.let(pixels + patch * area * WORD), int64)
+                table = Buffer(b.let(pixels + patch * area * WORD), int64, (most - patch) * area)
                 with b.loop(size) as i, b.loop(size) as j:
-                    b.store(table, i * size + j, source(origin, (i, j)))
+                    b.store(table, i * size + j, source(b, origin, (i, j)))
                 own = b.let(inputs + patch * padded * _FLOAT)
-                b.store(Buffer(rows, int64), patch, own)
+                b.store(Buffer(rows, int64, as_index(most)), patch, own)
                 b.call(forward, table.address, depth, own, input_stride)
             panel = Var("panel", extent=panels)
             with b.over(panel, panels * share // shares, panels * (share + 1) // shares):
