@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from fuzz import workers
-from fuzz.trial import Failure
+from fuzz.trial import Failure, warm_up
 
 JUDGING = "judging"  # a death at this stage is the judge's own
 _EXPLAINED_OF_A_KIND = 5
@@ -74,6 +74,7 @@ def run(
     folder: Path | None = None,
     log: Callable[[str], None] = lambda _: None,
 ) -> Report:
+    warm_up()
     report, start = Report(), time.monotonic()
 
     def goes_on(_: int) -> bool:

@@ -9,10 +9,13 @@ from fuzz.rules import RULES
 from onnxite.tools.divergence import reads
 
 _TRIES = 60
+_STARTS = {"image": 6, "large image": 2, "tokens": 5, "deep": 0.7, "any": 5}
+_VISION = ("conv", "conv_block", "pool", "conv_transpose", "resize", "channel_norm", "regions")
+_LANGUAGE = ("matmul", "attention", "layer_norm", "softmax", "gated", "recurrent", "gemm")
+_SUITED = {"image": _VISION, "large image": _VISION, "tokens": _LANGUAGE, "deep": _LANGUAGE}
 
 
-def _first_shape(g: Draft) -> list[Dim]:
-    kind = g.choices(["image", "large image", "tokens", "deep", "any"], [6, 1.5, 5, 0.7, 5])[0]
+def _first_shape(g: Draft, kind: str) -> list[Dim]:
     if kind == "image":
         rank = g.choice([1, 2, 2, 2, 2, 3])
         return [g.dim(3), g.size(35), *[g.dim([70, 20, 7][rank - 1], 1) for _ in range(rank)]]
@@ -30,12 +33,14 @@ def _first_shape(g: Draft) -> list[Dim]:
 def generate(seed: int, only: tuple[str, ...] = ()) -> Program:
     """Each graph favours a few of the rules, which repeats them and brings them together."""
     g = Draft(seed)
-    rules = [RULES[name] for name in only or sorted(RULES)]
-    weights = [rule.weight * g.choice([0.2, 0.2, 1, 5]) for rule in rules]
+    (kind,), names = g.choices([*_STARTS], [*_STARTS.values()]), only or sorted(RULES)
+    rules = [RULES[name] for name in names]
+    favour = lambda name: g.choice([0.2, 0.2, 1, 5]) * (5 if name in _SUITED.get(kind, ()) else 1)
+    weights = [RULES[name].weight * favour(name) for name in names]
     dtype = g.choices(["f4", "f8", "f2", "i4", "i8", "u1", "i1", "b1"], [80, 4, 3, 4, 4, 2, 2, 1])
     while not g.pool:
         with g.attempt():
-            g.pool.append(g.fresh(_first_shape(g), np.dtype(dtype[0])))
+            g.pool.append(g.fresh(_first_shape(g, kind), np.dtype(dtype[0])))
     latest, steps = g.pool[0], g.randint(2, 9)
     for _ in range(_TRIES):
         with g.attempt():
