@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 from onnx.helper import make_node
-from support import assert_agrees, assert_matches, make_model, random, run_reference
-from test_targets import needs_to_run
 
 import onnxite
 from benchmarks.c_driver import Driver
@@ -18,6 +16,8 @@ from onnxite.frontend import import_model
 from onnxite.graph import nodes
 from onnxite.ops.quantization_gguf import _FORMATS
 from onnxite.target import TARGETS, host, host_features
+from support import assert_agrees, assert_matches, make_model, random, run_reference
+from test_targets import needs_to_run
 
 RUNNABLE = [
     "host",
@@ -152,6 +152,24 @@ def test_integer_tiles_of_avx_vnni_are_exact():
     avx2 = TARGETS["x86-64-v3"]
     target = dataclasses.replace(avx2, features=avx2.features | {"avxvnni"})
     assert_right(*residual_block(I8, 5), target=target)
+
+
+@pytest.mark.parametrize(("left", "right"), [("int4", "uint4"), ("uint2", "int4")])
+def test_products_of_codes_narrower_than_a_byte(left, right):
+    left, right = getattr(ml_dtypes, left), getattr(ml_dtypes, right)
+    weights = {
+        "b": codes(right, 22, 40),
+        "s": np.float32(0.5),
+        "za": codes(left),
+        "zb": codes(right),
+    }
+    steps = [
+        make_node("DequantizeLinear", ["a", "s", "za"], ["u"]),
+        make_node("DequantizeLinear", ["b", "s", "zb"], ["v"]),
+        make_node("MatMul", ["u", "v"], ["y"]),
+    ]
+    feed = {"a": codes(left, 5, 22)}
+    assert_right(make_model(steps, feed, ["y"], weights, opset=25), feed)
 
 
 def test_scales_that_vary_along_the_sum_stay_inside_it():

@@ -5,10 +5,10 @@ import numpy as np
 import onnx
 import pytest
 from onnx.helper import make_node
-from support import assert_agrees, make_model, random, run_onnxruntime
-from test_quantization import I8, U8, codes, scales
 
 import onnxite
+from support import assert_agrees, make_model, random, run_onnxruntime
+from test_quantization import I8, U8, codes, scales
 
 
 def single(name, feed, weights, order=None, **attributes):
@@ -137,6 +137,60 @@ def test_gather_block_quantized(dtype, with_zeros):
     feed = {"i": np.array([[0, -1, 5], [10, -11, 11]])}
     order = ["data", "i", *list(weights)[1:]]
     assert_agrees(single("GatherBlockQuantized", feed, weights, order, block_size=16), feed)
+
+
+@pytest.mark.parametrize("quant_type", [0, 1])
+def test_matmul_bnb4(quant_type):
+    feed, weights = {"a": random(3, 41)}, {"b": codes(U8, 431), "s": scales(27)}
+    model = single("MatMulBnb4", feed, weights, K=41, N=21, block_size=32, quant_type=quant_type)
+    assert_agrees(model, feed)
+
+
+def test_qattention():
+    feed = {"x": codes(U8, 2, 7, 32)}
+    weights = {"w": small_weights(32, 96), "bias": random(96), "sx": scales(), "sw": scales(96) / 8}
+    weights |= {"mask": np.array([7, 4], np.int32), "zx": np.array(121, U8), "zw": np.zeros(96, I8)}
+    assert_agrees(single("QAttention", feed, weights, num_heads=4), feed)
+
+
+def test_qembed_layer_normalization():
+    feed = {"ids": codes(U8, 2, 5).astype(np.int32) % 9, "segments": np.ones((2, 5), np.int32)}
+    shapes = [(9, 24), (6, 24), (2, 24), (24,), (24,)]
+    weights = {f"t{i}": codes(U8, *shape, seed=i) for i, shape in enumerate(shapes)}
+    weights["mask"] = np.ones((2, 5), np.int32)
+    weights |= {f"s{i}": scales(seed=i) for i in range(5)}
+    weights |= {f"z{i}": codes(U8, seed=i) for i in range(5)}
+    node = make_node(
+        "QEmbedLayerNormalization", [*feed, *weights], ["y", "n"], domain="com.microsoft"
+    )
+    assert_agrees(make_model([node], feed, ["y", "n"], weights), feed)
+
+
+def test_dynamic_quantize_lstm():
+    feed = {"x": random(4, 2, 10)}
+    weights = {"w": small_weights(2, 10, 32), "r": small_weights(2, 8, 32), "b": random(2, 64)}
+    weights |= {
+        "sw": scales(2, 32),
+        "zw": np.zeros((2, 32), I8),
+        "sr": scales(2),
+        "zr": np.zeros(2, I8),
+    }
+    order = ["x", "w", "r", "b", "", "", "", "", "sw", "zw", "sr", "zr"]
+    model = single(
+        "DynamicQuantizeLSTM", feed, weights, order, hidden_size=8, direction="bidirectional"
+    )
+    assert_agrees(model, feed, atol=0.01)  # ONNX Runtime rounds the hidden state
+    assert_agrees(
+        single(
+            "DynamicQuantizeLSTM",
+            {"x": feed["x"][:1]},
+            weights,
+            order,
+            hidden_size=8,
+            direction="bidirectional",
+        ),
+        {"x": feed["x"][:1]},
+    )
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])

@@ -71,13 +71,15 @@ def merge_adjacent(axes: Sequence[Var], exprs: Sequence[Expr]) -> tuple[list[Var
 
 def _tidy_reduction(node: Expr) -> Expr | None:
     """Sum in the order of memory, along axes as long as can be."""
-    if not isinstance(node, Reduce) or len(node.axes) == 1 or unrolled_points(node) is not None:
+    if not isinstance(node, Reduce) or unrolled_points(node) is not None:
         return None
-    loads = find(Load, node.body)
-    if not loads or any(extent.reads or extent.lo < 0 for extent in node.args[1:]):
+    if any(extent.reads or extent.lo < 0 for extent in node.args[1:]):
         return None
-    axes = sorted(node.axes, key=lambda v: -_distance(loads[0].index, v))
-    axes, (body,) = merge_adjacent(axes, [node.body])
+    axes, (body,) = split_axes(node.axes, [node.body])
+    if len(axes) == 1 or not (loads := find(Load, body)):
+        return None
+    axes.sort(key=lambda v: -_distance(loads[0].index, v))
+    axes, (body,) = merge_adjacent(axes, [body])
     return node.rebind(body, axes)
 
 

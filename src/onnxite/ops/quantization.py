@@ -81,10 +81,13 @@ def dequantized(code: Expr, zero: Expr, scale: Expr) -> Expr:
 
 def to_code(steps: Expr, zero: Expr, dtype: DType) -> Expr:
     """The integer code of a value that has been divided by its scale."""
-    value = sym.apply("round", steps) + sym.cast(zero, steps.dtype)
-    value = sym.select(value > dtype.lowest, value, dtype.lowest)
-    value = sym.select(value < dtype.highest, value, dtype.highest)
-    return sym.cast(sym.cast(value, int32), dtype)
+    real, whole = steps.dtype, int32 if steps.dtype is float32 else int64
+    least, greatest = (limit - sym.cast(zero, real) for limit in (dtype.lowest, dtype.highest))
+    steps = sym.select(steps > least, steps, least)
+    steps = sym.select(steps < greatest, steps, greatest)
+    # Beside this number there is no room for a fraction, so the low bits are the rounded value.
+    rounder = 1.5 * 2 ** (23 if real is float32 else 52)
+    return sym.cast(sym.bitcast(steps + rounder, whole) + sym.cast(zero, whole), dtype)
 
 
 @onnx_op("QuantizeLinear", since=10)

@@ -56,8 +56,15 @@ def _is_code_of(zero: Expr, dtype: DType) -> bool:
 
 
 def _shift(source: DType, dtype: DType) -> int:
-    """What is added to a code to make it one of another 8-bit type."""
-    return int(dtype.lowest - source.lowest) if source.bits == 8 else 0
+    """What is added to a code to make it fit an 8-bit type."""
+    fits = dtype.lowest <= source.lowest and source.highest <= dtype.highest
+    return 0 if fits else int(dtype.lowest - source.wide.lowest)
+
+
+def _as_code(code: Expr, dtype: DType) -> Expr:
+    if _shift(code.dtype, dtype) == 0:
+        return cast(code, dtype)
+    return flipped(cast(code, code.dtype.wide), dtype)
 
 
 class _Rewriter:
@@ -118,8 +125,8 @@ class _Rewriter:
 
     def _recoded(self, code: Expr, dtype: DType) -> Expr:
         """A computed tensor changes its sign convention where it is made, which costs no pass."""
-        if _shift(code.dtype, dtype) == 0:
-            return cast(code, dtype)
+        if code.dtype is dtype or code.dtype.is_narrow:
+            return _as_code(code, dtype)
         if is_op(code, "branch"):
             return branch(code.args[0], *[self._recoded(arm, dtype) for arm in code.args[1:]])
         if isinstance(code, Read) and (x := code.tensor) in self._makers:
@@ -160,7 +167,7 @@ class _Rewriter:
         left = self._left(read, run, extent_of(whole) - depth)
         if left is None:
             return None
-        right = flipped(b.code, int8) if _shift(b.code.dtype, int8) else cast(b.code, int8)
+        right = _as_code(b.code, int8)
         longer_left, longer_right = (substitute(e, {run: whole}) for e in (left, right))
         term = cast(longer_left, int32) * cast(branch(whole < depth, longer_right, 0), int32)
         result = reduce_over("add", term, [*taps, whole])

@@ -6,15 +6,22 @@ from collections.abc import Sequence
 
 from onnxite import symbolic as sym
 from onnxite.dtypes import float32, int32, uint2, uint4, uint8
-from onnxite.graph import Tensor, broadcast_index, compute, require, require_broadcasts
+from onnxite.graph import Tensor, broadcast_index, compute, constant, require, require_broadcasts
 from onnxite.ops.linear import matmul
-from onnxite.ops.operands import converted, normalize_axis, require_all, wrap_index
+from onnxite.ops.operands import converted, normalize_axis, require_all, require_shape, wrap_index
 from onnxite.ops.quantization import dequantized, unfolded
 from onnxite.ops.registry import onnx_op
+from onnxite.ops.reshaping import transpose
 from onnxite.symbolic import Expr, as_index, ceil_div
 
 _DOMAIN = "com.microsoft"
 _CODES = {2: uint2, 4: uint4, 8: uint8}
+# What the codes of bitsandbytes stand for.
+_FLOAT4 = [sign * n / 12 for sign in (1, -1) for n in (0, 1 / 16, 8, 12, 4, 6, 2, 3)]
+_NORMAL_FLOAT4 = [
+    -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0,
+    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+]  # fmt: skip
 
 
 def _code(byte: Expr, position: Expr, bits: int) -> Expr:
@@ -94,6 +101,36 @@ def _weights(
         return dequantized(codes[n, k], zero, scales[n, block])
 
     return unfolded(shape, element)
+
+
+@onnx_op("MatMulBnb4", domain=_DOMAIN)
+def matmul_bnb4(
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: bool = True,
+    training_mode: bool = False,
+) -> Tensor:
+    """The weights are [N, K], cut into blocks as one long row. A byte's high half is first."""
+    require(quant_type in (0, 1), f"quant_type is {quant_type}, not 0 (FP4) or 1 (NF4)")
+    require(block_size > 0 and min(K, N) >= 0, "block_size, K or N is out of range")
+    require(b.dtype is uint8, "the weights must be packed in uint8", b)
+    require_shape(b, "B", ceil_div(N * K, 2))
+    require_shape(scales, "absmax", ceil_div(N * K, block_size))
+    levels = constant(_NORMAL_FLOAT4 if quant_type else _FLOAT4, float32)
+
+    def element(n: Expr, k: Expr) -> Expr:
+        i = n * K + k
+        return levels[_code(b[i // 2], i + 1, 4)] * sym.cast(scales[i // block_size], float32)
+
+    weights = compute((N, K), element)
+    y = matmul(converted(a, float32), transpose(weights) if transB else weights)
+    return converted(y, a.dtype)
 
 
 @onnx_op("GatherBlockQuantized", domain=_DOMAIN)
