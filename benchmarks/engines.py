@@ -19,7 +19,7 @@ class Engine:
 
 
 def _load_onnxite(onnxite: ModuleType, path: str, threads: int) -> Run:
-    model = onnxite.compile(path, threads=threads)
+    model = onnxite.compile(path, threads=threads, cache=False)
     return lambda feeds: list(model.run(feeds).values())
 
 
