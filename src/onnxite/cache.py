@@ -139,6 +139,15 @@ def _sources(folder: str) -> Iterator[str]:
             yield from _sources(entry.path)
 
 
+def _release(library: str) -> Any:
+    """What tells a library's versions apart, without the cost of importing it."""
+    spec = find_spec(library)
+    if spec is None or spec.origin is None:
+        raise _UncacheableError
+    beside = os.listdir(os.path.dirname(os.path.dirname(spec.origin)))
+    return {name for name in beside if name.startswith(f"{library}-")} or _Identity.of(spec.origin)
+
+
 def _tensors(message: Any) -> Iterator[Any]:
     """Every TensorProto in a message, however deep."""
     if message.DESCRIPTOR.name == "TensorProto":
@@ -171,8 +180,7 @@ class _Key:
         self._folder, self._files = folder, list[_Identity]()
         compiler = self._contents(list(_sources(_PACKAGE)))
         self._is_compiler_current = max(file.ctime for file in self._files) < _IMPORTED
-        specs = filter(None, map(find_spec, _LIBRARIES))
-        libraries = [_Identity.of(spec.origin) for spec in specs if spec.origin]
+        libraries = [_release(name) for name in _LIBRARIES]
         parts = self._model(source), options, host(), compiler, libraries, sys.version
         self.path = folder / f"{_digest(_spelled(parts).encode())}{_ENTRY}"
 

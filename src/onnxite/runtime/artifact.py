@@ -154,14 +154,6 @@ def read(path: FilePath, verify_weights: bool = False, *, any_cpu: bool = False)
     return program
 
 
-def is_artifact(path: FilePath) -> bool:
-    if not os.path.isfile(path):  # reading a pipe would use it up
-        return False
-    with suppress(OSError), open(path, "rb") as file:
-        return file.read(len(MAGIC)) == MAGIC
-    return False
-
-
 def dumps(program: Program) -> bytes:
     return b"".join(_pieces(program))
 

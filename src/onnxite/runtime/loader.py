@@ -48,7 +48,10 @@ def section_table(elf: bytes) -> tuple[int, list[Section]]:
 
 @cache
 def _libraries() -> tuple[ctypes.CDLL, ...]:
-    return ctypes.CDLL(None, use_errno=True), ctypes.CDLL("libm.so.6")
+    try:
+        return ctypes.CDLL(None, use_errno=True), ctypes.CDLL("libm.so.6")
+    except OSError as error:
+        raise UnsupportedError(f"compiled code needs Linux with glibc: {error}") from error
 
 
 def _external(name: str) -> int:

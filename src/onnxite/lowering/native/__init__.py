@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from onnxite.loops import Builder, Module, address_of
 from onnxite.lowering.native import bridge, pool, services
 from onnxite.lowering.native.records import define, words
@@ -23,7 +25,7 @@ def runtime_module() -> Module:
 
 
 def bridge_module() -> Module:
-    exports = {
+    exports: dict[str, Callable[..., None]] = {
         abi.BRIDGE: bridge.bridge,
         abi.BRIDGE_HOST: bridge.host,
         abi.BRIDGE_POLL: bridge.poll,
