@@ -67,7 +67,7 @@ class Fork:
         self._arms: list[tuple[Arm[Value], Path]] = []
         for rank in possible:
             path = Path(scope.new_child(), apply)
-            arm = Arm[Value](tests[rank]).then(lambda rank=rank: [value.ranked(rank)])  # type: ignore[misc]
+            arm = Arm[Value](tests[rank]).then(partial(_ranked, value, rank))
             path.scope.update(zip([name], arm.results, strict=False))
             self._arms.append((arm, path))
 
@@ -116,6 +116,10 @@ class Fork:
         self._each(lambda path: [x for name in names if (x := path.scope[name]) is not None])
         first, *others = (arm for arm, _ in self._arms)
         return dict(zip(names, _chain(first, others), strict=True))
+
+
+def _ranked(value: Unranked, rank: int) -> list[Value]:
+    return [value.ranked(rank)]
 
 
 def _chain(first: Arm[Value], others: Sequence[Arm[Value]]) -> list[Value]:

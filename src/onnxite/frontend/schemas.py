@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 from onnx import helper
@@ -30,7 +30,7 @@ class Formal(NamedTuple):
 class Schema:
     """An `OpSchema`, read once: each access to one builds its fields anew."""
 
-    def __init__(self, schema: OpSchema) -> None:
+    def __init__(self, schema: Any) -> None:  # ONNX's stub for `OpSchema` is incomplete
         self._schema, self.since = schema, schema.since_version
         self.has_body = schema.has_function or schema.has_context_dependent_function
         self._attributes = {k: (int(a.type), a.required) for k, a in schema.attributes.items()}
@@ -111,7 +111,9 @@ class Schema:
             text = schema.get_function_with_opset_version(version)
         if not text:
             raise UnsupportedError("ONNX defines no expansion for these inputs and attributes")
-        return onnx.FunctionProto.FromString(text)
+        function = onnx.FunctionProto()
+        function.ParseFromString(text)
+        return function
 
 
 @cache

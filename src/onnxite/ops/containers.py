@@ -136,7 +136,9 @@ def shapes_of(value: Element | Seq) -> Shapes:
 
 
 def _row(x: Element, offset: Dim, width: int) -> Sequence[Dim]:
-    padded = lambda dims: [*dims, *[0] * (width - len(dims))]
+    def padded(dims: Sequence[Dim]) -> list[Dim]:
+        return [*dims, *[0] * (width - len(dims))]
+
     if isinstance(x, Tensor):
         return [offset, x.size, x.rank, *padded(x.shape)]
     dims = [as_index(0)] * width

@@ -53,10 +53,11 @@ class Form:
 
     def agrees(self, other: Form) -> bool:
         """Whether `rebuild` does the same for both."""
-        key = lambda form: (
-            (form.sequence, form.optional, form.absent),
-            form.shapes if form.is_packed else [len(shape) for _, shape in form.ports],
-        )
+
+        def key(form: Form) -> object:
+            layout = form.shapes if form.is_packed else [len(shape) for _, shape in form.ports]
+            return form.sequence, form.optional, form.absent, layout
+
         return key(self) == key(other)
 
     def flatten(self, value: Value) -> list[Tensor]:
@@ -95,9 +96,11 @@ def form_of(value: Value, since: int | None = None) -> Form:
             form_of(value.value, since), optional=True, absent=value.present is sym.FALSE
         )
 
+    def is_hidden(dim: Expr) -> bool:
+        return since is not None and any(v.serial > since for v in dim.free)
+
     def visible(dims: Sequence[Dim | None]) -> tuple[Dim | None, ...]:
-        hidden = lambda dim: since is not None and any(v.serial > since for v in dim.free)
-        return tuple(None if isinstance(dim, Expr) and hidden(dim) else dim for dim in dims)
+        return tuple(None if isinstance(dim, Expr) and is_hidden(dim) else dim for dim in dims)
 
     items = None
     if isinstance(value, Listed) and all(isinstance(x, Tensor) for x in value.items):

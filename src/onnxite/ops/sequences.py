@@ -238,8 +238,10 @@ def _concat(sequence: Seq, *, axis: int, new_axis: bool = False) -> Value:
 def _any_element(sequence: Seq) -> Value:
     """A value that nothing computes, to learn types from."""
     form = Form(sequence.dtype, shapes_of(sequence) or ANY_SHAPE)
-    sized = lambda shape: [fresh_size() if dim is None else dim for dim in shape]
-    return form.rebuild(Tensor(dtype, sized(shape)) for dtype, shape in form.ports)
+    return form.rebuild(
+        Tensor(dtype, [fresh_size() if dim is None else dim for dim in shape])
+        for dtype, shape in form.ports
+    )
 
 
 def _as_element(value: Value) -> Element:
