@@ -267,3 +267,14 @@ def test_products_and_windows_inside_a_loop():
     }""")
     model.graph.initializer.append(onnx.numpy_helper.from_array(random(8, 8, 3, 3) / 8, "k"))
     assert_agrees(model, {"m": np.array(3), "x": random(1, 8, 9, 7)}, atol=1e-4)
+
+
+def test_a_scan_output_whose_rank_depends_on_sizes():
+    model = parse("""
+    g (float[t, n, 2] x) => (float[] y) {
+        y = Scan(x) <num_scan_inputs = 1, body = b (float[] u) => (float[] v) { v = Squeeze(u) }>
+    }""")
+    ours = onnxite.compile(model)
+    for x in random(3, 1, 2), random(3, 4, 2):
+        assert_matches(ours(x), x.squeeze())
+    assert ours(random(0, 4, 2)).size == 0

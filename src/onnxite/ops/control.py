@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from onnxite import symbolic as sym
 from onnxite.graph import Tensor, compute, require, same
 from onnxite.ops.containers import Element, Unranked, Value
 from onnxite.ops.operands import Integers, integers, normalize_axis, scalar
-from onnxite.ops.paths import as_tensor, choose, repeat
+from onnxite.ops.paths import by_rank, choose, contents, repeat
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.reshaping import squeeze
 from onnxite.symbolic import Dim, Expr, Scalar, as_dim, as_index
@@ -54,7 +55,7 @@ def _loop(
             for value, rank in zip((trip, sym.TRUE), body.declared_ranks, strict=False)
         ]
         again, *results = body.call([*counters, *states])
-        return scalar(as_tensor(again, "the condition")), results[:count], results[count:]
+        return scalar(contents(again, "the condition")), results[:count], results[count:]
 
     finals, stacks = repeat(
         step,
@@ -89,7 +90,7 @@ def _scan(
     axes: Sequence[int],
     backward: Sequence[int],
     length: Dim,
-) -> tuple[list[Value], list[Tensor]]:
+) -> tuple[list[Value], list[Element]]:
     count = len(initial)
     require(body.outputs >= count, f"its body must give {count} states")
 
@@ -127,7 +128,7 @@ def _scan_along(
     backward = _per_item(scan_input_directions, len(scanned), "scan_input_directions")
     finals, stacks = _scan(body, initial, scanned, axes, backward, _common_length(scanned, axes))
 
-    def placed(stack: Tensor, along: int, flip: int) -> Tensor:
+    def placed(along: int, flip: int, stack: Tensor) -> Tensor:
         axis, (length, *rest) = normalize_axis(along, stack.rank), stack.shape
 
         def element(*at: Expr) -> Expr:
@@ -137,7 +138,13 @@ def _scan_along(
 
     along = _per_item(scan_output_axes, len(stacks), "scan_output_axes")
     flips = _per_item(scan_output_directions, len(stacks), "scan_output_directions")
-    return (*finals, *map(placed, stacks, along, flips))
+    return (
+        *finals,
+        *[
+            by_rank(x, partial(placed, axis, flip))
+            for x, axis, flip in zip(stacks, along, flips, strict=True)
+        ],
+    )
 
 
 @onnx_op("Scan", since=8)
@@ -167,7 +174,7 @@ def _scan_batches(
         require(sym.within(length, longest + 1), "a sequence length is out of range", length)
         states, items = ([_item(x, 0, row) for x in group] for group in (initial, scanned))
         finals, stacks = _scan(body, states, items, [0] * len(items), backward, length)
-        return True, [], [*finals, *map(padded, stacks)]
+        return True, [], [*finals, *[by_rank(x, padded) for x in stacks]]
 
     return tuple(repeat(step, [], limit=batch)[1])
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from onnxite.graph import Tensor, require
 from onnxite.graph.differentiation import gradients
 from onnxite.ops.control import Subgraph
-from onnxite.ops.paths import as_tensor
+from onnxite.ops.paths import contents
 from onnxite.ops.registry import onnx_op
 
 
@@ -23,5 +23,5 @@ def _gradient(
     require(len(inputs) == len(xs) + len(zs), "expected an input for each of xs and zs")
     variables, fixed = inputs[: len(xs)], inputs[len(xs) :]
     require(all(x.dtype.is_float for x in variables), "xs must be floats", *variables)
-    function = lambda given: as_tensor(forward.call([*given, *fixed])[0], repr(y))
+    function = lambda given: contents(forward.call([*given, *fixed])[0], repr(y))
     return tuple(gradients(function, variables))

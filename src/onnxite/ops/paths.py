@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from onnxite import graph
 from onnxite import symbolic as sym
 from onnxite.errors import ShapeError
-from onnxite.graph import Tensor, require
+from onnxite.graph import Tensor, compute, require
 from onnxite.graph.control import Arm, decided, join, sole_survivor
-from onnxite.ops.containers import Value
+from onnxite.ops.containers import Element, Packed, Unranked, Value
 from onnxite.ops.forms import Form, flatten_all, form_of, rebuild_all, unify
+from onnxite.runtime.containers import RANK
 from onnxite.symbolic import Dim, Expr, Scalar
 from onnxite.symbolic.expr import next_serial
 
@@ -50,10 +51,23 @@ def switch(key: Expr, cases: Sequence[int], build: Callable[[int], Sequence[Valu
     return choose(key < cases[middle], below, above)
 
 
-def as_tensor(value: Value, role: str) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise ShapeError(f"{role} must be a tensor of one rank")
+def by_rank(x: Element, build: Callable[[Tensor], Value]) -> Value:
+    """`build(x)`, in a branch for each rank that `x` may have."""
+    if isinstance(x, Tensor):
+        return build(x)
+    return switch(x.rank, sorted(x.shapes), lambda rank: [build(x.ranked(rank))])[0]
+
+
+def as_element(value: Value, role: str) -> Element:
+    if not isinstance(value, Element):
+        raise ShapeError(f"{role} must be a tensor")
     return value
+
+
+def contents(value: Value, role: str) -> Tensor:
+    """A tensor's elements, for a use that does not depend on its shape."""
+    x = as_element(value, role)
+    return x if isinstance(x, Tensor) else x.data
 
 
 class _WidenedError(Exception):
@@ -66,22 +80,37 @@ class _WidenedError(Exception):
 Step = Callable[[Expr, list[Value]], tuple[Scalar, Sequence[Value], Sequence[Value]]]
 
 
+def _stack(form: Form, stacks: Iterator[Tensor]) -> Element:
+    """A scan output, from the stacks of its form's plain tensors."""
+    data = next(stacks)
+    if not form.is_packed:
+        return data
+    tables = next(stacks)
+    trips, _, width = tables.shape
+    alike = lambda i, j: sym.equal(tables[i, 0, j], tables[0, 0, j])
+    steady = compute((), lambda: sym.reduce("min", [trips, width], alike))
+    require(steady[()], "a scan output changes its shape between trips")
+    no_trips = lambda j: sym.select(sym.equal(j, RANK), min(form.shapes), 0)
+    table = compute([1, width], lambda _, j: sym.branch(trips > 0, tables[0, 0, j], no_trips(j)))
+    item = Packed(data, table, form.shapes).only()
+    shapes = {rank + 1: (trips, *dims) for rank, dims in item.shapes.items()}
+    return Unranked(data, item.rank + 1, shapes)
+
+
 def repeat(
     step: Step, initial: Sequence[Value], *, limit: Dim | None = None, start: Scalar = True
-) -> tuple[list[Value], list[Tensor]]:
+) -> tuple[list[Value], list[Element]]:
     """`graph.loop`, where a state may be any value, and may change its rank or its length."""
     since, forms = next_serial(), list(map(form_of, initial))
+    item_forms: list[Form] = []
 
     def body(trip: Expr, states: list[Tensor]) -> tuple[Scalar, list[Tensor], list[Tensor]]:
-        again, following, stacked = step(trip, rebuild_all(forms, states))
+        again, following, items = step(trip, rebuild_all(forms, states))
         wider = [unify(f, form_of(x, since)) for f, x in zip(forms, following, strict=True)]
         if not all(map(Form.agrees, forms, wider)):
             raise _WidenedError(wider)
-        return (
-            again,
-            flatten_all(forms, following),
-            [as_tensor(x, "a scan output") for x in stacked],
-        )
+        item_forms[:] = [form_of(as_element(x, "a scan output"), since) for x in items]
+        return again, flatten_all(forms, following), flatten_all(item_forms, items)
 
     while True:
         try:
@@ -89,4 +118,5 @@ def repeat(
         except _WidenedError as widened:
             forms = widened.forms
         else:
-            return rebuild_all(forms, finals), stacks
+            rest = iter(stacks)
+            return rebuild_all(forms, finals), [_stack(form, rest) for form in item_forms]

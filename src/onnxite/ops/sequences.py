@@ -25,7 +25,7 @@ from onnxite.ops.containers import (
 from onnxite.ops.control import Subgraph
 from onnxite.ops.forms import ANY_SHAPE, Form
 from onnxite.ops.operands import integers, normalize_axis, require_all, scalar, wrap_index
-from onnxite.ops.paths import repeat, switch
+from onnxite.ops.paths import as_element, repeat, switch
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.reshaping import unsqueeze, view
 from onnxite.runtime.containers import DIMS, OFFSET, RANK, SIZE
@@ -244,12 +244,6 @@ def _any_element(sequence: Seq) -> Value:
     )
 
 
-def _as_element(value: Value) -> Element:
-    require(isinstance(value, Element), "its body must give tensors")
-    assert isinstance(value, Element)
-    return value
-
-
 @onnx_op("SequenceMap", since=17)
 def _map(first: Seq, *others: Seq | Element, body: Subgraph) -> tuple[Value, ...]:
     inputs, length = (first, *others), first.length
@@ -259,7 +253,7 @@ def _map(first: Seq, *others: Seq | Element, body: Subgraph) -> tuple[Value, ...
 
     def mapped(position: Dim) -> list[Element]:
         given = [_element_at(x, position) if isinstance(x, Seq) else x for x in inputs]
-        return list(map(_as_element, body.call(given)))
+        return [as_element(x, "an output of its body") for x in body.call(given)]
 
     if isinstance(length, int) and 0 < length <= _MOST_LISTED:
         columns = zip(*map(mapped, range(length)), strict=True)
