@@ -19,6 +19,7 @@ from pathlib import Path
 from fuzz import campaign
 from fuzz.files import Artifacts, Models
 from fuzz.graphs import Graphs
+from fuzz.inputs import Inputs
 from fuzz.planted import PLANTS
 from fuzz.rules import RULES
 from fuzz.trial import targets
@@ -29,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
         "python -m fuzz", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("subject", nargs="?", choices=["graphs", "models", "artifacts"], default="graphs")
+    add("subject", nargs="?", choices=["graphs", "models", "artifacts", "inputs"], default="graphs")
     add("--seed", type=int, default=secrets.randbelow(10**9), help="the first; by default fresh")
     add("--count", type=int, default=1000, help="how many seeds")
     add("--seconds", type=float, default=float("inf"), help="start no seed after this long")
@@ -45,7 +46,8 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> None:
     options = _parser().parse_args()
     graphs = Graphs(tuple(options.rules), options.target)
-    subject = {"graphs": graphs, "models": Models(), "artifacts": Artifacts()}[options.subject]
+    others = {"models": Models(), "artifacts": Artifacts(), "inputs": Inputs(tuple(options.rules))}
+    subject = others.get(options.subject, graphs)
     print(f"{options.subject}, from seed {options.seed}", flush=True)
     with PLANTS[options.plant]() if options.plant else nullcontext():
         report = campaign.run(

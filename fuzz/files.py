@@ -24,9 +24,9 @@ from fuzz.trial import Failure, guarded, mismatch, raised
 from onnxite.api import compile_with
 
 _SEEDS_A_MODEL = 25
-_MAX_MEMORY = 1 << 28
-_NUMBERS = (0, 0, 1, -1, -1, 2, 3, -2, 5, 7, 17, 64, 2**16, 2**31 - 1, -(2**31), 2**40, 2**62)
-_NUMBERS += (2**63 - 1, -(2**63))
+MAX_MEMORY = 1 << 28
+AWKWARD = (0, 0, 1, -1, -1, 2, 3, -2, 5, 7, 17, 64, 2**16, 2**31 - 1, -(2**31), 2**40, 2**62)
+AWKWARD += (2**63 - 1, -(2**63))
 
 
 @lru_cache(maxsize=1)
@@ -69,13 +69,13 @@ def _other_value(g: Random, field: FieldDescriptor, old: Any, names: list[str]) 
     if field.type == field.TYPE_BYTES:
         if len(old) >= 8 and len(old) % 8 == 0 and g.random() < 0.8:  # as shapes and axes are
             at = g.randrange(len(old) // 8) * 8
-            return old[:at] + g.choice(_NUMBERS).to_bytes(8, "little", signed=True) + old[at + 8 :]
+            return old[:at] + g.choice(AWKWARD).to_bytes(8, "little", signed=True) + old[at + 8 :]
         return damaged_bytes(g, old or b"x", len(old))
     if field.type in (field.TYPE_FLOAT, field.TYPE_DOUBLE):
         return g.choice([0.0, -1.0, 1e38, float("inf"), float("nan")])
     if field.type in (field.TYPE_ENUM, field.TYPE_INT32) or field.name == "version":
         return g.randrange(15 if field.type == field.TYPE_ENUM else 30)
-    return g.choice([*_NUMBERS, old // 2, abs(old) // 2 + 1])
+    return g.choice([*AWKWARD, old // 2, abs(old) // 2 + 1])
 
 
 def _damage_field(g: Random, model: onnx.ModelProto) -> None:
@@ -123,7 +123,7 @@ class Models:
         announce(stage := "compiling")
         try:
             model = compile_with(
-                content, threads=1, max_memory=_MAX_MEMORY, cache=False, checked=True
+                content, threads=1, max_memory=MAX_MEMORY, cache=False, checked=True
             )
             announce(stage := "running")
             model.run({n: guarded(x, at_end=True) for n, x in program.feeds(0).items()}, timeout=2)

@@ -11,7 +11,7 @@ from onnxite.tools.divergence import reads
 _TRIES = 60
 _STARTS = {"image": 6, "large image": 2, "tokens": 5, "deep": 0.7, "any": 5}
 _VISION = ("conv", "conv_block", "pool", "conv_transpose", "resize", "channel_norm", "regions")
-_LANGUAGE = ("matmul", "attention", "layer_norm", "softmax", "gated", "recurrent", "gemm")
+_LANGUAGE = ("matmul", "attention", "layer_norm", "softmax", "gated", "recurrent", "gemm", "fused")
 _SUITED = {"image": _VISION, "large image": _VISION, "tokens": _LANGUAGE, "deep": _LANGUAGE}
 
 
@@ -54,4 +54,5 @@ def generate(seed: int, only: tuple[str, ...] = ()) -> Program:
     used = {name for node in g.nodes for name in reads(node)}
     exposed = g.choice([0, 0, 0.1, 0.3])
     made = [name for node in g.nodes for name in node.output]
-    return Program(g.nodes, [n for n in made if n not in used or g.chance(exposed)], g.values)
+    outputs = [name for name in made if name not in used or g.chance(exposed)]
+    return Program(g.nodes, outputs, g.values, g.opset)

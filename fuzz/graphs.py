@@ -29,7 +29,7 @@ def _schedule_names(note: str) -> Iterator[str]:
         yield "+".join([words, *[name for sign, name in _TRAITS.items() if re.search(sign, line)]])
 
 
-def _text(program: Program) -> str:
+def text_of(program: Program) -> str:
     model = program.model()
     for tensor in model.graph.initializer:
         if len(tensor.raw_data) > 64:
@@ -83,7 +83,7 @@ class Graphs:
             return Failure(result.how) if isinstance(result, workers.Death) else result
 
         program, failure = shrink(program, failure, test, self.shrinking)
-        text = f"{build}\n{_text(program)}"
+        text = f"{build}\n{text_of(program)}"
         if failure.kind == "mismatch":
             if _judges_differ(program, build):
                 return Finding(failure._replace(kind="the judges differ"), text, is_ours=False)

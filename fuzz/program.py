@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
@@ -22,7 +22,6 @@ from onnxite.dtypes import Array
 from onnxite.tools.divergence import needed_for, reads
 
 RUNS = 3  # sets of inputs for each graph
-OPSET = 21
 MOST_ELEMENTS = 300_000
 
 Dim = int | tuple[int, ...]  # a symbolic dimension is its size in each run
@@ -72,6 +71,7 @@ class Program:
     nodes: list[onnx.NodeProto]
     outputs: list[str]
     values: dict[str, Value]
+    opset: int
     runs: tuple[int, ...] = tuple(range(RUNS))
 
     def _sources(self) -> list[Value]:
@@ -88,13 +88,13 @@ class Program:
             [self.values[name].declared() for name in self.outputs],
             [numpy_helper.from_array(x.arrays[0], x.name) for x in sources if x.is_constant],
         )
-        return judge.model_of(graph, OPSET)
+        return judge.model_of(graph, self.opset)
 
     def feeds(self, run: int) -> dict[str, Array]:
         return {x.name: x.arrays[run] for x in self._sources() if not x.is_constant}
 
     def keeping(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> Program:
-        return Program(needed_for(nodes, outputs), list(outputs), self.values, self.runs)
+        return replace(self, nodes=needed_for(nodes, outputs), outputs=list(outputs))
 
 
 class Draft(Random):
@@ -107,6 +107,8 @@ class Draft(Random):
         self.values: dict[str, Value] = {}
         self.pool: list[Value] = []  # what later nodes may use
         self.is_symbolic, self.is_poisoned = self.chance(0.5), self.chance(0.12)
+        self.opset = self.choice([19, 21, 21, 23])
+        self._late_operands = self.choice([0, 0, 0.1, 0.6])
         self._count = 0
 
     def chance(self, probability: float) -> bool:
@@ -148,7 +150,8 @@ class Draft(Random):
 
     def operand(self, data: Any, dtype: Any = np.int64) -> Value:
         """Mostly a constant; sometimes the same numbers, but fed at run time."""
-        return self.input([data] * RUNS, dtype) if self.chance(0.12) else self.constant(data, dtype)
+        is_late = self.chance(self._late_operands)
+        return self.input([data] * RUNS, dtype) if is_late else self.constant(data, dtype)
 
     def _data(self, shape: Sequence[int], dtype: Any, scale: float) -> Array:
         need(np.prod(shape) <= MOST_ELEMENTS)
@@ -195,7 +198,7 @@ class Draft(Random):
         is_constant = all(x.is_constant for x in used)
         results = [
             self._add(Value(name, arrays, noise, is_constant))
-            for name, arrays, noise in judge.evaluate(node, operands, OPSET, self.rng)
+            for name, arrays, noise in judge.evaluate(node, operands, self.opset, self.rng)
         ]
         self.nodes.append(node)
         self.pool += results

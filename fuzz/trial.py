@@ -6,6 +6,7 @@ import ctypes
 import mmap
 import traceback
 from dataclasses import replace
+from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
@@ -84,9 +85,9 @@ def raised(error: Exception) -> Failure:
     if isinstance(error, OnnxiteError):
         kind = "out of bounds" if "out of bounds" in str(error) else "false refusal"
         return Failure(kind, f"{type(error).__name__}: {error}")
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    detail = "".join(traceback.format_exception(error, limit=-7))
-    return Failure(f"{type(error).__name__} in {place.name}", detail[-3000:])
+    frames = traceback.extract_tb(error.__traceback__)[-8:]
+    trail = " > ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
+    return Failure(f"{type(error).__name__} in {frames[-1].name}", f"{str(error)[:500]} ({trail})")
 
 
 def _compare(program: Program, model: Model, threaded: Model) -> Failure | None:

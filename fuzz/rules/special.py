@@ -6,7 +6,7 @@ import numpy as np
 
 from fuzz.judge import need
 from fuzz.program import Draft, Value, sizes
-from fuzz.rules.registry import fixed, least, rule
+from fuzz.rules.registry import divisor, fixed, least, rule
 
 
 def _is_image(x: Value) -> bool:
@@ -119,3 +119,76 @@ def packed_weights(g: Draft, x: Value) -> Value:
     return g.op(
         "com.microsoft.MatMulNBits", *operands, K=depth, N=columns, bits=4, block_size=block
     )
+
+
+@rule(2)
+def fused(g: Draft, x: Value) -> Value:
+    """What later opsets and ONNX Runtime's own optimizer make of a transformer's parts."""
+    need(x.rank == 3 and x.dtype == np.float32 and all(a.size for a in x.arrays))
+    (batch, length, _), width = x.shape, fixed(x.shape[2])
+    vector, heads = lambda: g.weight([width], x.dtype), divisor(g, width)
+    match g.randrange(6):
+        case 0:
+            return g.op("RMSNormalization", x, vector())
+        case 1:
+            shared, others = divisor(g, heads), length if g.flag() else g.dim(20, 1)
+            k, v = (g.like([batch, others, width // heads * shared], x.dtype) for _ in range(2))
+            mask = g.fresh([length, others], x.dtype) if g.flag() else None
+            options = {"q_num_heads": heads, "kv_num_heads": shared}
+            return g.op(
+                "Attention", x, k, v, mask, is_causal=g.flag() * (others == length), **options
+            )
+        case 2:
+            need(width // heads % 2 == 0)
+            cos, sin = (g.weight([batch, length, width // heads // 2], x.dtype) for _ in range(2))
+            return g.op("RotaryEmbedding", x, cos, sin, num_heads=heads, interleaved=g.flag())
+        case 3:
+            operands = (
+                x,
+                g.like(x.shape, x.dtype),
+                vector(),
+                vector(),
+                vector() if g.flag() else None,
+            )
+            return g.op("com.microsoft.SkipLayerNormalization", *operands, epsilon=1e-3)
+        case 4:
+            k, v = (g.like(x.shape, x.dtype) for _ in range(2))
+            return g.op("com.microsoft.MultiHeadAttention", x, k, v, num_heads=heads)
+    return g.op(f"com.microsoft.{g.choice(['BiasGelu', 'FastGelu'])}", x, vector())
+
+
+@rule()
+def detections(g: Draft, x: Value) -> Value:
+    if g.flag():
+        need(_is_image(x))
+        count, side = g.randint(1, 4), min(map(least, x.shape[2:]))
+        corners = np.sort(g.rng.integers(0, side + 1, (count, 2, 2)), 1).reshape(count, 4)
+        images = g.operand(g.rng.integers(0, least(x.shape[0]), count))
+        grid = {"output_height": g.choice([1, 2, 4]), "output_width": g.choice([1, 2])}
+        rois = g.operand(corners, x.dtype)
+        return g.op("RoiAlign", x, rois, images, sampling_ratio=g.choice([0, 1, 2]), **grid)
+    need(x.rank == 3 and x.dtype == np.float32)
+    boxes = g.fresh([x.shape[0], x.shape[2], 4], x.dtype)
+    limits = g.operand([g.size(20)]), g.operand([0.3], x.dtype), g.operand([-0.123], x.dtype)
+    return g.op("NonMaxSuppression", boxes, x, *limits)
+
+
+@rule()
+def rarities(g: Draft, x: Value) -> Value:
+    need(all(a.size for a in x.arrays))
+    axis = g.axis(x.rank)
+    match g.randrange(5):
+        case 0:
+            need(x.dtype == np.int64)
+            pair = g.operand([0.5, 2], np.float32)
+            return g.op("OneHot", x, g.operand(g.size(9)), pair, axis=axis)
+        case 1:
+            need(x.rank > 1)
+            lengths = g.input([g.rng.integers(1, len(a) + 1, a.shape[1]) for a in x.arrays])
+            return g.op("ReverseSequence", x, lengths, time_axis=0, batch_axis=1)
+        case 2:
+            return g.op("CenterCropPad", x, g.operand([g.size(20)]), axes=[axis])
+        case 3:
+            need(x.rank == 2 and max(sizes(x.shape[1])) < 70)
+            return g.op("DFT", g.op("Unsqueeze", x, g.constant([2])), inverse=g.flag())
+    return g.choice(g.ops("Unique", 4, x, sorted=g.flag()))
