@@ -1,6 +1,6 @@
 """Chat with SmolLM2, which streams its answer token by token.
 
-    pip install 'onnxite[hub]' tokenizers
+    pip install 'onnxite[hub]' 'tokenizers>=1'
     python examples/chat.py                              # a conversation; Ctrl-D ends it
     python examples/chat.py "Why is the sky blue?"       # one answer
 
@@ -68,23 +68,22 @@ def questions() -> Iterator[str]:
 def main() -> None:
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
-    from tokenizers.decoders import DecodeStream
 
     parser = argparse.ArgumentParser(description="Chat with SmolLM2.")
     parser.add_argument("question", nargs="?")
     parser.add_argument("--model", help="an ONNX export with a KV cache; by default the hub's")
     parser.add_argument("--limit", type=int, default=256, help="tokens in one answer")
     options = parser.parse_args()
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
     path = options.model or hf_hub_download(REPOSITORY, "onnx/model.onnx")
     decoder = Decoder(onnxite.compile(path))
 
     unread = turn("system", "You are a helpful assistant.")
     for question in [options.question] if options.question else questions():
         prompt = tokenizer.encode(f"{unread}{turn('user', question)}<|im_start|>assistant\n").ids
-        text, times = DecodeStream(skip_special_tokens=True), []
+        text, times = tokenizer.decode_stream(), []
         for token in decoder.answer(prompt, tokenizer.token_to_id(END), options.limit):
-            print(text.step(tokenizer, token) or "", end="", flush=True)
+            print(text.step(token) or "", end="", flush=True)
             times.append(time.perf_counter())
         print()
         if len(times) > 1:
