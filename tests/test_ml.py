@@ -95,9 +95,13 @@ def test_tree_regressor_at_thresholds_infinities_and_nan(trees, targets, aggrega
 def test_tree_classifier(classes, voted, least, transform):
     nodes = forest(3, "class", voted, votes=voted, least=least)
     model = ml_model(
-        "TreeEnsembleClassifier", SAMPLES[0], outputs=2, post_transform=transform,
-        classlabels_int64s=[0, 1, 7][:classes], **nodes,
-    )  # fmt: skip
+        "TreeEnsembleClassifier",
+        SAMPLES[0],
+        outputs=2,
+        post_transform=transform,
+        classlabels_int64s=[0, 1, 7][:classes],
+        **nodes,
+    )
     (feed,) = on_thresholds(99)
     (labels, scores), want = run(model, feed), run_onnxruntime(model, feed)
     np.testing.assert_allclose(scores, want[1], atol=1e-6)
@@ -118,20 +122,34 @@ def test_trees_give_the_same_bits_on_any_number_of_threads():
 def test_tree_membership():
     tensor = numpy_helper.from_array
     model = ml_model(
-        "TreeEnsemble", SAMPLES[0], version=5, n_targets=1, tree_roots=[0],
-        nodes_modes=tensor(np.array([6], np.uint8)), nodes_featureids=[0], nodes_splits=tensor(floats(0)),
-        nodes_truenodeids=[1], nodes_trueleafs=[1], nodes_falsenodeids=[0], nodes_falseleafs=[1],
+        "TreeEnsemble",
+        SAMPLES[0],
+        version=5,
+        n_targets=1,
+        tree_roots=[0],
+        nodes_modes=tensor(np.array([6], np.uint8)),
+        nodes_featureids=[0],
+        nodes_splits=tensor(floats(0)),
+        nodes_truenodeids=[1],
+        nodes_trueleafs=[1],
+        nodes_falsenodeids=[0],
+        nodes_falseleafs=[1],
         membership_values=tensor(floats(1, -np.inf, 0, np.nan)),
-        leaf_targetids=[0, 0], leaf_weights=tensor(floats(0, 1)),
-    )  # fmt: skip
+        leaf_targetids=[0, 0],
+        leaf_weights=tensor(floats(0, 1)),
+    )
     assert run(model, {"x": VALUES[:, None]})[0].ravel().tolist() == [1, 0, 1, 0, 1, 0, 0]
 
 
 @pytest.mark.parametrize(
     ("name", "value", "message"),
-    [("nodes_truenodeids", 0, "cycle"), ("nodes_truenodeids", 999, "missing"),
-     ("nodes_featureids", 4, "need 5 features"), ("target_ids", 1, "out of range")],
-)  # fmt: skip
+    [
+        ("nodes_truenodeids", 0, "cycle"),
+        ("nodes_truenodeids", 999, "missing"),
+        ("nodes_featureids", 4, "need 5 features"),
+        ("target_ids", 1, "out of range"),
+    ],
+)
 def test_a_broken_tree_names_the_node(name, value, message):
     nodes = forest(1, "target", 1)
     nodes[name][0] = value
@@ -164,10 +182,18 @@ def test_svm_classifier(kernel, counts, calibrated):
     pairs = classes * (classes - 1) // 2
     options = {"prob_a": numbers(pairs), "prob_b": numbers(1, pairs)} if calibrated else {}
     check_ml(
-        "SVMClassifier", SAMPLES, outputs=2, kernel_type=kernel, kernel_params=[0.2, 0.5, 3.0],
-        support_vectors=numbers(vectors, 4), coefficients=numbers(classes - 1, vectors),
-        vectors_per_class=counts, rho=numbers(pairs, 1), classlabels_ints=list(range(classes)), **options,
-    )  # fmt: skip
+        "SVMClassifier",
+        SAMPLES,
+        outputs=2,
+        kernel_type=kernel,
+        kernel_params=[0.2, 0.5, 3.0],
+        support_vectors=numbers(vectors, 4),
+        coefficients=numbers(classes - 1, vectors),
+        vectors_per_class=counts,
+        rho=numbers(pairs, 1),
+        classlabels_ints=list(range(classes)),
+        **options,
+    )
 
 
 @pytest.mark.parametrize(
@@ -234,15 +260,29 @@ def test_a_map_as_input(op, options):
 def test_counting_the_words_of_documents():
     nodes = [
         helper.make_node(
-            "Tokenizer", ["x"], ["words"], domain="com.microsoft", mark=0, mincharnum=2,
-            pad_value="#", tokenexp=r"\pL+",
+            "Tokenizer",
+            ["x"],
+            ["words"],
+            domain="com.microsoft",
+            mark=0,
+            mincharnum=2,
+            pad_value="#",
+            tokenexp=r"\pL+",
         ),
         helper.make_node(
-            "TfIdfVectorizer", ["words"], ["y"], mode="TFIDF", min_gram_length=1, max_gram_length=2,
-            max_skip_count=1, pool_strings=["to", "été", "to", "be", "be", "to"], ngram_counts=[0, 2],
-            ngram_indexes=[2, 0, 3, 1], weights=[1.0, 2.0, 3.0, 4.0],
+            "TfIdfVectorizer",
+            ["words"],
+            ["y"],
+            mode="TFIDF",
+            min_gram_length=1,
+            max_gram_length=2,
+            max_skip_count=1,
+            pool_strings=["to", "été", "to", "be", "be", "to"],
+            ngram_counts=[0, 2],
+            ngram_indexes=[2, 0, 3, 1],
+            weights=[1.0, 2.0, 3.0, 4.0],
         ),
-    ]  # fmt: skip
+    ]
     feed = {"x": strings("to be or to be", "un été, a to", "")}
     assert_agrees(make_model(nodes, feed, ["words", "y"]), feed)
 

@@ -25,7 +25,7 @@ def test_nearest_by_a_whole_factor_is_plain_addressing(options):
 
 
 @pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])
-@pytest.mark.parametrize("scales", [(0.5, 1.5), (2, 0.7)])
+@pytest.mark.parametrize("scales", [(0.5, 1.5), (2, 0.7), (0.6, 1.3)])
 def test_nearest(rounding, scales):
     check("Resize", MAPS, {"scales": floats(1, 1, *scales)}, order=BY_SCALES, nearest_mode=rounding)
 

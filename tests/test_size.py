@@ -15,7 +15,7 @@ from support import assert_agrees, assert_matches, compiled, make_model, random
     [("f32[2, 3, 4]", 24), ("f32[]", 1), ("bool[2, 0, 3]", 0), ("i8[n, 0]", 0)],
 )
 def test_a_known_size_is_a_constant_int64_scalar(declared, count):
-    graph = onnxite.trace(lambda x: ops.size(x), x=declared)
+    graph = onnxite.trace(ops.size, x=declared)
     (result,) = graph.body.results
     assert (result.dtype, result.shape, result.constant) == (int64, (), count)
     assert not graph.body.nodes
@@ -27,7 +27,7 @@ def test_a_symbolic_size_stays_symbolic_in_later_shapes():
 
 
 def test_a_symbolic_size_is_computed_from_each_run_s_shape():
-    model = compiled(lambda x: ops.size(x), x="f32[a, 3, b]")
+    model = compiled(ops.size, x="f32[a, 3, b]")
     for shape in [(2, 3, 5), (1, 3, 1), (0, 3, 9)]:
         (got,) = model.run({"x": random(*shape)}).values()
         assert_matches(got, np.int64(np.prod(shape)))

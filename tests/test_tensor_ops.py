@@ -180,6 +180,19 @@ def test_top_k_is_stable_for_any_k(largest):
     x[:, 1] = np.sort(x[:, 1])
     feeds = [{"x": x, "k": ints(k)} for k in (0, 1, 5, 100, 300)]
     check("TopK", feeds, outputs=2, axis=0, largest=largest)
+    check("TopK", [{"x": x - 25}, {"x": x[:5]}], {"k": ints(5)}, outputs=2, axis=0, largest=largest)
+
+
+@pytest.mark.parametrize("dtype", [np.uint64, np.int64, np.int8])
+def test_top_k_of_extreme_integers(dtype):
+    info = np.iinfo(dtype)
+    feed = {"x": np.array([1, info.max - 1, info.min, info.max], dtype)}
+    assert run(node_model("TopK", feed, {"k": ints(4)}, outputs=2), feed)[1].tolist() == [
+        3,
+        1,
+        0,
+        2,
+    ]
 
 
 def test_nan_is_the_top_value():

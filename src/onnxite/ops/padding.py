@@ -65,13 +65,16 @@ def pad(
     is_empty = sym.any_of(sym.equal(n, 0) for n in shape)
     require(is_empty | sym.all_of(n > 0 for n in kept), f"mode {mode!r} has nothing to repeat", x)
 
-    def source(axis: int, i: Expr) -> Expr:
-        position, first, size = i - before[axis], firsts[axis], kept[axis]
-        if before[axis].hi <= 0 and after[axis].hi <= 0:
-            return position
-        return first + _FOLDS[mode](position - first, size)
+    def source(axis: int) -> Callable[[Expr], Expr]:
+        gap, first = before[axis], firsts[axis]
+        if gap.hi <= 0 and after[axis].hi <= 0:
+            return lambda i: i - gap
+        fold = lambda i: first + _FOLDS[mode](i - gap - first, kept[axis])
+        table = compute([shape[axis]], fold)  # so that no element pays for a division
+        return lambda i: table[i]
 
-    return compute(shape, lambda *at: x[[source(axis, i) for axis, i in enumerate(at)]])
+    sources = [source(axis) for axis in range(x.rank)]
+    return compute(shape, lambda *at: x[[of(i) for of, i in zip(sources, at, strict=True)]])
 
 
 @onnx_op("CenterCropPad", since=18)

@@ -21,6 +21,7 @@ _HALF_PIXEL = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
 _CROP = "tf_crop_and_resize"
 _TRANSFORMS = (*_HALF_PIXEL, _CROP, "asymmetric", "align_corners", "tf_half_pixel_for_nn")
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "simple")
+_TIE = 1e-6  # this near to halfway is halfway, as in ONNX Runtime: scales such as 1.3 are inexact
 _EXACT_DENOMINATOR = 256  # float32 computes with fractions of this exactly, so integers agree
 
 
@@ -100,9 +101,9 @@ class _Mapping:
             source = self.source(i, float32)
             below = sym.apply("floor", source)
             rest = source - below
-            up = {"floor": sym.FALSE, "ceil": rest > 0, "round_prefer_ceil": rest >= 0.5}
+            up = {"floor": sym.FALSE, "ceil": rest > 0, "round_prefer_ceil": rest >= 0.5 - _TIE}
             up["simple"] = up["ceil"] & (self.scale < 1)
-            nearest = truncated(below + sym.cast(up.get(rounding, rest > 0.5), float32))
+            nearest = truncated(below + sym.cast(up.get(rounding, rest > 0.5 + _TIE), float32))
             return sym.clamp(nearest, 0, self.old - 1)
 
         if self.unchanged is sym.TRUE:

@@ -210,6 +210,7 @@ def dict_vectorizer(
     int64_vocabulary: Sequence[int] | None = None,
     string_vocabulary: Sequence[str] | None = None,
 ) -> Tensor:
+    """The result is float32, whatever type the map's values are declared to have."""
     require(bool(int64_vocabulary) != bool(string_vocabulary), "expected one vocabulary")
     keys, dtype = list(int64_vocabulary or string_vocabulary or ()), float32
     attributes = {"keys": keys, "to": dtype.name}
