@@ -76,7 +76,7 @@ def declared_shape(tensor: onnx.TypeProto.Tensor) -> list[int | str | None] | No
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
         else None
-        if dim.dim_param in ("", "?", "-1")
+        if dim.dim_param in ("", "?", "-1") or isinstance(dim.dim_param, bytes)  # not UTF-8
         else dim.dim_param
         for dim in tensor.shape.dim
     ]

@@ -29,6 +29,9 @@ class Node:
         self.proto, self.domain, self.op = proto, domain_of(proto.domain), proto.op_type
         self.inputs, self.outputs = list(proto.input), list(proto.output)
         self._depth, self._siblings = depth, siblings
+        for name in (self.op, self.domain, *(attribute.name for attribute in proto.attribute)):
+            if isinstance(name, bytes):  # as protobuf gives a string that does not decode
+                raise ModelError(f"{self}: the name {name!r} is not UTF-8")
 
     @cached_property
     def graphs(self) -> dict[str, Body]:

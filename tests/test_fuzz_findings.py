@@ -1,0 +1,29 @@
+"""Faults that the fuzzer found, each at its smallest."""
+
+import numpy as np
+import pytest
+from onnx import helper
+from onnx.helper import make_node
+
+import onnxite
+from support import assert_matches, make_model, random
+
+
+@pytest.mark.parametrize(
+    "name", ["LeakyRelu", "alpha", "input", "output", "between", "label", "input0", "key", "value"]
+)
+def test_a_name_that_is_not_utf8_is_refused_or_does_no_harm(name, tmp_path):
+    x = random(3)
+    nodes = [
+        make_node("LeakyRelu", ["input"], ["between"], name="label", alpha=1.0),
+        make_node("Neg", ["between"], ["output"]),
+    ]
+    model = make_model(nodes, {"input": x}, ["output"], symbolic=["input"])
+    helper.set_model_props(model, {"key": "value"})
+    content = model.SerializeToString().replace(name.encode(), b"\xff" + name[1:].encode())
+    try:
+        onnxite.compile(content).save(tmp_path / "model.oxt")
+    except onnxite.ModelError as error:
+        assert "UTF-8" in str(error)
+    else:
+        assert_matches(onnxite.load(tmp_path / "model.oxt")(x), -x)
