@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,18 @@ import numpy as np
 
 from onnxite.dtypes import Array, DType, as_dtype
 from onnxite.errors import ShapeError
-from onnxite.symbolic import Dim, Expr, Shape, as_dim, as_index, const, product, show, static
+from onnxite.symbolic import (
+    Dim,
+    Expr,
+    Shape,
+    as_dim,
+    as_index,
+    const,
+    estimate,
+    product,
+    show,
+    static,
+)
 from onnxite.symbolic.expr import intern, next_serial
 
 
@@ -37,6 +49,11 @@ class Tensor:
     @property
     def size(self) -> Dim:
         return product(self.shape)
+
+    @property
+    def likely_size(self) -> int:
+        """A guess, for cost formulas. No dimension counts as 0."""
+        return math.prod(map(estimate, self.shape))
 
     @property
     def type(self) -> str:

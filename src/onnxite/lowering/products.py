@@ -32,15 +32,18 @@ from onnxite.symbolic import (
     equal,
     estimate,
     extent_of,
+    is_op,
     maximum,
     minimum,
     product,
     ravel,
     rewriter,
     select,
+    stride,
     substitute,
     substituter,
     unravel,
+    walk,
 )
 from onnxite.target import Target
 
@@ -156,13 +159,17 @@ def finish(
         each_row(whole=False)
 
 
+def _with_flat_rows(p: Product) -> tuple[Var, list[Expr]]:
+    """The target and the epilogue by a flat row number, which mostly needs no division."""
+    flat = Var("m", extent=as_index(product(_extents(p.rows))))
+    at_row = substituter(dict(zip(p.rows, unravel(flat, _extents(p.rows)), strict=True)))
+    return flat, [rewriter(simplify_address)(at_row(e)) for e in (p.target, p.epilogue)]
+
+
 def _finish_tile(
     b: Builder, p: Product, sums: Buffer, first: Expr, count: Expr, panel: Expr, lanes: int
 ) -> None:
-    """Rows are counted flat, since most addresses then need no division."""
-    flat = Var("m", extent=as_index(product(_extents(p.rows))))
-    at_row = substituter(dict(zip(p.rows, unravel(flat, _extents(p.rows)), strict=True)))
-    target, epilogue = (rewriter(simplify_address)(at_row(e)) for e in (p.target, p.epilogue))
+    flat, (target, epilogue) = _with_flat_rows(p)
     assert isinstance(target, Load)
 
     @contextmanager
@@ -172,6 +179,24 @@ def _finish_tile(
             yield Buffer(sums.address_of(row * p.panel), sums.dtype, as_index(p.panel))
 
     finish(b, replace(p, target=target, epilogue=epilogue), panel, lanes, rows)
+
+
+def _prefetch_epilogue(
+    b: Builder, p: Product, first: Expr, count: Expr, panel: Expr, target: Target
+) -> None:
+    """Ask for the epilogue's rows of tensors too large for cache. They come while the tile runs."""
+    flat, exprs = _with_flat_rows(p)
+    for x in walk(*exprs, into=lambda node: not is_op(node, "branch")):
+        if not isinstance(x, Load) or x.buffer.extent is None or x.index.reads:
+            continue
+        if flat not in x.index.free or stride(x.index, p.column) != 1:
+            continue
+        is_large = x.buffer.extent * x.dtype.itemsize > 2 * target.l2_bytes
+        with b.when(is_large), b.loop(count, name="r") as row:
+            b.define(flat, first + row)
+            start = x.buffer.address_of(substitute(x.index, {p.column: panel * p.panel}))
+            for offset in range(0, p.panel * x.dtype.itemsize, target.cache_line):
+                b.call("prefetch", start + offset)
 
 
 def call_tile(b: Builder, p: Product, use: UseTile, lanes: int, panel: Expr, *args: Dim) -> None:
@@ -265,12 +290,14 @@ def products(p: Product, target: Target, use: UseTile, threads: Dim) -> Schedule
                 entry = table.address_of(row + (start * table_stride if along_taps else 0))
                 ahead = weights + size * unit * (step_bytes + tile * pace)
                 left, rest = (tall, entry, table_stride), (sums.address, piece, ahead)
+                with b.when(equal(piece, slices - 1)):
+                    _prefetch_epilogue(b, p, first + row, tall, panel, target)
                 with b.when(equal(tiles, 1) if p.blocks else TRUE):
                     call_tile(b, p, use, lanes, panel, *left, *span, weights, *rest, pace)
                 if p.blocks:
                     with b.otherwise():
                         floats = Buffer(scratch + sums_bytes, dtype)
-                        with b.when(equal(tile, 0)):
+                        with b.when(equal(tile, mine)):
                             unpack = use(Unpacking(p.blocks, p.panel))
                             b.call(unpack, weights, size * unit, floats.address)
                         plain = replace(p, right=floats, blocks=None)

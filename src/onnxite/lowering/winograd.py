@@ -35,6 +35,7 @@ from onnxite.symbolic import (
     minimum,
     product,
     select,
+    stride,
     substituter,
     unravel,
 )
@@ -44,6 +45,7 @@ UseFunction = Callable[[str, Callable[[], Function]], str]
 Transform = Callable[[Sequence[Expr]], list[Expr]]
 
 _FLOAT = float32.itemsize
+_PATCHES_AHEAD = 3
 
 
 def _plus(x: Expr, factor: float, y: Expr) -> Expr:
@@ -81,13 +83,22 @@ def _both_ways(
 
 
 def _input_transform(name: str, size: int, lanes: int, ragged: bool) -> Function:
-    def write(b: Builder, patch: Expr, depth: Expr, out: Expr, point_stride: Expr) -> None:
+    def write(
+        b: Builder, patch: Expr, depth: Expr, out: Expr, point_stride: Expr, ahead: Expr
+    ) -> None:
+        """Meanwhile it prefetches the new pixels of the patch that is `ahead` bytes on."""
         with b.loop(ceil_div(depth, lanes)) as vector:
             at = vector * lanes + lane(lanes)
             mask = at < depth if ragged else TRUE
             cursor = b.variable(0, "cursor")
             b.assign(cursor, out + vector * lanes * _FLOAT)
-            sources = lambda point: load(Buffer(b.let(field(patch, point)), float32), at, mask)
+
+            def sources(point: int) -> Expr:
+                pixel = Buffer(b.let(field(patch, point)), float32)
+                if min(divmod(point, size)) >= 2:
+                    b.call("prefetch", pixel.address_of(vector * lanes) + ahead)
+                return load(pixel, at, mask)
+
             for value in _both_ways(b, _forward, size, sources):
                 b.store(Buffer(b.let(cursor), float32), lane(lanes), value)
                 b.assign(cursor, cursor + point_stride)
@@ -152,6 +163,9 @@ def winograd(
     sizes = [area * input_stride, area * sums_stride, block * block * step_bytes]
     sizes += [_spaced(most * area * WORD), _spaced(most * WORD)]
 
+    pixel = stride(p.left.index, across)
+    ahead = 0 if pixel is None else pixel * _FLOAT * block * _PATCHES_AHEAD
+
     def shared(name: str, build: Callable[[str], Function]) -> str:
         return use(name, partial(build, name))
 
@@ -199,8 +213,10 @@ def winograd(
                 packed = weights.address_of(skipped)
                 left = (rows + row * WORD, 0, 1, point * (input_stride // _FLOAT), depth)
                 out = sums + point * sums_stride + row * step_bytes
-                ahead = packed + depth * (step_bytes + tile * pace)
-                call_tile(b, p, use_tile, lanes, panel, tall, *left, packed, out, 0, ahead, pace)
+                following = packed + depth * (step_bytes + tile * pace)
+                call_tile(
+                    b, p, use_tile, lanes, panel, tall, *left, packed, out, 0, following, pace
+                )
 
         def redo(panel: Expr, place: Expr, patch: Expr) -> None:
             with b.loop(block) as i, b.loop(block) as j, b.loop(3) as tap:
@@ -232,7 +248,7 @@ def winograd(
                     b.store(table, i * size + j, source(b, origin, (i, j)))
                 own = b.let(inputs + patch * padded * _FLOAT)
                 b.store(Buffer(rows, int64, as_index(most)), patch, own)
-                b.call(forward, table.address, depth, own, input_stride)
+                b.call(forward, table.address, depth, own, input_stride, ahead)
             panel = Var("panel", extent=panels)
             with b.over(panel, panels * share // shares, panels * (share + 1) // shares):
                 place = b.let(p.matrix * panels + panel)

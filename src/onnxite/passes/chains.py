@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.graph.nodes import FIRST, LAST, Link
+from onnxite.passes.contraction import points
 from onnxite.symbolic import (
     Const,
     Expr,
@@ -33,7 +34,8 @@ Stage = nodes.Compute | nodes.Contract
 
 _MOST_STAGES = 5
 _FEWEST_STEPS = 16  # or threads would go without
-_MOST_HALO = 1 / 8  # of a tensor's rows: each thread computes its own at the start of its share
+# Each thread computes the halo of its share again. For each element, that may cost this much.
+_MOST_REPEATED_CYCLES = 0.15
 
 
 def _is_stage(node: nodes.Node | None) -> bool:
@@ -132,10 +134,10 @@ class _Chainer:
         room, new = self._target.l2_bytes, links[-1]
         x, result = new.node.output, links[0].node.output
         constants = {c for link in links for c in link.node.inputs() if c.constant is not None}
-        if sum(estimate(c.size) * c.dtype.itemsize for c in constants) > room // 2:
+        if sum(c.likely_size * c.dtype.itemsize for c in constants) > room // 2:
             return False
         may_grow = not isinstance(x.shape[new.sliding], int)
-        if not may_grow and estimate(x.size) * x.dtype.itemsize <= room // 2:
+        if not may_grow and x.likely_size * x.dtype.itemsize <= room // 2:
             return False
         first: Expr = FIRST
         last: Expr = FIRST - 1  # an empty step, which leaves the halo
@@ -143,7 +145,11 @@ class _Chainer:
             first, last = (substitute(e, {FIRST: first, LAST: last}) for e in link.needed)
         steps = estimate(product(result.shape[d] for d in (*links[0].pinned, links[0].sliding)))
         halo = (last - first + 1).hi
-        return steps >= _FEWEST_STEPS and halo <= _MOST_HALO * estimate(x.shape[new.sliding])
+        repeated = halo / estimate(x.shape[new.sliding])
+        cycles = 1.0
+        if isinstance(new.node, nodes.Contract):
+            cycles += points([*new.node.taps, new.node.run]) / 2 / self._target.lanes(x.dtype)
+        return steps >= _FEWEST_STEPS and repeated * cycles <= _MOST_REPEATED_CYCLES
 
     def region(self, region: nodes.Region) -> nodes.Region:
         makers = {x: node for node in region.nodes for x in node.outputs}

@@ -44,7 +44,7 @@ def remove_unused(graph: Graph) -> Graph:
 def _bytes(tensor: Tensor) -> int:
     """Small integers count as packed, which is how products hold them."""
     dtype = tensor.dtype
-    return estimate(tensor.size) * (dtype.bits if dtype.is_integer else 8 * dtype.itemsize) // 8
+    return tensor.likely_size * (dtype.bits if dtype.is_integer else 8 * dtype.itemsize) // 8
 
 
 def _worth_folding(node: nodes.Compute, views: bool) -> bool:
@@ -54,7 +54,7 @@ def _worth_folding(node: nodes.Compute, views: bool) -> bool:
     budget = sum(map(_bytes, node.inputs())) * (_MOST_GROWTH if views else 1)
     return (
         _bytes(node.output) <= max(budget, _ALWAYS_WORTH_STORING)
-        and steps * estimate(node.output.size) <= _MOST_FOLDING_STEPS
+        and steps * node.output.likely_size <= _MOST_FOLDING_STEPS
     )
 
 

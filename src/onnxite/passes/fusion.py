@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.graph.primitives import axes_of
@@ -21,7 +21,6 @@ from onnxite.symbolic import (
     Reduce,
     Var,
     branch,
-    estimate,
     find,
     is_op,
     rewriter,
@@ -66,10 +65,15 @@ def _operations(body: Expr) -> list[Expr]:
     return [node for node in values if node.reads or (isinstance(node, Op) and not node.is_index)]
 
 
+def _is_float_op(node: Expr) -> TypeGuard[Op]:
+    return isinstance(node, Op) and node.dtype.is_float and node.kind != "select"
+
+
 def _is_view(body: Expr) -> bool:
     """Whether it costs no more than a read: a rearrangement, perhaps padded, or a plain formula."""
     if not body.reads:
-        return sum(1 for _ in walk(body)) <= 12
+        parts = list(walk(body))
+        return len(parts) <= 12 and all(p.kind in _CHEAP for p in parts if _is_float_op(p))
     if is_op(body, "branch"):
         return not body.args[0].reads and not body.args[2].reads and _is_view(body.args[1])
     return isinstance(body, Read) and not any(index.reads for index in body.args)
@@ -166,7 +170,7 @@ class _Fuser:
             depth = max((i + 1 for i, v in enumerate(axes) if v in read.free), default=0)
             is_row_statistic = depth < len(axes) and not guarded
             loops = axes[:depth] if is_row_statistic else axes
-            if points([*loops, *summed]) > estimate(producer.output.size):
+            if points([*loops, *summed]) > producer.output.likely_size:
                 return False
             if (reduces and (sums or guarded)) or (is_row_statistic and depth == 0):
                 return False
@@ -196,10 +200,12 @@ class _Fuser:
             return True
         after = analyse(axes, body, target)
         if own := analyse(producer.axes, producer.body, target):
-            size = estimate(stage.node.output.size)
+            size = stage.node.output.likely_size
             return (
                 after is not None
-                and size >= estimate(producer.output.size)
+                # An epilogue runs along the columns, so over a few it is better on its own.
+                and 2 * points(after.columns) > target.lanes(after.total.dtype)
+                and size >= producer.output.likely_size
                 and points(after.columns) >= points(own.columns)
                 and points(after.rows) >= points(own.rows)
             )

@@ -6,6 +6,7 @@ convolutional network channels-last. Everything else follows its largest operand
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from onnxite.graph import Graph, Read, Tensor, nodes
@@ -14,7 +15,7 @@ from onnxite.graph.tensor import stored
 from onnxite.passes.cleanup import copy_of
 from onnxite.passes.contraction import Contraction, Run, analyse, points, possible_runs, unguarded
 from onnxite.passes.packing import Packer
-from onnxite.symbolic import Expr, Var, estimate, extent_of, find, product, rewriter, substitute
+from onnxite.symbolic import Expr, Var, extent_of, find, product, rewriter, substitute
 from onnxite.symbolic import replace as replace_in
 from onnxite.target import Target
 
@@ -72,24 +73,30 @@ class _Layouts:
                 self._choose(node.output, _ending_in(self._followed(node), wish))
                 node = self._with_constants_in_order(node)
             elif isinstance(node, nodes.Concat):
-                largest = max(node.operands, key=lambda x: (x in self.orders, estimate(x.size)))
+                largest = max(node.operands, key=lambda x: (x in self.orders, x.likely_size))
                 self._choose(node.outputs[0], self.order(largest))
             body.append(node)
         return nodes.Region(tuple(body), region.results)
 
+    def _fastest(self, x: Tensor, at: Sequence[Expr]) -> list[Expr]:
+        return [at[d] for d in self.order(x) if x.shape[d] != 1][-1:]
+
     def _with_constants_in_order(self, node: nodes.Compute) -> nodes.Compute:
-        """Constants, such as a depthwise filter, are rearranged to run along the fastest axis."""
-        moving = [node.axes[d] for d in self.order(node.output) if isinstance(node.axes[d], Var)]
+        """Constants, such as a depthwise filter, are rearranged to run as the other operands do."""
+        others = [read for read in find(Read, node.body) if read.tensor.constant is None]
+        others.sort(key=lambda read: -read.tensor.likely_size)
+        fastest = self._fastest(node.output, node.axes)
+        fastest += [index for read in others for index in self._fastest(read.tensor, read.args)]
 
         def rearranged(read: Expr) -> Expr | None:
-            if not isinstance(read, Read) or read.tensor.constant is None or not moving:
+            if not isinstance(read, Read) or read.tensor.constant is None:
                 return None
-            x, along = read.tensor, [d for d, i in enumerate(read.args) if i is moving[-1]]
-            if len(along) != 1 or product(x.shape[along[0] + 1 :]) == 1:
+            x, plain = read.tensor, [v for v in fastest if isinstance(v, Var) and v in read.args]
+            if not plain or product(x.shape[read.args.index(plain[0]) + 1 :]) == 1:
                 return None
             if any(index.reads for index in read.args):
                 return None  # a table, which may be large and have other readers
-            order = _ending_in(tuple(range(x.rank)), tuple(along))
+            order = _ending_in(tuple(range(x.rank)), (read.args.index(plain[0]),))
             if (x, order) not in self._transposed:
                 self._transposed[x, order] = stored(read.tensor.constant.transpose(order), x.dtype)
             return self._transposed[x, order][[read.args[d] for d in order]]
@@ -106,7 +113,7 @@ class _Layouts:
         ]
         if not whole:
             return tuple(range(node.output.rank))
-        read = max(whole, key=lambda r: (estimate(r.tensor.size), r.tensor in self.orders))
+        read = max(whole, key=lambda r: (r.tensor.likely_size, r.tensor in self.orders))
         order = self.order(read.tensor)
 
         def speed(d: int) -> int:
