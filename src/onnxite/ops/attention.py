@@ -234,7 +234,7 @@ def rotate(
     """
     fits = cos.rank == sin.rank > 0 and sym.all_of(map(sym.equal, cos.shape, sin.shape))
     require(fits, "the tables of cosines and sines differ in shape", cos, sin)
-    fits = (pairs >= 0) & (pairs <= cos.shape[-1]) & (2 * pairs <= x.shape[3])
+    fits = sym.all_of((pairs >= 0, pairs <= cos.shape[-1], 2 * pairs <= x.shape[3]))
     require(fits, "the rotated size does not fit the heads or the tables", x, cos)
 
     def element(n: Expr, h: Expr, i: Expr, d: Expr) -> Expr:

@@ -54,7 +54,11 @@ def conv(
     auto_pad: str = "NOTSET",
     kernel_shape: Sequence[int] | None = None,
 ) -> Tensor:
-    """x is [batch, channels, ...]; weights is [filters, channels / group, ...]."""
+    """x is [batch, channels, ...]; weights is [filters, channels / group, ...].
+
+    Open in the spec: where the stride outruns the kernel, `SAME_UPPER` and `SAME_LOWER` pad by
+    nothing. ONNX Runtime pads by a negative amount, which shifts the windows.
+    """
     kernel = kernel_of(x, weights, kernel_shape)
     filters, depth = filter_groups(x, weights, group)
     windows = sliding_windows(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from onnxite import symbolic as sym
 from onnxite.dtypes import int64
@@ -142,7 +142,7 @@ def roi_align(
         combiner: sym.Combiner = "add" if mode.lower() == "avg" else "max"
 
         def side(axis: int, k: Expr) -> tuple[Expr, list[tuple[Expr, Expr]]]:
-            size, real = sizes[r, axis], lambda n: sym.cast(n, x.dtype)
+            size, real = sizes[r, axis], partial(sym.cast, dtype=x.dtype)
             inner = (real(k) + 0.5) * size / real(counts[axis])
             return _neighbours(
                 corner(r, 1 - axis) + real(at[axis]) * size + inner, x.shape[2 + axis]

@@ -31,7 +31,7 @@ _PARAMETERS = {
 }
 
 
-def _apply(name: str, x: Tensor, **parameters: float) -> Tensor:
+def _apply(name: str, parameters: dict[str, float], x: Tensor) -> Tensor:
     if operator := lookup("", name, _OPSET):
         result: Tensor = operator.function(x, **parameters)
         return result
@@ -40,7 +40,7 @@ def _apply(name: str, x: Tensor, **parameters: float) -> Tensor:
     if name == "Affine":
         return x * alpha + beta
     return (
-        operate("tanh", x * beta) if name == "ScaledTanh" else _apply("Softplus", x * beta)
+        operate("tanh", x * beta) if name == "ScaledTanh" else _apply("Softplus", {}, x * beta)
     ) * alpha
 
 
@@ -53,5 +53,5 @@ def activations_named(names: Sequence[str], **values: Sequence[float]) -> list[A
         if (name := spellings.get(given.lower())) is None:
             raise ShapeError(f"{given!r} is not a known activation")
         taken = {p: next(supplies[p], None) for p in _PARAMETERS[name] if p in supplies}
-        functions.append(partial(_apply, name, **{p: v for p, v in taken.items() if v is not None}))
+        functions.append(partial(_apply, name, {p: v for p, v in taken.items() if v is not None}))
     return functions

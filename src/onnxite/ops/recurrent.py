@@ -72,8 +72,12 @@ def _scan(
 ) -> tuple[Tensor, list[Tensor]]:
     """[time, 1, batch, hidden] of all hidden states, and the last states."""
     steps, batch, _ = projected.shape
-    ordered = lambda t: steps - 1 - t if reverse else t
-    running = lambda t, n: True if lengths is None else t < as_index(lengths[n])
+
+    def ordered(t: Expr) -> Expr:
+        return steps - 1 - t if reverse else t
+
+    def running(t: Dim, n: Expr) -> Expr:
+        return sym.apply("lt", t, steps if lengths is None else as_index(lengths[n]))
 
     def step(trip: Expr, states: list[Tensor]) -> tuple[bool, list[Tensor], list[Tensor]]:
         t = ordered(trip)
@@ -82,7 +86,8 @@ def _scan(
             return compute(old.shape, lambda n, j: sym.select(running(t, n), new[n, j], old[n, j]))
 
         following = cell(own, lambda which: own.gate(projected, which, t), states)
-        following = list(map(unless_ended, following, states))
+        if lengths is not None:
+            following = list(map(unless_ended, following, states))
         return True, following, following[:1]
 
     if steps == 1:
@@ -95,8 +100,7 @@ def _scan(
         return sym.select(running(t, n), history[ordered(t), n, j], 0)
 
     def last(state: Tensor) -> Tensor:
-        ran = lambda n: (steps if lengths is None else lengths[n]) > 0
-        return compute((1, *state.shape), lambda _, n, j: sym.select(ran(n), state[n, j], 0))
+        return compute((1, *state.shape), lambda _, n, j: sym.select(running(0, n), state[n, j], 0))
 
     return compute((steps, 1, batch, own.hidden), output), list(map(last, finals))
 

@@ -146,8 +146,7 @@ def conv_transpose(
     strides, dilations, pads = window_attributes(x, kernel, strides, dilations, pads, auto_pad)
     extra = output_padding or [0] * rank
     require(len(extra) == rank and min(extra) >= 0, f"output_padding is {extra}", x)
-    fits = not output_shape or len(output_shape) in (rank, x.rank)
-    require(fits, f"output_shape is {output_shape}", x)
+    require(len(output_shape or ()) in (0, rank, x.rank), f"output_shape is {output_shape}", x)
     axes = []
     for i, size in enumerate(x.shape[2:]):
         full = (size - 1) * strides[i] + (kernel[i] - 1) * dilations[i] + 1 + extra[i]

@@ -80,8 +80,11 @@ def _attend(
     scores = attention_scores(q, k, scale or None)
     causal = None
     if causal_from is not None:
-        seen = lambda i, j: (j <= i + causal_from) | (i >= q.shape[2] - 1)
-        causal = compute(scores.shape[2:], lambda i, j: additive(seen(i, j), scores.dtype))
+        last = q.shape[2] - 1  # sees every key, even where the keys outnumber the queries
+        causal = compute(
+            scores.shape[2:],
+            lambda i, j: additive((j <= i + causal_from) | (i >= last), scores.dtype),
+        )
     scores = biased(scores, total_bias(_padding_bias(mask, scores, penalty), causal, bias))
     return merge_heads(weighted_values(softmax(scores), k, v)), scores
 
@@ -111,7 +114,7 @@ def self_attention(
     if do_rotary or past_present_share_buffer:
         raise UnsupportedError("do_rotary and past_present_share_buffer are for GPUs only")
     require(x.rank == 3 and weights.rank == 2, "expected ranks 3 and 2", x, weights)
-    widths = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
+    widths: Sequence[Dim] = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
     require(len(widths) == 3 and sym.all_of(n > 0 for n in widths), "expected three hidden sizes")
     require_shape(bias, "bias", weights.shape[1])
     projected = [matmul(x, part) for part in pieces(weights, widths)]
@@ -242,7 +245,8 @@ def rotary_embedding(
 ) -> Tensor:
     """`position_ids` is [batch, sequence], or just the first position.
 
-    Open in the spec: `scale` has no effect.
+    Open in the spec: `scale` has no effect. Tables wider than `rotary_embedding_dim / 2` are read
+    as if their rows were that long.
     """
     require(x.rank in (3, 4) and cos.rank == 2, "expected rank 3 or 4, and 2", x, cos)
     heads = x if x.rank == 4 else split_heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
@@ -251,5 +255,14 @@ def rotary_embedding(
         first = scalar(position_ids)
         positions = compute((1, heads.shape[2]), lambda _, i: first + i)
     pairs = rotary_embedding_dim // 2 or cos.shape[1]
+    require_shape(sin, "sin_cache", *cos.shape)
+    require(sym.within(pairs, cos.shape[1] + 1), "the tables are too narrow", cos)
+
+    def rows_of_pairs(table: Tensor) -> Tensor:
+        flat = view(table, [table.size])
+        return compute((table.shape[0], pairs), lambda row, pair: flat[row * pairs + pair])
+
+    if rotary_embedding_dim:
+        cos, sin = rows_of_pairs(cos), rows_of_pairs(sin)
     y = rotate(heads, cos, sin, rows_at(positions, heads, cos), pairs, interleaved)
     return y if x.rank == 4 else merge_heads(y)

@@ -150,6 +150,16 @@ class _Coding:
         return converted(levels, dtype) * converted(self.scale, dtype)
 
 
+def _counted_up_if(is_prompt: Expr, positions: Tensor, *shape: Dim) -> Tensor:
+    """A first prompt takes only the first of its positions, and counts on from there."""
+    require_broadcasts(positions, shape)
+    first = positions[[0] * positions.rank]
+    return compute(
+        shape,
+        lambda n, i: sym.select(is_prompt, first + i, broadcast_read(positions, shape, (n, i))),
+    )
+
+
 def _with_sink(scores: Tensor, head_sink: Tensor | None) -> Tensor:
     """A softmax with one more score, for each head, whose share is thrown away."""
     require_shape(head_sink, "head_sink", scores.shape[1])
@@ -268,6 +278,8 @@ def group_query_attention(
         assert cos is not None and sin is not None
         if position_ids is None:
             position_ids = compute((batch, queries), lengths.position)
+        elif query_seqlens is None:
+            position_ids = _counted_up_if(sym.equal(longest, queries), position_ids, batch, queries)
         require(
             sym.equal(k.shape[2], queries) | sym.equal(k.shape[2], 0), "the lengths differ", q, k
         )
