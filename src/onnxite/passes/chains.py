@@ -39,7 +39,8 @@ _MOST_REPEATED_CYCLES = 0.15
 
 
 def _is_stage(node: nodes.Node | None) -> bool:
-    return type(node) in (nodes.Compute, nodes.Contract)
+    """Quantized blocks would be unpacked at every step, and how depends on the step's rows."""
+    return type(node) is nodes.Compute or (type(node) is nodes.Contract and node.blocks is None)
 
 
 def _can_slide(node: Stage, dimension: int) -> bool:
