@@ -195,9 +195,9 @@ def test_any_names_stay_text_and_the_example_runs(tmp_path):
         program(to_graph(make_model(nodes, feeds, ["/*", "int"], symbolic=names))), tmp_path, "n"
     )
     run(tmp_path, "cc", *STRICT, "example.c", "libn.a", "-lm", "-pthread", "-o", "example")
-    assert run(tmp_path, "./example").splitlines() == [
-        "output: [1, 256], starting with 0",
-        "int_: [], starting with 256",
+    assert run(tmp_path, "./example", "n.weights", "5").splitlines() == [
+        "output: [1, 5], starting with 0",
+        "int_: [], starting with 5",
     ]
     if shutil.which("c++"):
         run(tmp_path, "c++", *STRICT, "-fsyntax-only", "-x", "c++", "n.h")

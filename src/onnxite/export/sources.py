@@ -12,7 +12,7 @@ from onnxite.export.interface import Interface, Member, distinct
 from onnxite.runtime import abi
 from onnxite.runtime.program import Program
 
-_EXAMPLE_SIZE = 256  # suits the strides of most networks
+_EXAMPLE_SIZE = "argc > 2 ? atoll(argv[2]) : 256"  # 256 suits the strides of most networks
 
 # How C asks whether the CPU has a feature; glue.c.in defines the macros.
 CPU_TESTS = {
@@ -127,12 +127,12 @@ def glue(interface: Interface, program: Program, *, entry: str, runtime: str, st
 
 
 def example(interface: Interface) -> str:
-    sizes: dict[str, int] = {}
+    sizes: dict[str, str] = {}
     for member in interface.inputs:
         symbols = [dim for dim in member.shape if isinstance(dim, str)]
         for position, symbol in enumerate(symbols):
             is_batch = position == 0 and member.rank > 1
-            sizes.setdefault(symbol, 1 if is_batch else _EXAMPLE_SIZE)
+            sizes.setdefault(symbol, "1" if is_batch else _EXAMPLE_SIZE)
     names = dict(zip(sizes, distinct((f"n_{symbol}" for symbol in sizes), "n"), strict=True))
 
     fill = [f"const int64_t {names[symbol]} = {size};" for symbol, size in sizes.items()]
