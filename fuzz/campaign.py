@@ -8,13 +8,14 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from fuzz import workers
 from fuzz.trial import Failure, warm_up
 
-JUDGING = "judging"  # a death at this stage is the judge's own
+JUDGING = "judging"  # a death at this stage is the judge's own, if a new process dies of it too
 _EXPLAINED_OF_A_KIND = 5
 
 
@@ -96,7 +97,10 @@ def run(
     tasks = itertools.takewhile(goes_on, seeds)
     for seed, outcome in workers.each(subject.attempt, tasks, jobs, subject.patience):
         if isinstance(outcome, workers.Death) and outcome.stage == JUDGING:
-            report.findings[seed] = Finding(Failure(f"the judge's {outcome.how}"), is_ours=False)
+            again = workers.isolated(partial(subject.attempt, seed), subject.patience)
+            is_judges = isinstance(again, workers.Death) and again.stage == JUDGING
+            kind = "of the judge" if is_judges else "from memory that an earlier seed corrupted"
+            report.findings[seed] = Finding(Failure(f"{outcome.how} {kind}"), is_ours=not is_judges)
             continue
         report.tried += 1
         if isinstance(outcome, workers.Death):

@@ -17,8 +17,8 @@ _SUITED = {"image": _VISION, "large image": _VISION, "tokens": _LANGUAGE, "deep"
 
 def _first_shape(g: Draft, kind: str) -> list[Dim]:
     if kind == "image":
-        rank = g.choice([1, 2, 2, 2, 2, 3])
-        return [g.dim(3), g.size(35), *[g.dim([70, 20, 7][rank - 1], 1) for _ in range(rank)]]
+        rank, least = g.choice([1, 2, 2, 2, 2, 3]), g.choice([1, 3, 7])
+        return [g.dim(3), g.size(35), *[g.dim([70, 20, 7][rank - 1], least) for _ in range(rank)]]
     if kind == "large image":
         side = lambda: g.choice([14, 28, g.dim(56, 6)])
         return [g.dim(2), g.choice([3, 16, 32, 64, g.size(70)]), side(), side()]
@@ -40,7 +40,8 @@ def generate(seed: int, only: tuple[str, ...] = ()) -> Program:
     dtype = g.choices(["f4", "f8", "f2", "i4", "i8", "u1", "i1", "b1"], [80, 4, 3, 4, 4, 2, 2, 1])
     while not g.pool:
         with g.attempt():
-            g.pool.append(g.fresh(_first_shape(g, kind), np.dtype(dtype[0])))
+            make = g.weight if g.chance(0.12) else g.fresh  # a constant is folded
+            g.pool.append(make(_first_shape(g, kind), np.dtype(dtype[0])))
     latest, steps = g.pool[0], g.randint(2, 9)
     for _ in range(_TRIES):
         with g.attempt():

@@ -21,7 +21,7 @@ from fuzz.judge import Rejected, need
 from onnxite.dtypes import Array
 from onnxite.tools.divergence import needed_for, reads
 
-RUNS = 3  # sets of inputs for each graph
+RUNS = 6  # sets of inputs for each graph: a run costs far less than a compile
 MOST_ELEMENTS = 300_000
 
 Dim = int | tuple[int, ...]  # a symbolic dimension is its size in each run
@@ -125,8 +125,8 @@ class Draft(Random):
 
     def dim(self, most: int = 40, least: int = 0) -> Dim:
         if self.is_symbolic and self.chance(0.5):
-            last = self.choice([0, 1, 1, 1, 2, self.size(most)])
-            return as_dim([max(n, least) for n in (self.size(most), self.size(most), last)])
+            each = [self.size(most) for _ in range(RUNS - 1)] + [self.choice([0, 1, 1, 1, 2])]
+            return as_dim([max(n, least) for n in each])
         return max(0 if self.chance(0.01) else self.size(most), least)
 
     def axis(self, rank: int) -> int:
@@ -164,7 +164,7 @@ class Draft(Random):
     def fresh(self, shape: Sequence[Dim], dtype: Any, scale: float = 1) -> Value:
         """A new input."""
         arrays = [self._data([sizes(d)[run] for d in shape], dtype, scale) for run in range(RUNS)]
-        for x in arrays[1:]:
+        for x in arrays[RUNS // 2 :]:
             if self.is_poisoned and x.dtype.kind == "f" and x.size:
                 for _ in range(self.randrange(3)):
                     x.flat[self.randrange(x.size)] = self.choice([np.nan, np.inf, -np.inf, 0, -0.0])

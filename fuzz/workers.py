@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import faulthandler
 import gc
 import os
+import resource
 import signal
 import time
 import traceback
@@ -73,6 +75,8 @@ def _serve(function: Callable[[Any, Announce], Any], connection: Connection) -> 
     libc = ctypes.CDLL(None)
     libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     libc.mallopt(_M_PERTURB, 0x81)  # new memory reads as huge numbers, never as zeros
+    faulthandler.disable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     gc.freeze()
     gc.set_threshold(20_000)
     while True:

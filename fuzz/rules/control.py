@@ -43,7 +43,7 @@ def branch(g: Draft, x: Value) -> Value:
     for name in ("then_branch", "else_branch"):
         with g.subgraph() as nodes:
             arms[name] = _graph(nodes, [], [g.op("Identity", _grown(g, x))])
-    return g.op("If", g.input([True, False, g.flag()], bool), **arms)
+    return g.op("If", g.input([run % 2 for run in range(RUNS)], bool), **arms)
 
 
 @rule(2)
@@ -56,7 +56,7 @@ def loop(g: Draft, x: Value) -> Value:
         need(len(results) == 1 or results[0].shape == x.shape)  # a scan output keeps its shape
         body = _graph(nodes, [trip, going, state], [going_on, *results])
     # With no trips, the shape of a scan output is open.
-    trips = g.input([3, 1, g.randint(len(results) - 1, 4)])
+    trips = g.input([g.randint(len(results) - 1, 4) for _ in range(RUNS)])
     return g.choice(g.ops("Loop", len(results), trips, g.constant(True, bool), x, body=body))
 
 

@@ -1,0 +1,65 @@
+"""A quick seeded run of the fuzzer, and the faults that it must be able to find."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from fuzz import campaign, workers
+from fuzz.files import Artifacts, Models
+from fuzz.graphs import Graphs
+from fuzz.planted import PLANTS
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+
+# Only to find each sooner: `python -m fuzz --plant NAME --stop 1` needs no such help.
+NEAR = {
+    "unmasked_tail": ("activation",),
+    "loose_proof": ("pad",),
+    "early_reuse": ("statistic", "join_earlier"),
+    "forgotten_padding": ("conv",),
+    "maximum_from_zero": ("pool",),
+}
+
+
+def test_random_graphs_are_right():
+    report = campaign.run(Graphs(), range(25))
+    assert not report.faults
+    assert len(report.reached["operators"]) > 40 and "tiles" in report.reached["schedules"]
+
+
+@pytest.mark.parametrize(("subject", "count"), [(Models(), 75), (Artifacts(), 200)])
+def test_damaged_files_are_refused_or_work(subject, count):
+    report = campaign.run(subject, range(count))
+    assert not report.faults
+    assert report.tried == count > report.reached["outcomes"]["ran"]
+
+
+@pytest.mark.parametrize("name", PLANTS)
+def test_a_planted_miscompilation_is_found(name):
+    with PLANTS[name]():
+        report = campaign.run(Graphs(NEAR[name], shrinking=0), range(200), most_faults=1)
+    ((seed, found),) = report.faults.items()
+    assert found.failure.kind.startswith(("mismatch", "out of bounds", "crash"))
+    assert not campaign.run(Graphs(NEAR[name]), [seed]).faults
+
+
+def test_a_failure_shrinks_to_its_node(tmp_path):
+    with PLANTS["unmasked_tail"]():
+        report = campaign.run(Graphs(("activation",)), range(50), most_faults=1, folder=tmp_path)
+    ((seed, found),) = report.faults.items()
+    assert found.text.count(" = ") == 1 and (tmp_path / str(seed) / "model.onnx").exists()
+
+
+def test_workers_outlive_a_crash_and_a_hang():
+    def task(name, announce):
+        announce("begun")
+        if name == "crash":
+            os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(60 * (name == "hang"))
+        return name
+
+    assert workers.isolated(lambda announce: task("hang", announce), 0.2).how == "hang"
+    results = dict(workers.each(task, ["crash", "fine"], 1, 60))
+    assert results == {"crash": ("crash (SIGTERM)", "begun"), "fine": "fine"}
