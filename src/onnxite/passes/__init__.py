@@ -7,6 +7,7 @@ from onnxite.passes.chains import form_chains
 from onnxite.passes.cleanup import fold_constants, isolate_results, remove_unused
 from onnxite.passes.fusion import fuse
 from onnxite.passes.layout import lay_out
+from onnxite.passes.logarithms import sharpen_logarithms
 from onnxite.passes.quantized import keep_integer
 from onnxite.passes.siblings import merge_siblings
 from onnxite.passes.winograd import use_winograd
@@ -14,6 +15,7 @@ from onnxite.target import Target
 
 
 def optimize(graph: Graph, target: Target, *, fast_conv: bool = True) -> Graph:
+    graph = sharpen_logarithms(graph)
     graph = fold_constants(keep_integer(remove_unused(graph), target), views=False)
     graph = fuse(isolate_results(graph), target)
     graph = isolate_results(fold_constants(graph, views=True))
