@@ -15,7 +15,20 @@ from onnxite import backend
 from onnxite.errors import InputError, UnsupportedError
 
 # Each pattern matches whole names, less their `test_`.
-EXPECTED_FAILURES = {}
+EXPECTED_FAILURES = {
+    r"bernoulli(_double|_seed)?(_expanded)?|training_dropout(_default)?(_mask)?": (
+        "the answer is NumPy's random draw"
+    ),
+    r"dft_inverse(_opset19)?": (
+        "the answer holds an FFT's rounding error of 1.9e-7 where 0 is exact, and atol is 1e-7"
+    ),
+    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "the answer counts cells beyond the padding in a window's size; ONNX Runtime does not"
+    ),
+    r"attention_4d_causal_fp16_expanded": (
+        "2 of 192 values are two float16 steps from the answer, and rtol allows less"
+    ),
+}
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # the cases overflow on purpose as they are built
