@@ -33,7 +33,10 @@ class Settings:
 
 
 def _optimized(graph: Graph, settings: Settings) -> Graph:
-    graph = passes.optimize(graph, settings.target) if settings.optimize else isolate_results(graph)
+    if settings.optimize:
+        graph = passes.optimize(graph, settings.target, fast_conv=settings.fast_conv)
+    else:
+        graph = isolate_results(graph)
     verify(graph)
     return graph
 

@@ -103,7 +103,7 @@ def test_convolutions_are_channels_last_between_input_and_output():
         return ops.conv(ops.relu(ops.conv(x, weights(16, 16, 1, 1))), weights(8, 16, 1, 1))
 
     graph = optimized(two, x="f32[1, 16, 9, 9]")
-    assert [order[-1] for order in graph.layouts.values()] == [1, 1]
+    assert [order[-1] for order in graph.layouts.values()] == [1, 1, 1]
     assert graph.outputs[0] not in graph.layouts
 
 
@@ -136,4 +136,6 @@ def test_an_inverted_residual_block_is_one_chain(stride, size):
 def test_fast_conv_decides_on_winograd():
     conv = lambda x: ops.conv(x, weights(64, 64, 3, 3), pads=[1] * 4)
     assert "Winograd" in kinds(optimized(conv, x="f32[1, 64, 28, 28]"))
-    assert "Winograd" not in kinds(optimized(conv, fast_conv=False, x="f32[1, 64, 28, 28]"))
+    x, graph = random(1, 64, 28, 28), onnxite.trace(conv, x="f32[1, 64, 28, 28]")
+    profile = onnxite.compile(graph, fast_conv=False).profile({"x": x})
+    assert "tiles" in repr(profile.kernels) and "winograd" not in repr(profile.kernels)

@@ -73,7 +73,14 @@ def test_product_of_inputs_of_any_size(target, dtype):
 @every_target
 @pytest.mark.parametrize(
     ("channels", "filters", "kernel", "stride", "group"),
-    [(3, 20, 7, 2, 1), (19, 37, 3, 2, 1), (24, 36, 1, 1, 3), (21, 21, 3, 1, 21), (8, 16, 5, 2, 8)],
+    [
+        (3, 20, 7, 2, 1),
+        (19, 37, 3, 2, 1),
+        (24, 36, 1, 1, 3),
+        (21, 21, 3, 1, 21),
+        (8, 16, 5, 2, 8),
+        (20, 20, 7, 1, 20),
+    ],
 )
 def test_convolution(target, channels, filters, kernel, stride, group):
     w, pad = random(filters, channels // group, kernel, kernel) / kernel, kernel // 2
@@ -144,3 +151,14 @@ def test_equal_kernels_compile_once_and_share_memory():
     assert len(plan.kernels) == 8
     assert len({kernel.function for kernel in plan.kernels}) == 1
     assert plan.slots == 4  # the output, scratch, and two that take turns
+
+
+@every_target
+@pytest.mark.parametrize("dtype", ["float32", "int64", "uint8"])
+def test_transposing_map(target, dtype):
+    turn = lambda x, y: ops.transpose(x, [0, 2, 1]) + y
+    run = runner(turn, target, x=f"{dtype}[g, m, n]", y=f"{dtype}[g, n, m]")
+    assert "transposing" in run.schedules
+    for m, n in [(1, 1), (0, 4), (16, 32), (17, 15), (50, 67)]:
+        x, y = (np.abs(random(2, *shape) * 30).astype(dtype) for shape in ((m, n), (n, m)))
+        assert_matches(run(x, y), x.transpose(0, 2, 1) + y)

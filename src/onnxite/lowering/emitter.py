@@ -64,6 +64,16 @@ def unrolled_points(node: Reduce) -> list[dict[Var, Expr]] | None:
     return [dict(zip(node.axes, map(as_index, point), strict=True)) for point in grid]
 
 
+def unrolled_row(node: Reduce) -> list[dict[Var, Expr]] | None:
+    """The points of the last axis of a window that is too large to unroll whole."""
+    last = node.args[-1]
+    if len(node.axes) < 2 or not isinstance(last, Const) or 2 * last.value > MOST_UNROLLED_TERMS:
+        return None
+    if len(find(Reduce, node)) > 1 or size_of(node.body) > _SMALL_BODY:
+        return None
+    return [{node.axes[-1]: as_index(i)} for i in range(last.value)]
+
+
 def summed_vector_axis(node: Reduce, lanes: int) -> Var | None:
     """The axis along which a scalar reduction is vectorized: that with most adjacent loads."""
     loads = find(Load, node.body)
@@ -231,6 +241,7 @@ class Emitter:
         }
         axes = {v: Var("k", extent=extent) for v, extent in extents.items()}
         bodies = list(map(substituter(axes), (node.body for node in group)))
+        row = unrolled_row(first) if along is None else None
         small = size_of(*bodies) <= _SMALL_BODY
         chains = (
             1
@@ -252,11 +263,12 @@ class Emitter:
             runs = all_of(extent > 0 for extent in extents.values())
             self.hoist(bodies, axes.values(), guard, runs)
             for v in first.axes:
-                if v is not along:
+                if v is not along and not (row and v is first.axes[-1]):
                     loops.enter_context(b.over(axes[v], 0, extents[v]))
                     loops.enter_context(self.scope())
             if along is None:
-                step(0, bodies)
+                for point in row or [{}]:
+                    step(0, list(map(substituter({axes[v]: i for v, i in point.items()}), bodies)))
             else:
                 count, positions = extents[along], lane(lanes)
 

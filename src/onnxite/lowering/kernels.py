@@ -24,9 +24,10 @@ from onnxite.lowering.pointwise import pointwise
 from onnxite.lowering.products import Product, products
 from onnxite.lowering.schedule import THREADS, Schedule
 from onnxite.lowering.tiles import Tile, Unpacking, tile_function
+from onnxite.lowering.transposing import transposing
 from onnxite.lowering.winograd import winograd
 from onnxite.runtime.abi import Context, Status, Table
-from onnxite.symbolic import TRUE, Dim, Var, as_index, equal, estimate, extent_of
+from onnxite.symbolic import TRUE, Dim, Expr, Var, as_index, equal, estimate, extent_of
 from onnxite.target import Target
 
 _WORTH_SHARING = 12_000  # cycles; less is over before another core has caught up
@@ -69,7 +70,7 @@ class Kernels:
         target = operands.element(into, [i + first for i, first in zip(axes, start, strict=True)])
         key = (axes, target, operands.lower(source[axes]))
         if key not in self._launches:
-            self._launches[key] = self._emit(pointwise(normalize(*key), self._target), operands)
+            self._launches[key] = self._emit(self._map(*key), operands)
         return self._launches[key]._replace(tensors=tuple(operands.buffers))
 
     def _plan(
@@ -88,13 +89,17 @@ class Kernels:
             return fast, lambda: winograd(*fast, target, self._use_tile, self._use)
         if isinstance(node, nodes.Compute):
             nest = (node.axes, operands.element(node.output, node.at), operands.lower(node.body))
-            return nest, lambda: pointwise(normalize(*nest), target)
+            return nest, lambda: self._map(*nest)
         if isinstance(node, nodes.Contract):
             product = self._product(node, operands)
             return product, lambda: products(product, target, self._use_tile, threads)
         assert isinstance(node, nodes.Kernel)
         schedule = handwritten(node, operands, target)
         return node, lambda: schedule
+
+    def _map(self, axes: Sequence[Expr], target: Expr, body: Expr) -> Schedule:
+        nest = normalize(axes, target, body)
+        return transposing(nest, self._target) or pointwise(nest, self._target)
 
     def _product(self, node: nodes.Contract, operands: Operands) -> Product:
         left, guard, matrix, epilogue, *at = map(operands.lower, node.expressions)

@@ -28,7 +28,7 @@ from onnxite.symbolic import (
     walk,
 )
 
-_CHEAP_STRIDES = range(-1, 5)  # what code generation does with whole vectors and shuffles
+CHEAP_STRIDES = range(-1, 5)  # what code generation does with whole vectors and shuffles
 
 
 @dataclass(frozen=True)
@@ -112,14 +112,17 @@ def cycles_per_element(nest: Nest, vector: Var | None, lanes: int) -> float:
     def access(index: Expr, v: Var) -> float:
         step = stride(index, v)
         if isinstance(step, Const):
-            return max(abs(step.value), 1) if step.value in _CHEAP_STRIDES else 2 * lanes
+            return max(abs(step.value), 1) if step.value in CHEAP_STRIDES else 2 * lanes
         may_be_adjacent = step is not None and step.hi <= 1
-        return 2 if may_be_adjacent else 3 * lanes
+        return 2 if may_be_adjacent else 2 * lanes
 
     def share(node: Expr) -> float:
         """Loops that the node is outside of divide its cost."""
         depth = max((i + 1 for i, v in enumerate(nest.axes) if v in node.free), default=0)
         return 1 / math.prod(estimate(extent_of(v)) for v in nest.axes[depth:])
+
+    def is_outside(node: Expr, v: Var) -> bool:
+        return node.free.isdisjoint(nest.axes[nest.axes.index(v) :])
 
     def cost(root: Expr, v: Var | None, top: bool) -> float:
         total = 0.0
@@ -146,6 +149,8 @@ def cycles_per_element(nest: Nest, vector: Var | None, lanes: int) -> float:
                 each = 0.5 if wide is None else 0.5 / used_lanes(wide)
             else:
                 continue
+            if wide is None and v is not None and not (top and is_outside(node, v)):
+                each /= used_lanes(v)  # a scalar beside vectors serves all of their lanes
             total += each * (share(node) if top else 1)
         return total
 

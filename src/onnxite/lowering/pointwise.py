@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 
 from onnxite.loops import Builder, Load, lane, shuffle
-from onnxite.lowering.emitter import Emitter, conjuncts, size_of, unrolled_points
+from onnxite.lowering.emitter import Emitter, conjuncts, unrolled_points, unrolled_row
 from onnxite.lowering.nests import Nest, count_flops, cycles_per_element
 from onnxite.lowering.schedule import GRAIN, Schedule
 from onnxite.symbolic import (
@@ -38,13 +38,13 @@ from onnxite.symbolic import (
 )
 from onnxite.target import Target
 
-_MOST_UNROLLED_NODES = 400
+_MOST_UNROLLED_LOADS = 160
 _MOST_INTERLEAVED = 4
 
 
 def _terms(body: Expr) -> list[Expr]:
     """The body, and each term of its reductions that will be unrolled."""
-    sums = [(s, unrolled_points(s)) for s in find(Reduce, body)]
+    sums = [(s, unrolled_points(s) or unrolled_row(s)) for s in find(Reduce, body)]
     return [body, *[substitute(s.body, at) for s, grid in sums for at in grid or ()]]
 
 
@@ -55,8 +55,8 @@ def _unrolling(nest: Nest, vector: Var | None, target: Target, lanes: int) -> di
     if any(not extent.free.isdisjoint(nest.axes) for s in sums for extent in s.args[1:]):
         return {}
     terms = _terms(nest.body)
-    most = min(target.vector_registers // 4, max(_MOST_UNROLLED_NODES // size_of(*terms), 4))
     loads = {x for x in find(Load, *terms) if vector in x.free}
+    most = min(target.vector_registers // 4, max(_MOST_UNROLLED_LOADS // max(len(loads), 1), 4))
     for candidate in [v for v in nest.axes if v is not vector][-1:]:
         following = substituter({candidate: candidate + 1})
         if any(following(x) in loads for x in loads):

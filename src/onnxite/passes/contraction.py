@@ -27,6 +27,7 @@ from onnxite.symbolic import (
 )
 from onnxite.target import Target
 
+_FEWEST_ROWS_TO_PACK = 4
 # One variable for all totals of a type, so that equal epilogues are one expression.
 _TOTALS = {dtype: Var("total", dtype) for dtype in (float32, float64, int32)}
 
@@ -130,7 +131,7 @@ def analyse(
         return None
     wide, fixed, _ = merit(best)
     # Packing on every run has to be paid for by several rows.
-    return best if wide and (fixed or points(best.rows) > 1) else None
+    return best if wide and (fixed or points(best.rows) >= _FEWEST_ROWS_TO_PACK) else None
 
 
 def unguarded(left: Expr) -> tuple[Expr, Expr]:

@@ -15,11 +15,22 @@ from onnxite.graph.tensor import stored
 from onnxite.passes.cleanup import copy_of
 from onnxite.passes.contraction import Contraction, Run, analyse, points, possible_runs, unguarded
 from onnxite.passes.packing import Packer
-from onnxite.symbolic import Expr, Var, extent_of, find, product, rewriter, substitute
+from onnxite.symbolic import (
+    Expr,
+    Reduce,
+    Var,
+    estimate,
+    extent_of,
+    find,
+    product,
+    rewriter,
+    substitute,
+)
 from onnxite.symbolic import replace as replace_in
 from onnxite.target import Target
 
 Order = tuple[int, ...]
+Copies = dict[tuple[Tensor, Order], Tensor]
 
 
 def _ending_in(order: Order, last: Order) -> Order:
@@ -63,12 +74,13 @@ class _Layouts:
 
     def region(self, region: nodes.Region) -> nodes.Region:
         body: list[nodes.Node] = []
-        copies: dict[tuple[Tensor, Order], Tensor] = {}
+        copies: Copies = {}
         for node in region.nodes:
             if isinstance(node, nodes.Compute) and node in self._found:
                 body += self._contraction(node, self._found[node], copies)
                 continue
             if isinstance(node, nodes.Compute):
+                node = self._with_gathers_across_channels(node, body, copies)
                 wish = self._wishes.get(node.output, ())
                 self._choose(node.output, _ending_in(self._followed(node), wish))
                 node = self._with_constants_in_order(node)
@@ -87,6 +99,8 @@ class _Layouts:
         others.sort(key=lambda read: -read.tensor.likely_size)
         fastest = self._fastest(node.output, node.axes)
         fastest += [index for read in others for index in self._fastest(read.tensor, read.args)]
+
+        fastest.sort(key=lambda v: 2 * (v.hi + 1) < self._target.lanes(node.output.dtype))
 
         def rearranged(read: Expr) -> Expr | None:
             if not isinstance(read, Read) or read.tensor.constant is None:
@@ -124,7 +138,7 @@ class _Layouts:
         return tuple(sorted(range(node.output.rank), key=speed))
 
     def _contraction(
-        self, node: nodes.Compute, found: Contraction, copies: dict[tuple[Tensor, Order], Tensor]
+        self, node: nodes.Compute, found: Contraction, copies: Copies
     ) -> list[nodes.Node]:
         before: list[nodes.Node] = []
         runs = possible_runs(found)
@@ -143,22 +157,55 @@ class _Layouts:
                 if self._is_fastest(source, r.dimensions) and points(r.axes) >= enough
             )
             run = next(ready, runs[0])
-            if not self._is_fastest(source, run.dimensions):
-                if (source, run.dimensions) not in copies:
-                    before.append(replace(copy_of(source), origins=node.origins))
-                    copy = copies[source, run.dimensions] = before[-1].outputs[0]
-                    self._choose(copy, _ending_in(self.order(source), run.dimensions))
-                read = unguarded(found.left)[0]
-                moved = copies[source, run.dimensions][read.args]
-                found = replace(found, left=replace_in(found.left, {read: moved}))
+            read = unguarded(found.left)[0]
+            moved = self._rearranged(source, run.dimensions, node, before, copies)[read.args]
+            found = replace(found, left=replace_in(found.left, {read: moved}))
 
-        fastest = tuple(d for v in found.columns for d, i in enumerate(found.at) if v in i.free)[
-            -1:
-        ]
-        wish = self._wishes.get(node.output, ())
-        order = tuple(range(node.output.rank))
-        self._choose(node.output, _ending_in(order, wish if wish[-1:] == fastest else fastest))
-        return [*before, *self._packer.contract(node, found, run)]
+        x, last = node.output, found.columns[-1]
+        fastest = tuple(d for d, index in enumerate(found.at) if last in index.free)
+        wish, after = self._wishes.get(x, ()), []
+        is_tall = points(found.rows) >= self._target.lanes(found.total.dtype)
+        if x in self._dense and is_tall and not self._is_fastest(x, fastest):
+            # Turning whole squares afterwards beats scattering from the epilogue.
+            copy = copy_of(Tensor(x.dtype, x.shape))
+            after.append(replace(copy, outputs=(x,), origins=node.origins))
+            node = replace(node, outputs=tuple(copy.inputs()))
+        order = _ending_in(tuple(range(x.rank)), wish if wish[-1:] == fastest else fastest)
+        self._choose(node.output, order)
+        return [*before, *self._packer.contract(node, found, run), *after]
+
+    def _rearranged(
+        self, x: Tensor, fastest: Order, user: nodes.Node, before: list[nodes.Node], copies: Copies
+    ) -> Tensor:
+        """`x`, or a copy of it that `before` makes, with these as its fastest dimensions."""
+        if self._is_fastest(x, fastest):
+            return x
+        if (x, fastest) not in copies:
+            before.append(replace(copy_of(x), origins=user.origins))
+            copies[x, fastest] = before[-1].outputs[0]
+            self._choose(copies[x, fastest], _ending_in(self.order(x), fastest))
+        return copies[x, fastest]
+
+    def _with_gathers_across_channels(
+        self, node: nodes.Compute, before: list[nodes.Node], copies: Copies
+    ) -> nodes.Compute:
+        """Where data picks positions again and again, as regions of interest do, a long axis that
+        it leaves alone is made the fastest, so that each pick is a whole vector.
+        """
+        summed = [v for s in find(Reduce, node.body) for v in s.axes]
+        lanes, moved = self._target.lanes(node.output.dtype), {}
+        for read in find(Read, node.body):
+            x = read.tensor
+            picks = node.output.likely_size * points([v for v in summed if v in read.free])
+            is_picked = any(index.reads for index in self._fastest(x, read.args))
+            plain = [
+                d
+                for d, i in enumerate(read.args)
+                if i in node.axes and estimate(x.shape[d]) >= lanes
+            ]
+            if is_picked and plain and x.constant is None and picks >= 2 * x.likely_size:
+                moved[read] = self._rearranged(x, (plain[-1],), node, before, copies)[read.args]
+        return replace(node, body=replace_in(node.body, moved))
 
 
 def _left_axes(found: Contraction) -> list[Var]:
