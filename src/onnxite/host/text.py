@@ -29,7 +29,9 @@ def concat(a: Array, b: Array) -> Array:
 
 @host_op("onnx.string_split")
 def split(x: Array, *, delimiter: str, most: int) -> tuple[Array, Array]:
-    rows = [text.split(delimiter or None, most) if text else [] for text in x.flat]
+    rows: list[list[str]] = [
+        str(text).split(delimiter or None, most) if text else [] for text in x.flat
+    ]
     counts = np.array([len(row) for row in rows], np.int64).reshape(x.shape)
     return _padded(rows, x.shape, ""), counts
 
@@ -48,7 +50,10 @@ def _recased(text: str, change: Callable[[str], str]) -> str:
 
 @host_op("onnx.string_normalizer")
 def normalize(x: Array, *, case: str, stopwords: Sequence[str], exact: bool) -> Array:
-    comparable = lambda text: text if exact else _recased(text, str.lower)
+
+    def comparable(text: str) -> str:
+        return text if exact else _recased(text, str.lower)
+
     dropped, change = set(map(comparable, stopwords)), {"LOWER": str.lower, "UPPER": str.upper}
     kept = [
         _recased(text, change.get(case, str)) for text in x.flat if comparable(text) not in dropped

@@ -22,7 +22,10 @@ def truncated(value: Expr) -> Expr:
 
 def _range_length(start: Expr, limit: Expr, delta: Expr) -> Dim:
     first, last, step = map(exact_index, (start, limit, delta))
-    is_small = lambda v: not isinstance(v, Const) or abs(v.value) <= MAX_SIZE
+
+    def is_small(v: Expr) -> bool:
+        return not isinstance(v, Const) or abs(v.value) <= MAX_SIZE
+
     if (
         first is not None
         and last is not None
@@ -36,7 +39,10 @@ def _range_length(start: Expr, limit: Expr, delta: Expr) -> Dim:
         steps = sym.cast(limit - start, float64) / sym.cast(delta, float64)
         return truncated(sym.maximum(sym.apply("ceil", steps), 0))
     # The distance between two int64s may not fit one.
-    unsigned = lambda value: sym.cast(sym.cast(value, int64), uint64)
+
+    def unsigned(value: Expr) -> Expr:
+        return sym.cast(sym.cast(value, int64), uint64)
+
     low, high = sym.select(delta > 0, start, limit), sym.select(delta > 0, limit, start)
     stride = sym.select(delta > 0, unsigned(delta), unsigned(delta) * -1)
     count = (unsigned(high) - unsigned(low) - 1) / stride + 1

@@ -79,7 +79,10 @@ def slice(
     firsts, lasts = integers(starts), integers(ends)
     strides = [1] * len(firsts) if steps is None else integers(steps)
     chosen = Axes(range(len(firsts)) if axes is None else axes, x.rank)
-    spread = lambda *args: [as_dim(value) for value in chosen.spread(*args)]
+
+    def spread(values: Sequence[Dim], default: int, what: str) -> list[Dim]:
+        return [as_dim(value) for value in chosen.spread(values, default, what)]
+
     bounds = spread(firsts, 0, "starts"), spread(lasts, MAX_SIZE, "ends")
     cuts = list(map(_slice_axis, x.shape, *bounds, spread(strides, 1, "steps")))
 

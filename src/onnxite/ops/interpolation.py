@@ -37,5 +37,8 @@ def restored(y: Tensor, dtype: DType) -> Tensor:
     if dtype.is_float:
         return converted(y, dtype)
     highest = dtype.highest if dtype.bits < 64 else float(np.nextafter(float(dtype.highest), 0))
-    nearest = lambda v: sym.clamp(sym.apply("round", v), dtype.lowest, highest)
+
+    def nearest(v: Expr) -> Expr:
+        return sym.clamp(sym.apply("round", v), dtype.lowest, highest)
+
     return elementwise(lambda v: sym.cast(nearest(v), dtype), y)

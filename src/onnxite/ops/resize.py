@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from onnxite import symbolic as sym
-from onnxite.dtypes import DType, float32, float64
+from onnxite.dtypes import DType, float32, float64, string
 from onnxite.graph import Tensor, bind, compute, constant, elementwise, require
 from onnxite.ops.axes import Axes, replaced
 from onnxite.ops.generators import truncated
-from onnxite.ops.interpolation import as_float, cubic, interpolation_type, linear, restored
+from onnxite.ops.interpolation import as_float, cubic, linear, restored
 from onnxite.ops.operands import Integers, elements, integers
 from onnxite.ops.registry import onnx_op
 from onnxite.symbolic import Const, Dim, Expr, as_dim, as_index
@@ -166,9 +166,9 @@ def _interpolate(
     """Resample one axis through tables of positions and weights, each [tap, position]."""
     old, new, dtype = mapping.old, mapping.new, x.dtype
     squeeze = sym.cast(sym.minimum(mapping.scale, 1) if antialias else 1.0, dtype)
-    reach = truncated(sym.apply("ceil", radius / squeeze))
+    widest = truncated(sym.apply("ceil", radius / squeeze))
     reach = (
-        bind(sym.select(sym.equal(new, 0), 1, reach), likely=2 * radius) if antialias else radius
+        bind(sym.select(sym.equal(new, 0), 1, widest), likely=2 * radius) if antialias else radius
     )
     taps = 2 * reach
 
@@ -237,7 +237,7 @@ def resize(
         factors = chosen.spread([sym.cast(s, float32) for s in elements(scales)], 1.0, "scales")
         require(sym.all_of(s > 0 for s in factors), "a scale is not positive")
         shape = list(map(_scaled_size, x.shape, factors))
-    starts, ends = [sym.const(0, float64)] * x.rank, [sym.const(1, float64)] * x.rank
+    starts, ends = ([sym.as_expr(edge, float64)] * x.rank for edge in (0, 1))
     if transform == _CROP and roi is not None and _is_given(roi):
         edges = [sym.cast(edge, float64) for edge in elements(roi)]
         starts = chosen.spread(edges[: len(edges) // 2], sym.const(0, float64), "half of roi")
@@ -262,15 +262,21 @@ def resize(
         y = restored(y, x.dtype)
     if transform != _CROP:
         return y
-    outside = sym.cast(sym.const(extrapolation_value, interpolation_type(x.dtype)), x.dtype)
-    inside = lambda at: sym.all_of(map(_Mapping.inside, mappings, at))
+    outside = sym.const(0 if x.dtype is string else extrapolation_value, x.dtype)
+
+    def inside(at: Sequence[Expr]) -> Expr:
+        return sym.all_of(map(_Mapping.inside, mappings, at))
+
     return compute(y.shape, lambda *at: sym.select(inside(at), y[at], outside))
 
 
 def _cheapest_order(mappings: Sequence[_Mapping]) -> list[int]:
     """The axes that change. The last needs gathers, so it goes where the tensor is smallest."""
     changed = [axis for axis, m in enumerate(mappings) if m.unchanged is not sym.TRUE]
-    shrinks = lambda axis: sym.estimate(mappings[axis].new) < sym.estimate(mappings[axis].old)
+
+    def shrinks(axis: int) -> bool:
+        return sym.estimate(mappings[axis].new) < sym.estimate(mappings[axis].old)
+
     return sorted(changed, key=lambda axis: (0, axis) if shrinks(axis) else (1, -axis))
 
 

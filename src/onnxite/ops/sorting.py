@@ -40,7 +40,7 @@ def _by_key(a: _Entry, b: _Entry) -> Expr:
 
 
 class _Entries:
-    """One task's list in a scratch tensor [task, 2, capacity, 2], whose second side is for merges."""
+    """One task's list in scratch memory [task, side, capacity, word]. Side 1 is for merges."""
 
     def __init__(self, b: Builder, slots: Writable, task: Expr) -> None:
         self._b, self._slots, self._task = b, slots, task
@@ -105,7 +105,10 @@ def _least_positions(keys: Tensor, k: Dim) -> Tensor:
 
     def write(b: Builder, task: Expr, least: Writable, slots: Writable) -> None:
         row, column, entries = b.let(task // inner), b.let(task % inner), _Entries(b, slots, task)
-        candidate = lambda i: (b.let(keys[row, i, column]), i)
+
+        def candidate(i: Expr) -> _Entry:
+            return (b.let(keys[row, i, column]), i)
+
         if by_insertion:
             with b.loop(k) as i:
                 entries.insert(i, candidate(i))
@@ -198,10 +201,16 @@ def unique(
         order = _argsort(view(lines, [length]))
     else:
         order = _argsort(compute([length], lambda i: i), lambda a, b: before(a[_PLACE], b[_PLACE]))
-    previous = lambda i: order[sym.maximum(i - 1, 0)]
+
+    def previous(i: Expr) -> Expr:
+        return order[sym.maximum(i - 1, 0)]
+
     opens = compute([length], lambda i: sym.equal(i, 0) | before(previous(i), order[i]))
     starts = true_positions(opens)
-    stop = lambda g: sym.branch(g + 1 < starts.size, starts[g + 1], length)
+
+    def stop(g: Expr) -> Expr:
+        return sym.branch(g + 1 < starts.size, starts[g + 1], length)
+
     counts = compute(starts.shape, lambda g: stop(g) - starts[g])
     firsts = take(order, starts, 0)
     groups = take(cumsum(converted(opens, int64), 0) - 1, _inverse(order), 0)

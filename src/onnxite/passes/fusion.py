@@ -73,6 +73,8 @@ def _is_view(body: Expr) -> bool:
     """Whether it costs no more than a read: a rearrangement, perhaps padded, or a plain formula."""
     if not body.reads:
         parts = list(walk(body))
+        if any(is_op(p, "mod") and p.args[1].free for p in parts):
+            return False  # a true division, which a table of positions exists to avoid
         return len(parts) <= 12 and all(p.kind in _CHEAP for p in parts if _is_float_op(p))
     if is_op(body, "branch"):
         return not body.args[0].reads and not body.args[2].reads and _is_view(body.args[1])

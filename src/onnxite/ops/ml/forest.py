@@ -141,7 +141,10 @@ def tabulate(forest: Forest) -> Table:
     require(bool(np.isin(forest.modes, list(Mode)).all()), "a node's mode is unknown")
     tests = _with_searches(forest, _comparisons(forest))
     count, trees = len(tests.features), len(forest.roots)
-    number = lambda link: np.where(link < 0, count + ~link, link)  # leaves follow the tests
+
+    def number(link: Array) -> Array:
+        return np.where(link < 0, count + ~link, link)  # leaves follow the tests
+
     roots, passed, failed = map(number, (forest.roots, tests.passed, tests.failed))
     longest, typical = _depths(passed, failed, forest.leaves)
 
@@ -149,7 +152,10 @@ def tabulate(forest: Forest) -> Table:
     is_leaf = held >= count
     require(RECORD * len(held) < 2**31, "the trees are too large")
     keys, columns = np.unique(2 * tests.features + (tests.signs < 0), return_inverse=True)
-    or_leaf = lambda values, blank: np.append(values, blank)[np.minimum(held, count)]
+
+    def or_leaf(values: Array, blank: float) -> Array:
+        return np.append(values, blank)[np.minimum(held, count)]
+
     real, word = forest.thresholds.dtype, f"i{forest.thresholds.itemsize}"
     records = np.empty((len(held), RECORD), word)
     records[:, THRESHOLD] = or_leaf(tests.thresholds, np.nan).astype(real).view(word)

@@ -122,8 +122,8 @@ def _predict(rows: Tensor, forest: Forest, votes: _Votes, targets: int, aggregat
     def write(b: Builder, task: Expr, totals: Writable) -> None:
         share, first = b.let(task % shares), b.let(task // shares * _ROWS_PER_TASK)
         stop = b.let(sym.minimum(first + _ROWS_PER_TASK, samples))
-        with b.loop(stop, start=first) as n, b.loop(targets) as target:
-            totals[share, n, target] = neutral
+        with b.loop(stop, start=first) as row, b.loop(targets) as target:
+            totals[share, row, target] = neutral
         turns, steps = sym.ceil_div(groups - share, shares), sym.ceil_div(stop - first, together)
         with b.loop(turns) as turn, b.loop(steps) as step:
             group = b.let(turn * shares + share)
@@ -221,7 +221,10 @@ def _listed_forest(
     x: Tensor, given: Mapping[str, Any], prefix: str
 ) -> tuple[Tensor, Forest, _Votes]:
     """The older operators' form, in which leaves are nodes too, and nodes have ids."""
-    ints = lambda name: _integers(given.get(name, ()))
+
+    def ints(name: str) -> Array:
+        return _integers(given.get(name, ()))
+
     thresholds, trees, ids = (
         _numbers(given, "nodes_values"),
         ints("nodes_treeids"),
@@ -237,7 +240,7 @@ def _listed_forest(
     _require_parallel(modes, trees, ids, thresholds, features, on_true, on_false, nan_is_true)
     require(len(modes) > 0, "there are no nodes")
     is_test = modes >= 0
-    numbers = np.where(is_test, np.cumsum(is_test) - 1, -np.cumsum(~is_test))
+    numbers: Array = np.where(is_test, np.cumsum(is_test) - 1, -np.cumsum(~is_test, dtype=np.int64))
     keys = (trees << 32) + ids
     order = np.argsort(keys)
 
@@ -246,7 +249,7 @@ def _listed_forest(
         wanted = (tree << 32) + node
         found = order[np.searchsorted(keys[order], wanted) % len(keys)]
         require(np.array_equal(keys[found], wanted), "a node is missing")
-        return numbers[found]
+        return np.asarray(numbers[found])
 
     on_true, on_false = (links(trees[is_test], node[is_test]) for node in (on_true, on_false))
     firsts = np.unique(trees, return_index=True)[1]
