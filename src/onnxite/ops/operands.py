@@ -80,10 +80,8 @@ def require_shape(x: Tensor | None, name: str, *shape: Dim) -> None:
         require(fits, f"{name} has the wrong shape", x, "instead of", *shape)
 
 
-def with_axes(
-    axes: Integers, rank: int, build: Callable[[list[int]], Tensor], *, ordered: bool = False
-) -> Tensor:
-    """`build(axes)` with distinct, non-negative, static axes, sorted unless `ordered`.
+def with_axes(axes: Integers, rank: int, build: Callable[[list[int]], Tensor]) -> Tensor:
+    """`build(axes)` with distinct, non-negative, static, sorted axes.
 
     Axes that arrive at run time choose among branches, one for each possibility.
     """
@@ -92,14 +90,11 @@ def with_axes(
     if (known := static(given)) is not None:
         chosen = [normalize_axis(axis, rank) for axis in known]
         require(len(set(chosen)) == len(chosen), f"the axes {known} repeat")
-        return build(chosen if ordered else sorted(chosen))
+        return build(sorted(chosen))
     wrapped = [wrap_index(axis, rank) for axis in given]
-    choose = itertools.permutations if ordered else itertools.combinations
-    options = [list(option) for option in choose(range(rank), len(given))]
+    options = [list(option) for option in itertools.combinations(range(rank), len(given))]
 
     def matches(option: list[int]) -> Expr:
-        if ordered:
-            return sym.all_of(map(sym.equal, wrapped, option))
         return sym.all_of(sym.any_of(sym.equal(w, axis) for w in wrapped) for axis in option)
 
     def among(some: list[list[int]]) -> list[Tensor]:
