@@ -14,7 +14,7 @@ from onnxite.errors import InputError, ModelError, OnnxiteError, ShapeError, Uns
 from onnxite.frontend.boundary import ModelBoundary, read_type
 from onnxite.frontend.forks import Path, Scope, with_known_lengths
 from onnxite.frontend.inputs import Shapes, declared_shape, fed_inputs
-from onnxite.frontend.library import Function, Library, Opsets, find_operator, opset_of, upgraded
+from onnxite.frontend.library import Function, Library, Opsets, opset_of, upgraded
 from onnxite.frontend.limits import MAX_NODES, MAX_RANK
 from onnxite.frontend.schemas import Schema, find_schema
 from onnxite.frontend.structure import (
@@ -30,7 +30,7 @@ from onnxite.graph import Graph, Tensor, constant
 from onnxite.graph.tracer import current, tracing
 from onnxite.ops.containers import Listed, Maybe, Packed, Value
 from onnxite.ops.control import Subgraph, squeeze_to_any_rank
-from onnxite.ops.registry import Operator
+from onnxite.ops.registry import Operator, lookup
 
 Operands = Sequence[Value | None]
 
@@ -152,7 +152,7 @@ class Importer:
             schema.check_types(call.inputs)
         inputs = [_operand(value, i, schema) for i, value in enumerate(call.inputs)]
         call = call._replace(inputs=inputs)
-        if (operator := find_operator(node.domain, node.op, opset)) is not None:
+        if (operator := lookup(node.domain, node.op, opset)) is not None:
             if (node.domain, node.op) != ("", "Constant"):
                 return self._operate(operator, call, scope, frame)
             key = tuple(call.attributes.values())

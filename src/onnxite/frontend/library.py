@@ -21,7 +21,7 @@ from onnxite.frontend.structure import (
     read_graph,
     require_closed,
 )
-from onnxite.ops.registry import Operator, lookup
+from onnxite.ops.registry import lookup
 
 Opsets = Mapping[str, int]
 
@@ -70,12 +70,6 @@ def upgraded(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto:
         raise UnsupportedError(
             f"opset {opset} is below {OLDEST_OPSET}, and ONNX cannot convert the model: {error}"
         ) from None
-
-
-def find_operator(domain: str, op: str, opset: int) -> Operator | None:
-    if (custom := CUSTOM.get((domain, op))) is not None:
-        return Operator(domain, op, 1, custom.build)
-    return lookup(domain, op, opset)
 
 
 class Function:
@@ -152,7 +146,7 @@ class Library:
 
 def is_supported(domain: str, op: str, opset: int) -> bool:
     schema = find_schema(domain, op, opset)
-    return find_operator(domain, op, opset) is not None or bool(schema and schema.has_body)
+    return lookup(domain, op, opset) is not None or bool(schema and schema.has_body)
 
 
 def _label(node: Node, opset: int) -> str:

@@ -90,9 +90,12 @@ def _stack(form: Form, stacks: Iterator[Tensor]) -> Element:
     alike = lambda i, j: sym.equal(tables[i, 0, j], tables[0, 0, j])
     steady = compute((), lambda: sym.reduce("min", [trips, width], alike))
     require(steady[()], "a scan output changes its shape between trips")
-    no_trips = lambda j: sym.select(sym.equal(j, RANK), min(form.shapes), 0)
-    table = compute([1, width], lambda _, j: sym.branch(trips > 0, tables[0, 0, j], no_trips(j)))
-    item = Packed(data, table, form.shapes).only()
+
+    def cell(_: Expr, j: Expr) -> Expr:
+        blank = sym.select(sym.equal(j, RANK), min(form.shapes), 0)
+        return sym.branch(trips > 0, tables[0, 0, j], blank)
+
+    item = Packed(data, compute([1, width], cell), form.shapes).only()
     shapes = {rank + 1: (trips, *dims) for rank, dims in item.shapes.items()}
     return Unranked(data, item.rank + 1, shapes)
 
