@@ -126,7 +126,10 @@ def widened(operator: F) -> F:
         if first is None or not (first.dtype.is_float and first.dtype.is_narrow):
             return result
         dtype = first.dtype
-        narrowed = lambda y: converted(y, dtype) if y is not None and y.dtype is dtype.wide else y
+
+        def narrowed(y: Tensor | None) -> Tensor | None:
+            return converted(y, dtype) if y is not None and y.dtype is dtype.wide else y
+
         return tuple(map(narrowed, result)) if isinstance(result, tuple) else narrowed(result)
 
     return in_float32  # type: ignore[return-value]

@@ -154,7 +154,7 @@ def tabulate(forest: Forest) -> Table:
     keys, columns = np.unique(2 * tests.features + (tests.signs < 0), return_inverse=True)
 
     def or_leaf(values: Array, blank: float) -> Array:
-        return np.append(values, blank).take(np.minimum(held, count))
+        return np.asarray(np.append(values, blank)[np.minimum(held, count)])
 
     real, word = forest.thresholds.dtype, f"i{forest.thresholds.itemsize}"
     records = np.empty((len(held), RECORD), word)
