@@ -27,8 +27,8 @@ detect (float[1, 3, height, width] picture, float threshold)
     # Stage one: score each cell by how bright it and its surroundings are.
     red, green, blue = Split <axis = 1, num_outputs = 3> (features)
     bright = Max(red, green, blue)
-    around = AveragePool <kernel_shape = [3, 3], pads = [1, 1, 1, 1], count_include_pad = 1> (bright)
-    objectness = Mean(bright, around)
+    near = AveragePool <kernel_shape = [3, 3], pads = [1, 1, 1, 1], count_include_pad = 1> (bright)
+    objectness = Mean(bright, near)
     scores = Reshape(objectness, flat)
 
     # One box for each cell, as (x1, y1, x2, y2), kept inside the picture.

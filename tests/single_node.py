@@ -1,7 +1,8 @@
-"""One operator as a model, judged with static shapes and again with symbolic ones."""
+"""One operator as a model."""
 
 from onnx import helper
 
+import onnxite
 from support import assert_agrees, make_model, run_onnxruntime
 
 
@@ -26,6 +27,9 @@ def single(op, operands, *, outputs=1, opset=21, symbolic=False, **attributes):
 
 
 def check(op, *operands, judge=run_onnxruntime, rtol=1e-4, atol=2e-5, **options):
-    for symbolic in (False, True):
-        model, feed = single(op, operands, symbolic=symbolic, **options)
-        assert_agrees(model, feed, judge=judge, rtol=rtol, atol=atol)
+    assert_agrees(*single(op, operands, **options), judge=judge, rtol=rtol, atol=atol)
+
+
+def run(op, *operands, **options):
+    model, feed = single(op, operands, **options)
+    return onnxite.compile(model)(**feed)

@@ -1,4 +1,4 @@
-"""Attention and RotaryEmbedding, with static and symbolic shapes."""
+"""Attention and RotaryEmbedding."""
 
 from functools import partial
 
@@ -19,7 +19,7 @@ def qkv(queries=3, keys=5):
 @pytest.mark.parametrize("past", [0, 6])
 def test_grouped_heads_with_a_past(past):
     cache = random(2, 2, past, 8, seed=1), random(2, 2, past, 11, seed=1)
-    attention(*qkv(3, 3), None, *cache, is_causal=1, outputs=3)
+    attention(*qkv(3, 3), None, *cache, is_causal=1, outputs=3, symbolic=True)
 
 
 def test_a_query_that_sees_no_key_gives_zeros():
@@ -29,11 +29,20 @@ def test_a_query_that_sees_no_key_gives_zeros():
 
 
 def test_a_short_mask_hides_the_remaining_keys():
-    attention(*qkv(), random(3, 4), softcap=1.5)
+    attention(*qkv(), random(3, 4), softcap=1.5, symbolic=True)
 
 
 def test_windows_follow_each_entry_length():
-    attention(*qkv(), None, None, None, np.array([2, 5]), left_window_size=1, right_window_size=1)
+    attention(
+        *qkv(),
+        None,
+        None,
+        None,
+        np.array([2, 5]),
+        left_window_size=1,
+        right_window_size=1,
+        symbolic=True,
+    )
 
 
 def test_heads_packed_in_the_last_axis():
@@ -55,7 +64,7 @@ def test_rotary_embedding_of_part_of_each_head(interleaved):
         np.array([[0, 6, 2], [1, 1, 5]]),
     )
     attributes = {"num_heads": 2, "rotary_embedding_dim": 6, "interleaved": interleaved}
-    check("RotaryEmbedding", *operands, opset=23, **attributes)
+    check("RotaryEmbedding", *operands, opset=23, **attributes, symbolic=True)
 
 
 def test_a_position_outside_the_table_is_an_error():

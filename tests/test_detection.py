@@ -62,7 +62,9 @@ def test_roi_pool_stays_on_the_map_for_absurd_corners():
 
 def test_roi_pool_import():
     attributes = {"pooled_shape": [3, 2], "spatial_scale": 0.4}
-    check("MaxRoiPool", random(2, 9, 7, 8), regions(30), rtol=0, atol=0, **attributes)
+    check(
+        "MaxRoiPool", random(2, 9, 7, 8), regions(30), rtol=0, atol=0, **attributes, symbolic=True
+    )
 
 
 def test_nms_gives_a_number_of_rows_known_only_at_run_time():
@@ -75,7 +77,7 @@ def test_nms_gives_a_number_of_rows_known_only_at_run_time():
 def test_nms_refuses_boxes_and_scores_that_differ_in_number():
     with pytest.raises(onnxite.OnnxiteError, match="numbers of boxes differ"):
         onnxite.trace(
-            lambda b, s: ops.non_max_suppression(b, s), b="f32[1, 6, 4]", s="f32[1, 2, 5]"
+            lambda b, s: ops.non_max_suppression(b, s, 3), b="f32[1, 6, 4]", s="f32[1, 2, 5]"
         )
 
 
@@ -95,7 +97,7 @@ def test_a_suppressed_box_suppresses_no_other():
 def test_nms_import(operand, centred):
     options = np.array([2**63 - 1]), np.float32([0.3]), np.float32([0.25])
     operands = *candidates(2, 3, 70), *map(operand, options)
-    check("NonMaxSuppression", *operands, center_point_box=centred)
+    check("NonMaxSuppression", *operands, center_point_box=centred, symbolic=operand is not Fixed)
 
 
 def test_average_pool_types():

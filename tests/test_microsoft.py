@@ -67,7 +67,7 @@ def test_skip_layer_norms():
     ms("SkipLayerNormalization", x, random(3, 9), gamma, beta, bias, outputs=4)
     ms("SkipLayerNormalization", x, random(1, 3, 9), gamma, epsilon=0.1)
     ms("SkipSimplifiedLayerNormalization", x, 2 * x, gamma, bias, outputs=4)
-    check("SimplifiedLayerNormalization", x, gamma, outputs=2, opset=14)
+    check("SimplifiedLayerNormalization", x, gamma, outputs=2, opset=14, symbolic=True)
 
 
 def test_embed_layer_norm():
@@ -75,7 +75,17 @@ def test_embed_layer_norm():
     norm, mask = (Fixed(random(9)), Fixed(random(9, seed=1))), ints([[1, 1, 0], [1, 0, 0]])
     everything = ids, ids % 2, words, positions, Fixed(random(2, 9)), *norm, mask, ints([[3, 0, 1]])
     ms("EmbedLayerNormalization", *everything, outputs=3)
-    ms("EmbedLayerNormalization", ids, None, words, positions, None, *norm, outputs=2)
+    ms(
+        "EmbedLayerNormalization",
+        ids,
+        None,
+        words,
+        positions,
+        None,
+        *norm,
+        outputs=2,
+        symbolic=True,
+    )
 
 
 @pytest.mark.parametrize(
@@ -100,7 +110,14 @@ def test_multi_head_attention_with_a_past(unidirectional):
     q, k, v = (random(2, 3, 8, seed=seed) for seed in range(3))
     past = random(2, 2, 4, 4), random(2, 2, 4, 4, seed=1)
     operands = q, k, v, random(24), ints([7, 6]), random(2, 1, 3, 7), *past
-    ms("MultiHeadAttention", *operands, num_heads=2, unidirectional=unidirectional, outputs=3)
+    ms(
+        "MultiHeadAttention",
+        *operands,
+        num_heads=2,
+        unidirectional=unidirectional,
+        outputs=3,
+        symbolic=True,
+    )
 
 
 def test_cross_attention():
@@ -147,11 +164,12 @@ def test_multi_head_attention_follows_beams_through_a_buffer():
         ((2, 3, 16), [2], {}),
         ((2, 2, 3, 8), [[0, 5, 1], [2, 2, 4]], {"interleaved": 1, "scale": 2.0}),
         ((2, 3, 24), [[0, 5, 1], [2, 2, 4]], {"num_heads": 2, "rotary_embedding_dim": 8}),
+        ((2, 3, 16), [1], {"num_heads": 2, "rotary_embedding_dim": 4}),
     ],
 )
 def test_rotary_embedding(shape, positions, attributes):
     tables = Fixed(random(6, 4)), Fixed(random(6, 4, seed=1))
-    ms("RotaryEmbedding", random(*shape), np.array(positions), *tables, **attributes)
+    ms("RotaryEmbedding", random(*shape), np.array(positions), *tables, **attributes, symbolic=True)
 
 
 def grouped(queries, totals, capacity):
@@ -175,7 +193,7 @@ TABLES = Fixed(random(12, 8)), Fixed(random(12, 8, seed=1))
     ids=["prompt", "padded prompt", "growing cache", "roomy cache", "second prompt"],
 )
 def test_group_query_attention_steps(queries, totals, capacity):
-    gqa(*grouped(queries, totals, capacity), *TABLES, do_rotary=1)
+    gqa(*grouped(queries, totals, capacity), *TABLES, do_rotary=1, symbolic=capacity == 5)
 
 
 @pytest.mark.parametrize(
@@ -198,6 +216,10 @@ def test_group_query_attention_packed_with_positions_bias_and_sinks():
     extras = np.array([[9, 2, 5]]), random(1, 4, 3, 7), random(4)
     packed = np.concatenate([q, k, v], 2)
     gqa(packed, None, None, *rest, *TABLES, *extras, do_rotary=1, rotary_interleaved=1)
+
+
+def test_a_first_prompt_counts_on_from_its_first_position():
+    gqa(*grouped(3, [3, 3], 0), *TABLES, np.array([[2, 7, 1], [5, 5, 0]]), do_rotary=1)
 
 
 def test_group_query_attention_without_a_past():

@@ -4,13 +4,8 @@ import numpy as np
 import pytest
 
 import onnxite
-from single_node import Fixed, check, single
+from single_node import Fixed, check, run
 from support import assert_matches, random
-
-
-def run(op, *operands, **options):
-    model, feed = single(op, operands, **options)
-    return onnxite.compile(model)(**feed)
 
 
 def statistics(*shape):
@@ -20,7 +15,7 @@ def statistics(*shape):
 
 @pytest.mark.parametrize("shape", [(4, 3), (2, 3, 5, 9), (0, 3, 2)])
 def test_batch_norm(shape):
-    check("BatchNormalization", random(*shape), *statistics(3), epsilon=0.01)
+    check("BatchNormalization", random(*shape), *statistics(3), epsilon=0.01, symbolic=True)
 
 
 def test_batch_norm_with_statistics_for_each_element():
@@ -29,13 +24,21 @@ def test_batch_norm_with_statistics_for_each_element():
 
 def test_batch_norm_in_training():
     given = [x.array for x in statistics(3)]
-    check("BatchNormalization", random(4, 3, 5), *given, training_mode=1, momentum=0.7, outputs=3)
+    check(
+        "BatchNormalization",
+        random(4, 3, 5),
+        *given,
+        training_mode=1,
+        momentum=0.7,
+        outputs=3,
+        symbolic=True,
+    )
 
 
 @pytest.mark.parametrize("op", ["Softmax", "LogSoftmax"])
 @pytest.mark.parametrize("opset", [11, 13])
 def test_the_softmax_axis_changed_its_meaning(op, opset):
-    check(op, 30 * random(2, 3, 9), axis=1, opset=opset)
+    check(op, 30 * random(2, 3, 9), axis=1, opset=opset, symbolic=True)
 
 
 def test_log_softmax_keeps_a_probability_near_one():
@@ -44,7 +47,15 @@ def test_log_softmax_keeps_a_probability_near_one():
 
 
 def test_layer_norm_gives_its_statistics():
-    check("LayerNormalization", random(2, 3, 9), random(3, 9), random(9), axis=1, outputs=3)
+    check(
+        "LayerNormalization",
+        random(2, 3, 9),
+        random(3, 9),
+        random(9),
+        axis=1,
+        outputs=3,
+        symbolic=True,
+    )
 
 
 def test_layer_norm_of_halves_keeps_float32_statistics():
@@ -58,11 +69,11 @@ def test_layer_norm_survives_a_large_mean():
 
 
 def test_rms_norm():
-    check("RMSNormalization", random(2, 3, 9), random(3, 9), axis=1, opset=23)
+    check("RMSNormalization", random(2, 3, 9), random(3, 9), axis=1, opset=23, symbolic=True)
 
 
 def test_instance_norm():
-    check("InstanceNormalization", random(2, 3, 4, 5), *statistics(3)[:2])
+    check("InstanceNormalization", random(2, 3, 4, 5), *statistics(3)[:2], symbolic=True)
 
 
 @pytest.mark.parametrize(("opset", "values"), [(18, 2), (21, 6)])

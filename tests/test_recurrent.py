@@ -29,7 +29,7 @@ def options(op):
 @pytest.mark.parametrize("op", GATES)
 def test_both_directions_stop_at_each_sequence_length(op):
     given = operands(op, directions=2, lengths=[4, 0, 2])
-    check(op, *given, direction="bidirectional", **options(op))
+    check(op, *given, direction="bidirectional", **options(op), symbolic=True)
 
 
 @pytest.mark.parametrize("op", GATES)

@@ -4,13 +4,8 @@ import numpy as np
 import pytest
 
 import onnxite
-from single_node import Fixed, check, single
+from single_node import Fixed, check, run, single
 from support import assert_agrees, random, run_reference
-
-
-def run(op, *operands, **options):
-    model, feed = single(op, operands, **options)
-    return onnxite.compile(model)(**feed)
 
 
 @pytest.mark.parametrize(
@@ -31,11 +26,19 @@ def run(op, *operands, **options):
 def test_conv_transpose_places_every_tap(kernel, attributes):
     x = random(2, 4, *[5] * len(kernel))
     bias = random(9 * attributes.get("group", 1))
-    check("ConvTranspose", x, Fixed(random(4, 9, *kernel)), Fixed(bias), **attributes)
+    check(
+        "ConvTranspose", x, Fixed(random(4, 9, *kernel)), Fixed(bias), **attributes, symbolic=True
+    )
+
+
+def test_same_padding_is_never_negative():
+    x, one = random(1, 1, 8), Fixed(np.ones((1, 1, 1), np.float32))
+    y = run("Conv", x, one, strides=[4], auto_pad="SAME_UPPER")
+    np.testing.assert_array_equal(y, x[..., ::4])
 
 
 def test_conv_transpose_with_weights_fed_at_run_time():
-    check("ConvTranspose", random(1, 4, 6), random(4, 3, 5), strides=[2], group=2)
+    check("ConvTranspose", random(1, 4, 6), random(4, 3, 5), strides=[2], group=2, symbolic=True)
 
 
 def test_conv_transpose_keeps_an_infinity_under_its_own_taps():
@@ -57,7 +60,7 @@ def test_conv_transpose_keeps_an_infinity_under_its_own_taps():
 )
 def test_conv_window_arithmetic(attributes):
     weights = random(10, 4 // attributes.get("group", 1), 2, 3)
-    check("Conv", random(2, 4, 7, 6), Fixed(weights), **attributes)
+    check("Conv", random(2, 4, 7, 6), Fixed(weights), **attributes, symbolic=True)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8, np.uint8])
@@ -65,7 +68,14 @@ def test_conv_window_arithmetic(attributes):
 def test_max_pool_indexes_the_first_of_equal_maxima(dtype, storage_order):
     x = np.random.default_rng(0).integers(1, 4, (2, 3, 6, 5)).astype(dtype)
     attributes = {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 1, 1], "ceil_mode": 1}
-    check("MaxPool", x, outputs=2, storage_order=storage_order, **attributes)
+    check(
+        "MaxPool",
+        x,
+        outputs=2,
+        storage_order=storage_order,
+        symbolic=dtype is np.float32,
+        **attributes,
+    )
 
 
 def test_max_pool_never_indexes_padding_that_ties():
@@ -85,7 +95,7 @@ def test_max_pool_indexes_a_nan():
 def test_max_unpool(shape):
     indices = np.random.default_rng(0).permutation(48)[:12].reshape(2, 1, 2, 3)
     operands = [random(2, 1, 2, 3), indices] + ([] if shape is None else [Fixed(shape)])
-    check("MaxUnpool", *operands, kernel_shape=[2, 2], strides=[2, 2])
+    check("MaxUnpool", *operands, kernel_shape=[2, 2], strides=[2, 2], symbolic=True)
 
 
 def test_max_unpool_refuses_an_index_outside_the_result():
@@ -126,7 +136,15 @@ def test_deform_conv_with_groups_and_offsets_off_the_map(masked):
     operands = [random(1, 4, 4, 5), Fixed(random(2, 2, 2, 2)), 3 * random(1, 16, 2, 4)]
     operands += [None, random(1, 8, 2, 4)] if masked else [random(2)]
     attributes = {"strides": [2, 1], "pads": [1, 0, 0, 1], "dilations": [1, 2]}
-    check("DeformConv", *operands, group=2, offset_group=2, judge=run_reference, **attributes)
+    check(
+        "DeformConv",
+        *operands,
+        group=2,
+        offset_group=2,
+        judge=run_reference,
+        **attributes,
+        symbolic=True,
+    )
 
 
 def test_deform_conv_reads_zero_at_absurd_offsets():
