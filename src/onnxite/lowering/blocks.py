@@ -42,16 +42,17 @@ class _Block:
         """The codes of a row of words, less their zero point, by their place in the word.
 
         Under the right exponent, a code's bits where they lie are a float: a power of two plus it.
+        With ones above the codes, a single mask picks both the code and that exponent.
         """
         b, blocks = self._b, self._blocks
         low = b.let(self._words[self._place(blocks.head + word, vector)])
-        halves = low, b.let(low >> 16)
+        halves = [b.let(half | 0xFFFF0000) for half in (low, low >> 16)]
 
         def code(place: int) -> Expr:
             half, shift = divmod(place * blocks.bits, 16)
             power = const(2 ** (23 - shift), float32)
-            kept = halves[half] & (2**blocks.bits - 1) << shift
-            value = bitcast(kept | bitcast(power, uint32), float32)
+            mask = bitcast(power, uint32) | (2**blocks.bits - 1) << shift
+            value = bitcast(halves[half] & mask, float32)
             if blocks.zero is not None:
                 return b.let(value - (power + blocks.zero))
             return b.let(value - power - self._head[self._place(1, vector)])

@@ -46,7 +46,7 @@ def spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Paramet
         require(fits, f"expected one value, or one for each position on axis {axis}", values, x)
         return lambda at: broadcast_read(values, [x.shape[axis]], [at[axis]])
     blocks = [sym.ceil_div(n, block_size) if d == axis else n for d, n in enumerate(x.shape)]
-    fits = values.rank == x.rank and sym.all_of(map(sym.equal, values.shape, blocks))
+    fits = sym.all_of([values.rank == x.rank, *map(sym.equal, values.shape, blocks)])
     require(fits, f"expected one value for each block of {block_size} on axis {axis}", values, x)
     return lambda at: values[[i // block_size if d == axis else i for d, i in enumerate(at)]]
 
@@ -217,11 +217,10 @@ def product_scale(y: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Ten
 
 def requantized(total: Tensor, scale: Parameter, y_scale: Tensor, y_zero: Tensor) -> Tensor:
     """Integer sums of one scale, as codes of another. The ratio is rounded first."""
-    ratio = lambda at: scale(at) / scalar(y_scale, float32)
-    zero, dtype = scalar(y_zero), y_zero.dtype
+    step, zero, dtype = scalar(y_scale, float32), scalar(y_zero), y_zero.dtype
 
     def element(*at: Expr) -> Expr:
-        steps = sym.cast(total[at], float32) * ratio(at)
+        steps = sym.cast(total[at], float32) * (scale(at) / step)
         if dtype.is_integer:
             return to_code(steps, zero, dtype)
         return saturated(steps + sym.cast(zero, float32), dtype)

@@ -24,7 +24,7 @@ def _float(x: Expr) -> Expr:
 
 
 def _bits(word: Expr, start: Dim, count: int) -> Expr:
-    return (word >> sym.cast(start, int32)) & (2**count - 1)
+    return (word >> sym.cast(start, int32)) & ((1 << count) - 1)
 
 
 def _half(bits: Expr) -> Expr:

@@ -26,7 +26,7 @@ _NORMAL_FLOAT4 = [
 
 def _code(byte: Expr, position: Expr, bits: int) -> Expr:
     """The code with this position in a row, from the byte that holds it."""
-    return (byte >> sym.cast(position % (8 // bits) * bits, uint8)) & (2**bits - 1)
+    return (byte >> sym.cast(position % (8 // bits) * bits, uint8)) & ((1 << bits) - 1)
 
 
 def _matrix(x: Tensor, rows: int, length: int, bits: int | None = None) -> Tensor:
