@@ -6,7 +6,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import onnxite
 from onnxite.host.patterns import compiled_pattern
-from support import assert_agrees, make_model, random, run_onnxruntime
+from support import assert_agrees, assert_matches, make_model, random, run_onnxruntime
 from tensor_support import check, floats, ints, node_model, run
 
 MODES = [f"BRANCH_{name}" for name in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ")]
@@ -255,6 +255,17 @@ def test_a_map_as_input(op, options):
     value = helper.make_tensor_type_proto(TensorProto.FLOAT, None)
     model.graph.input[0].type.CopyFrom(helper.make_map_type_proto(TensorProto.INT64, value))
     assert_agrees(model, {"x": {3: 1.5, 1: -2.0}})
+
+
+@pytest.mark.parametrize(
+    ("element", "feed"), [(TensorProto.INT64, {"b": 2**60 + 1}), (TensorProto.DOUBLE, {"a": 0.1})]
+)
+def test_dict_vectorizer_keeps_the_type_of_the_values(element, feed):
+    model = ml_model("DictVectorizer", SAMPLES[0], string_vocabulary=["a", "b"])
+    value = helper.make_tensor_type_proto(element, None)
+    model.graph.input[0].type.CopyFrom(helper.make_map_type_proto(TensorProto.STRING, value))
+    want = np.array([[feed.get(key, 0) for key in "ab"]], helper.tensor_dtype_to_np_dtype(element))
+    assert_matches(run(model, {"x": feed})[0], want, rtol=0, atol=0)
 
 
 def test_counting_the_words_of_documents():

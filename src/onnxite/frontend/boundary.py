@@ -14,6 +14,7 @@ from onnxite.frontend.inputs import Shapes, declared_shape, input_shape
 from onnxite.frontend.limits import MAX_RANK
 from onnxite.graph import Graph, Tensor
 from onnxite.graph.boundary import Boundary, describe
+from onnxite.graph.tracer import current
 from onnxite.ops.containers import Value
 from onnxite.ops.forms import ANY_SHAPE, Form, form_of
 from onnxite.runtime.signature import Signature, TensorInfo
@@ -69,7 +70,10 @@ class ModelBoundary:
         except (ModelError, UnsupportedError) as error:
             raise type(error)(f"input {name!r}: {error}") from None
         if form.dtype is object_ and not form.optional:
-            return self._tensor(name, object_, ())
+            tensor = self._tensor(name, object_, ())
+            if values := declared.type.map_type.value_type.tensor_type.elem_type:
+                current().remember(("map values", tensor), as_dtype(values))
+            return tensor
         if not form.sequence and not form.optional:
             return self._tensor(name, form.dtype, input_shape(declared, shapes))
         if name in shapes:

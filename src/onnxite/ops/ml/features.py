@@ -20,6 +20,7 @@ from onnxite.graph import (
     require,
     require_broadcasts,
 )
+from onnxite.graph.tracer import current
 from onnxite.ops.generators import truncated
 from onnxite.ops.indexing import take
 from onnxite.ops.lookup import positions_among, translated
@@ -210,8 +211,9 @@ def dict_vectorizer(
     int64_vocabulary: Sequence[int] | None = None,
     string_vocabulary: Sequence[str] | None = None,
 ) -> Tensor:
-    """The result is float32, whatever type the map's values are declared to have."""
+    """The result has the type that the map's values are declared to have, or else float32."""
     require(bool(int64_vocabulary) != bool(string_vocabulary), "expected one vocabulary")
-    keys, dtype = list(int64_vocabulary or string_vocabulary or ()), float32
+    keys = list(int64_vocabulary or string_vocabulary or ())
+    dtype = current().recall(("map values", x)) or float32
     attributes = {"keys": keys, "to": dtype.name}
     return host("onnx.ml.map_values", [x], [(dtype, (1, len(keys)))], attributes)[0]
