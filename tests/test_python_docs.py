@@ -22,7 +22,16 @@ def rows(page):
     return [[re.findall("`(.+?)`", cell) for cell in line.split("|")[1:]] for line in lines]
 
 
-@pytest.mark.parametrize("page", ["python.md", "custom-operators.md", "onnxruntime.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "getting-started.md",
+        "python.md",
+        "custom-operators.md",
+        "onnxruntime.md",
+        "adding-an-operator.md",
+    ],
+)
 def test_a_pages_code_runs(page, tmp_path):
     model = parsed("g (float[batch, 4] x) => (float[batch, 4] y) { y = Relu(x) }")
     onnx.save(model, tmp_path / "model.onnx")
