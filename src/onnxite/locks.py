@@ -10,6 +10,9 @@ import threading
 
 compiling = threading.RLock()
 
-os.register_at_fork(
-    before=compiling.acquire, after_in_parent=compiling.release, after_in_child=compiling.release
-)
+if hasattr(os, "register_at_fork"):  # Windows has none, and is refused when a model is compiled
+    os.register_at_fork(
+        before=compiling.acquire,
+        after_in_parent=compiling.release,
+        after_in_child=compiling.release,
+    )

@@ -19,7 +19,7 @@ def decode(encoded: Array, *, pixels: str) -> Array:
     try:
         from PIL import Image
     except ImportError:
-        raise UnsupportedError("decoding images needs: pip install 'onnxite[image]'") from None
+        raise UnsupportedError("decoding images needs: pip install pillow") from None
     channels = 1 if pixels == "Grayscale" else 3
     try:
         with Image.open(io.BytesIO(encoded.tobytes()), formats=_FORMATS) as image:

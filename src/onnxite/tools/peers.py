@@ -36,7 +36,7 @@ def _onnxruntime() -> ModuleType:
     try:
         module = importlib.import_module("onnxruntime")
     except ImportError:
-        raise UnsupportedError("ONNX Runtime is missing: pip install 'onnxite[ort]'") from None
+        raise UnsupportedError("ONNX Runtime is missing: pip install onnxruntime") from None
     if module.InferenceSession.__module__.partition(".")[0] != "onnxruntime":
         raise UnsupportedError(
             "`onnxruntime` is Onnxite's own face in this process, so it cannot be the peer"

@@ -21,7 +21,7 @@ def _download(name: str) -> Path:
     try:
         from huggingface_hub import hf_hub_download
     except ImportError:
-        raise UnsupportedError(f"{name} needs the hub: pip install 'onnxite[hub]'") from None
+        raise UnsupportedError(f"{name} needs the hub: pip install huggingface_hub") from None
 
     def fetch(wanted: str) -> Path:
         try:
