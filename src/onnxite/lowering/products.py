@@ -49,6 +49,7 @@ from onnxite.target import Target
 
 UseTile = Callable[[Tile | Unpacking], str]  # names a function, and sees that it is emitted
 
+_PAGE = 4096
 _MOST_BLOCK_ROWS = 256
 _FEWEST_BLOCK_TILES = 8
 _ENOUGH_PANELS = 16  # for each thread, so that one more or less does not matter
@@ -289,6 +290,9 @@ def products(p: Product, target: Target, use: UseTile, threads: Dim) -> Schedule
                 span: tuple[Dim, ...] = (size, 0, run) if along_taps else (taps, start, size)
                 entry = table.address_of(row + (start * table_stride if along_taps else 0))
                 ahead = weights + size * unit * (step_bytes + tile * pace)
+                if not p.blocks:  # a lone tile streams its weights, so it looks just a page ahead
+                    ahead = as_index(select(tiles > 1, ahead, weights + _PAGE))
+                    pace = as_index(select(tiles > 1, pace, step_bytes))
                 left, rest = (tall, entry, table_stride), (sums.address, piece, ahead)
                 with b.when(equal(piece, slices - 1)):
                     _prefetch_epilogue(b, p, first + row, tall, panel, target)
