@@ -20,9 +20,18 @@ from fuzz import campaign
 from fuzz.files import Artifacts, Models
 from fuzz.graphs import Graphs
 from fuzz.inputs import Inputs
+from fuzz.nodes import Nodes
 from fuzz.planted import PLANTS
 from fuzz.rules import RULES
 from fuzz.trial import targets
+
+_SUBJECTS = {
+    "graphs": lambda options: Graphs(tuple(options.rules), options.target),
+    "inputs": lambda options: Inputs(tuple(options.rules)),
+    "nodes": lambda _: Nodes(),
+    "models": lambda _: Models(),
+    "artifacts": lambda _: Artifacts(),
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -30,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
         "python -m fuzz", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("subject", nargs="?", choices=["graphs", "models", "artifacts", "inputs"], default="graphs")
+    add("subject", nargs="?", choices=list(_SUBJECTS), default="graphs")
     add("--seed", type=int, default=secrets.randbelow(10**9), help="the first; by default fresh")
     add("--count", type=int, default=1000, help="how many seeds")
     add("--seconds", type=float, default=float("inf"), help="start no seed after this long")
@@ -45,9 +54,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main() -> None:
     options = _parser().parse_args()
-    graphs = Graphs(tuple(options.rules), options.target)
-    others = {"models": Models(), "artifacts": Artifacts(), "inputs": Inputs(tuple(options.rules))}
-    subject = others.get(options.subject, graphs)
+    subject = _SUBJECTS[options.subject](options)
     print(f"{options.subject}, from seed {options.seed}", flush=True)
     with PLANTS[options.plant]() if options.plant else nullcontext():
         report = campaign.run(

@@ -8,7 +8,7 @@ import traceback
 from dataclasses import replace
 from pathlib import Path
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,8 +55,10 @@ class Build(NamedTuple):
         return cls(target, g.random() < 0.75, g.random() < 0.93, g.choice([2, 2, 3, 5]))
 
 
-def guarded(x: Array, *, at_end: bool) -> Array:
+def guarded(x: Any, *, at_end: bool) -> Any:
     """A read-only copy that begins or ends at a page which cannot be touched."""
+    if not isinstance(x, np.ndarray) or x.dtype.hasobject:
+        return x
     page = mmap.PAGESIZE
     inside = -(-x.nbytes // page) * page
     block = np.frombuffer(mmap.mmap(-1, inside + 2 * page), np.uint8)
