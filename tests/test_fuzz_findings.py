@@ -6,7 +6,7 @@ from onnx import helper
 from onnx.helper import make_node
 
 import onnxite
-from support import assert_matches, make_model, random
+from support import assert_agrees, assert_matches, make_model, random
 
 
 @pytest.mark.parametrize(
@@ -27,3 +27,14 @@ def test_a_name_that_is_not_utf8_is_refused_or_does_no_harm(name, tmp_path):
         assert "UTF-8" in str(error)
     else:
         assert_matches(onnxite.load(tmp_path / "model.oxt")(x), -x)
+
+
+@pytest.mark.parametrize(
+    ("indices", "updates"), [([[0, 1], [2, 0]], random(2)), ([[2], [0]], random(2, 4))]
+)
+def test_scatternd_learns_a_symbolic_index_depth_from_the_ranks(indices, updates):
+    feeds = {"x": random(3, 4), "at": np.array(indices), "new": updates}
+    model = make_model([make_node("ScatterND", [*feeds], ["y"])], feeds, ["y"], symbolic=feeds)
+    assert_agrees(model, feeds)
+    with pytest.raises(onnxite.RunError, match="does not fit the ranks"):
+        onnxite.compile(model).run(feeds | {"at": np.zeros((2, 3), np.int64)})

@@ -157,12 +157,17 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return compute(indices.shape, lambda *at: x[picked(at)])
 
 
-def tuple_picker(x: Tensor, indices: Tensor, skip: int = 0) -> tuple[int, Picker]:
+def tuple_picker(
+    x: Tensor, indices: Tensor, skip: int = 0, implied: int | None = None
+) -> tuple[int, Picker]:
     """How many axes of x, after the first `skip`, each row of `indices` addresses, and where it
-    points, once checked.
+    points, once checked. `implied` is that count as other operands' ranks give it.
     """
     require(indices.rank > skip >= 0, "the indices have too few axes", indices)
     depth = indices.shape[-1]
+    if implied is not None and implied >= 0 and not isinstance(depth, int):
+        same(depth, implied, "the indices' last dimension does not fit the ranks", x, indices)
+        depth = implied
     require(isinstance(depth, int), "the last dimension must be known at compile time", indices)
     assert isinstance(depth, int)
     require(skip + depth <= x.rank, "the indices address too many axes", x, indices)

@@ -81,7 +81,7 @@ def scatter_elements(
 @onnx_op("ScatterND", since=11)
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     """Open in the spec: of several updates to one element with no reduction, the last wins."""
-    depth, picked = tuple_picker(x, indices)
+    depth, picked = tuple_picker(x, indices, implied=x.rank + indices.rank - 1 - updates.rank)
     tuples, count = indices.shape[:-1], product(indices.shape[:-1])
     _require_shape(updates, (*tuples, *x.shape[depth:]), x, indices)
     few = isinstance(count, int) and count <= _FEW_UPDATES
