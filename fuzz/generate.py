@@ -11,7 +11,9 @@ from onnxite.tools.divergence import reads
 _TRIES = 60
 _STARTS = {"image": 6, "large image": 2, "tokens": 5, "deep": 0.7, "any": 5}
 _VISION = ("conv", "conv_block", "pool", "conv_transpose", "resize", "channel_norm", "regions")
+_VISION += ("blocks", "grid_sample", "detections", "quantized_layer", "pad", "concat")
 _LANGUAGE = ("matmul", "attention", "layer_norm", "softmax", "gated", "recurrent", "gemm", "fused")
+_LANGUAGE += ("packed_weights", "quantized_layer", "contraction", "transpose", "reshape")
 _SUITED = {"image": _VISION, "large image": _VISION, "tokens": _LANGUAGE, "deep": _LANGUAGE}
 
 
@@ -37,12 +39,12 @@ def generate(seed: int, only: tuple[str, ...] = ()) -> Program:
     rules = [RULES[name] for name in names]
     favour = lambda name: g.choice([0.2, 0.2, 1, 5]) * (5 if name in _SUITED.get(kind, ()) else 1)
     weights = [RULES[name].weight * favour(name) for name in names]
-    dtype = g.choices(["f4", "f8", "f2", "i4", "i8", "u1", "i1", "b1"], [80, 4, 3, 4, 4, 2, 2, 1])
+    dtype = g.choices(["f4", "f8", "f2", "i4", "i8", "u1", "i1", "b1"], [70, 5, 5, 4, 4, 3, 3, 2])
     while not g.pool:
         with g.attempt():
             make = g.weight if g.chance(0.12) else g.fresh  # a constant is folded
             g.pool.append(make(_first_shape(g, kind), np.dtype(dtype[0])))
-    latest, steps = g.pool[0], g.randint(2, 9)
+    latest, steps = g.pool[0], g.randint(2, 10)
     for _ in range(_TRIES):
         with g.attempt():
             source = latest if g.chance(0.8) else g.choice(g.pool)

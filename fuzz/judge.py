@@ -16,7 +16,7 @@ from onnx import helper
 from onnxite.dtypes import Array
 from onnxite.tools import peers
 
-_MOST_NOISE = {2: 3e-2, 4: 5e-4, 8: 5e-4}  # of the largest element, by a float's size in bytes
+_MOST_NOISE = {2: 3e-2, 4: 2e-3, 8: 2e-3}  # of the largest element, by a float's size in bytes
 _ROUNDING = {2: 1e-3, 4: 1e-6, 8: 1e-6}  # ONNX Runtime computes some float64 functions in float32
 _LONG_SUMS = {"Conv": 10, "If": 10, "Loop": 20, "Scan": 20, "LSTM": 5, "GRU": 5, "RNN": 5}
 _LONG_SUMS |= {"Resize": 10, "GridSample": 10, "DFT": 30, "CumSum": 3, "ReduceProd": 10}

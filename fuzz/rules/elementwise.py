@@ -54,7 +54,7 @@ def join_earlier(g: Draft, x: Value) -> Value:
 @rule(2)
 def division(g: Draft, x: Value) -> Value:
     need(x.dtype != bool)
-    other = g.like(broadcastable(g, x.shape), x.dtype)
+    other = g.like(broadcastable(g, x.shape, widen=False), x.dtype)
     if x.is_float:
         op = g.choice(["Div", "Div", "Pow", "PRelu"])
         if op == "Pow":

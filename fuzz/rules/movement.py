@@ -167,9 +167,11 @@ def scatter(g: Draft, x: Value) -> Value:
 @rule()
 def blocks(g: Draft, x: Value) -> Value:
     need(x.rank == 4)
+    size, mode = g.randint(2, 3), g.choice(["DCR", "CRD"])
     if g.flag():
-        return g.op("SpaceToDepth", x, blocksize=g.randint(1, 3))
-    return g.op("DepthToSpace", x, blocksize=g.randint(1, 3), mode=g.choice(["DCR", "CRD"]))
+        return g.op("SpaceToDepth", g.op("Tile", x, g.constant([1, 1, size, size])), blocksize=size)
+    deep = g.op("Pad", x, g.constant([0] * 5 + [-fixed(x.shape[1]) % size**2, 0, 0]))
+    return g.op("DepthToSpace", deep, blocksize=size, mode=mode)
 
 
 @rule()

@@ -8,7 +8,7 @@ from typing import Any
 from fuzz.judge import need
 from fuzz.program import Draft, Value, sizes
 from fuzz.rules.elementwise import activation
-from fuzz.rules.registry import broadcastable, divisor, fixed, least, rule
+from fuzz.rules.registry import as_tokens, broadcastable, divisor, fixed, least, rule
 
 
 def _window(g: Draft, x: Value, *, pooling: bool = False) -> dict[str, Any]:
@@ -221,7 +221,7 @@ def gated(g: Draft, x: Value) -> Value:
 
 @rule(4)
 def attention(g: Draft, x: Value) -> Value:
-    need(x.is_float and x.rank == 3)
+    x = as_tokens(g, x)
     width, heads, size = fixed(x.shape[2]), g.randint(1, 4), g.choice([4, 8, 16, 32, g.size(33)])
     shared = g.choice([heads, heads, divisor(g, heads)])
 

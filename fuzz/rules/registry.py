@@ -74,3 +74,11 @@ def shape_tensor(g: Draft, x: Value, parts: Sequence[int | list[int]]) -> Value:
             first = g.op("Mul", first, other)
         pieces.append(first)
     return g.op("Concat", *pieces, axis=0)
+
+
+def as_tokens(g: Draft, x: Value) -> Value:
+    """As [batch, length, width]: a matrix gains a batch, and an image's pixels become a row."""
+    need(x.is_float and 2 <= x.rank <= 4)
+    if x.rank == 4:
+        return g.op("Transpose", g.op("Reshape", x, g.constant([0, 0, -1])), perm=[0, 2, 1])
+    return x if x.rank == 3 else g.op("Unsqueeze", x, g.constant([g.flag()]))

@@ -6,7 +6,7 @@ import numpy as np
 
 from fuzz.judge import need
 from fuzz.program import Draft, Value, sizes
-from fuzz.rules.registry import divisor, fixed, least, rule
+from fuzz.rules.registry import as_tokens, divisor, fixed, least, rule
 
 
 def _is_image(x: Value) -> bool:
@@ -52,7 +52,8 @@ def regions(g: Draft, x: Value) -> Value:
 
 @rule(2)
 def recurrent(g: Draft, x: Value) -> Value:
-    need(x.rank == 3 and x.dtype == np.float32 and all(a.size for a in x.arrays))
+    x = as_tokens(g, x)
+    need(x.dtype == np.float32 and all(a.size for a in x.arrays))
     op, gates = g.choice([("LSTM", 4), ("GRU", 3), ("RNN", 1)])
     direction = g.choice(["forward", "reverse", "bidirectional"])
     ways, hidden, width = 1 + (direction == "bidirectional"), g.size(35), fixed(x.shape[2])
@@ -124,7 +125,8 @@ def packed_weights(g: Draft, x: Value) -> Value:
 @rule(2)
 def fused(g: Draft, x: Value) -> Value:
     """What later opsets and ONNX Runtime's own optimizer make of a transformer's parts."""
-    need(x.rank == 3 and x.dtype == np.float32 and all(a.size for a in x.arrays))
+    x = as_tokens(g, x)
+    need(x.dtype == np.float32 and all(a.size for a in x.arrays))
     (batch, length, _), width = x.shape, fixed(x.shape[2])
     vector, heads = lambda: g.weight([width], x.dtype), divisor(g, width)
     match g.randrange(6):

@@ -32,9 +32,11 @@ def stage_text(path: Path, shapes: list[str] | None, stage: Stage, target: str =
     return compiler.stage_text(api.to_graph(path, common.parse_shapes(shapes)), settings, stage)
 
 
-def _scaled(count: float, unit: str) -> str:
-    power = min((len(str(int(count))) - 1) // 3, 4)
-    return f"{count / 1000**power:.3g} {' kMGT'[power].strip()}{unit}".replace("1e+03", "1000")
+def _scaled(count: int | str, unit: str) -> str:
+    if isinstance(count, str):  # a formula
+        return f"{count} {unit}"
+    power = min((len(str(count)) - 1) // 3, 4)
+    return f"{count / 1000**power:.4g} {' kMGT'[power].strip()}{unit}"
 
 
 def inspect(
@@ -66,14 +68,13 @@ def inspect(
         return
     for side in ("inputs", "outputs"):
         common.say("\n".join([side, *[f"  {x['name']}: {x['type']}" for x in found[side]]]))
-    formula = lambda x, unit: _scaled(x, unit) if isinstance(x, int) else f"{x} {unit}"
     lines = {
         "operators": ", ".join(f"{name} x{count}" for name, count in found["operators"].items()),
         "host operators": ", ".join(found["host_operators"]) or "none",
         "kernels": f"{found['kernels']}, in {_scaled(found['code_bytes'], 'B')} of code",
         "weights": _scaled(found["weight_bytes"], "B"),
-        "work": formula(found["flops"], "FLOP"),
-        "peak memory": formula(found["peak_memory_bytes"], "B"),
+        "work": _scaled(found["flops"], "FLOP"),
+        "peak memory": _scaled(found["peak_memory_bytes"], "B"),
     }
     for label, text in lines.items():
         if text:

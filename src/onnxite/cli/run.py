@@ -29,6 +29,10 @@ def _summary(value: Any) -> dict[str, Any]:
     return summary
 
 
+def _spell(x: Any) -> str:
+    return f"{x:.5g}" if isinstance(x, float) else repr(x)
+
+
 def _describe(value: Any) -> str:
     if isinstance(value, list):
         shown = [f"\n  {_describe(item)}" for item in value[:_SHOWN]]
@@ -36,9 +40,8 @@ def _describe(value: Any) -> str:
     if not isinstance(value, np.ndarray):
         return repr(value)
     summary = _summary(value)
-    spell = lambda x: f"{x:.5g}" if isinstance(x, float) else repr(x)
-    first = [*map(spell, summary["first"].tolist()), *["..."] * (value.size > _SHOWN)]
-    figures = [f"{k} {spell(summary[k].item())}" for k in ("min", "mean", "max") if k in summary]
+    first = [*map(_spell, summary["first"].tolist()), *["..."] * (value.size > _SHOWN)]
+    figures = [f"{k} {_spell(summary[k].item())}" for k in ("min", "mean", "max") if k in summary]
     spread = f"  ({', '.join(figures)})" * (bool(figures) and value.size > _SHOWN)
     return f"{value.dtype}{list(value.shape)} = {', '.join(first) or 'empty'}{spread}"
 

@@ -161,6 +161,20 @@ class Module:
     globals: dict[str, int] = field(default_factory=dict)  # zeroed memory: name and size
 
 
+def blocks(stmt: Stmt) -> tuple[list[Stmt], ...]:
+    """The bodies that the statement holds."""
+    if isinstance(stmt, If):
+        return stmt.body, stmt.otherwise
+    return (stmt.body,) if isinstance(stmt, (For, Forever)) else ()
+
+
+def emptied(stmt: Stmt) -> Stmt:
+    """The statement, with new and empty `blocks`."""
+    if isinstance(stmt, If):
+        return If(stmt.condition, [], [])
+    return replace(stmt, body=[]) if isinstance(stmt, (For, Forever)) else stmt
+
+
 def statements(body: Sequence[Stmt]) -> Iterator[Stmt]:
     """Every statement, nested ones included."""
     for stmt in body:

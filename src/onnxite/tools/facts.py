@@ -32,11 +32,14 @@ def _operators(path: Path) -> dict[str, int]:
     return dict(Counter(operator_names(graph.node)).most_common())
 
 
+def _number(formula: str) -> int | str:
+    return int(formula) if formula.isdigit() else formula
+
+
 def facts(model: Model, path: Path) -> dict[str, Any]:
     """`flops` and `peak_memory_bytes` are numbers, or formulas in the symbolic dimensions."""
     program = model._program
     plan = program.plan
-    number = lambda formula: int(formula) if formula.isdigit() else formula
     return {
         "inputs": [{"name": x.name, "type": x.type} for x in model.inputs],
         "outputs": [{"name": x.name, "type": x.type} for x in model.outputs],
@@ -46,6 +49,6 @@ def facts(model: Model, path: Path) -> dict[str, Any]:
         "kernels": len(plan.kernels),
         "code_bytes": len(program.code),
         "weight_bytes": program.weights.size,
-        "flops": number(plan.flops),
-        "peak_memory_bytes": number(plan.peak_memory),
+        "flops": _number(plan.flops),
+        "peak_memory_bytes": _number(plan.peak_memory),
     }

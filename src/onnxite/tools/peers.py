@@ -83,7 +83,7 @@ def load(peer: Peer, model: Path | ModelProto, *, threads: int | None = None) ->
             session = ort.InferenceSession(
                 source, options, providers=["CPUExecutionProvider"], enable_fallback=0
             )
-            names = [output.name for output in session.get_outputs()]  # type: ignore[attr-defined]
+            names = [output.name for output in session.get_outputs()]
 
     def run(feeds: Mapping[str, Any]) -> dict[str, Any]:
         with _blaming(peer):
