@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
 
 from onnxite.graph import nodes
 from onnxite.loops import Buffer, Builder, ir
@@ -19,15 +17,10 @@ def _copy(b: Builder, body: Sequence[ir.Stmt], lanes: int) -> None:
     # Memory changes between statements, so each expression is evaluated afresh.
     evaluate = lambda expr: Emitter(b, lanes).values([expr])[0]
     for stmt in body:
-        blocks: dict[str, Any] = {
-            name: part for name in ("body", "otherwise") if (part := getattr(stmt, name, None))
-        }
-        emptied: dict[str, Any] = {name: [] for name in blocks}
-        shell = replace(stmt, **emptied)
-        (shell,) = ir.map_statements([shell], evaluate)
+        (shell,) = ir.map_statements([ir.emptied(stmt)], evaluate)
         b.body.append(shell)
-        for name, inner in blocks.items():
-            with b.into(getattr(shell, name)):
+        for inner, copy in zip(ir.blocks(stmt), ir.blocks(shell), strict=True):
+            with b.into(copy):
                 _copy(b, inner, lanes)
 
 
