@@ -15,6 +15,7 @@ from onnxite.loops.printer import format_module
 from onnxite.lowering import native
 from onnxite.lowering.checked import checked
 from onnxite.lowering.entry import Entry
+from onnxite.lowering.outlining import outlined
 from onnxite.passes.cleanup import isolate_results
 from onnxite.runtime.program import Program
 from onnxite.target import TARGETS, Target
@@ -67,7 +68,7 @@ def build(
     entry = Entry(graph, target)
     report("generating machine code")
     module = checked(entry.module) if settings.checked else entry.module
-    code = to_object(module, target, quick=settings.checked)
+    code = to_object(outlined(module), target, quick=settings.checked)
     shared = _shared_objects(target.arch)
     report("packing weights")
     features = tuple(sorted(target.features))
@@ -84,6 +85,6 @@ def stage_text(graph: Graph, settings: Settings, stage: str) -> str:
     module = Entry(graph, settings.target).module
     if stage == "loops":
         return format_module(module)
-    text = codegen.to_llvm(module, settings.target)
+    text = codegen.to_llvm(outlined(module), settings.target)
     with compiling:
         return text if stage == "llvm" else codegen.to_assembly(text, settings.target)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from onnxite.symbolic import Const, Dim, Expr, Op, Poly, Reduce, Var, identity, 
 from onnxite.symbolic.numeric import MEANINGS, calculate
 from onnxite.symbolic.polynomial import integer
 
-_LARGEST_GRID = 2**24  # a larger reduction takes its points one at a time
+_LARGEST_GRID = 2**24  # a larger reduction is taken in halves
 
 
 class _Grid:
@@ -81,30 +80,31 @@ class _Grid:
         return np.lib.stride_tricks.as_strided(raw, shape, strides).view(array.dtype)
 
     def _reduce(self, node: Reduce) -> Array:
-        fresh = [Var("k", extent=axis.extent) for axis in node.axes]
-        body = substitute(node.body, dict(zip(node.axes, fresh, strict=True)))
         extents = [max(int(self(extent).max(initial=0)), 0) for extent in node.args[1:]]
-        neutral = self(identity(node.combiner, node.dtype))
+        with np.errstate(all="ignore"):
+            return self._reduce_over(node, [range(n) for n in extents])
+
+    def _reduce_over(self, node: Reduce, spans: list[range]) -> Array:
         combine: Any = MEANINGS[node.combiner]  # a ufunc
         outer = [extent if axis in node.free else 1 for axis, extent in self.axes.items()]
-
-        def masked(grid: _Grid) -> Array:
-            value = grid(body)
-            for axis, extent in zip(fresh, node.args[1:], strict=True):
-                value = np.where(grid(axis) < self(extent), value, neutral)
-            return value
-
-        with np.errstate(all="ignore"):
-            if math.prod(extents) * math.prod(outer) <= _LARGEST_GRID:
-                grid = _Grid(self.values, {**dict(zip(fresh, extents, strict=True)), **self.axes})
-                terms = np.broadcast_to(masked(grid), (*extents, *outer))
-                over = tuple(range(len(fresh)))
-                return np.asarray(combine.reduce(terms, over, neutral.dtype, initial=neutral[()]))
-            total = neutral
-            for point in itertools.product(*map(range, extents)):
-                at = dict(zip(fresh, map(np.array, point), strict=True))
-                total = combine(total, masked(_Grid({**self.values, **at}, self.axes)))
-            return total
+        counts = list(map(len, spans))
+        if math.prod(counts) * math.prod(outer) > _LARGEST_GRID and max(counts) > 1:
+            k = counts.index(max(counts))
+            halves = spans[k][: counts[k] // 2], spans[k][counts[k] // 2 :]
+            parts = (
+                self._reduce_over(node, [*spans[:k], half, *spans[k + 1 :]]) for half in halves
+            )
+            return np.asarray(combine(*parts))
+        fresh = [Var("k", extent=integer(count)) for count in counts]
+        points = [axis + span.start for axis, span in zip(fresh, spans, strict=True)]
+        grid = _Grid(self.values, {**dict(zip(fresh, counts, strict=True)), **self.axes})
+        value = grid(substitute(node.body, dict(zip(node.axes, points, strict=True))))
+        neutral = self(identity(node.combiner, node.dtype))
+        for point, extent in zip(points, node.args[1:], strict=True):
+            if not isinstance(extent, Const):
+                value = np.where(grid(point) < self(extent), value, neutral)
+        terms, over = np.broadcast_to(value, (*counts, *outer)), tuple(range(len(fresh)))
+        return np.asarray(combine.reduce(terms, over, neutral.dtype, initial=neutral[()]))
 
 
 def _size(dim: Dim, values: Mapping[Any, Array]) -> int:

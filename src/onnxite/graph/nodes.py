@@ -309,6 +309,7 @@ class Graph:
     strings: tuple[str, ...] = ()  # the string constants, by number
     # The axes of a tensor from slowest to fastest in memory, where that is not row-major.
     layouts: Mapping[Tensor, tuple[int, ...]] = field(default_factory=dict)
+    weight_bytes: int = 0  # of its constants before any pass
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:

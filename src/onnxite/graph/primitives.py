@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from onnxite.dtypes import DType, as_dtype, int64, string
+from onnxite.dtypes import DType, as_dtype, bool_, int64, string
 from onnxite.errors import ShapeError
 from onnxite.graph import nodes
 from onnxite.graph.evaluator import evaluate_compute
+from onnxite.graph.limits import is_unwieldy
 from onnxite.graph.tensor import Read, Tensor, stored
 from onnxite.graph.tracer import current, require
 from onnxite.symbolic import (
+    INT_MAX,
     MAX_SIZE,
     Const,
     Dim,
@@ -39,6 +41,7 @@ from onnxite.symbolic import (
     static,
     substitute,
 )
+from onnxite.symbolic.expr import make_op
 
 TRACKED_SIZE = 32  # tensors this small are followed element by element, so shape arithmetic folds
 _FOLDED_SIZE = 4096  # larger constants are left to the pass, which weighs their size
@@ -77,7 +80,7 @@ def is_constant(node: nodes.Compute) -> bool:
 
 def compute(shape: Sequence[Dim], element: Callable[..., Scalar]) -> Tensor:
     """The tensor whose element at `(i, j, ...)` is `element(i, j, ...)`."""
-    node, tracer = define(shape, element), current()
+    node, tracer = define([*map(manageable, shape)], element), current()
     result, body, dims = node.output, node.body, static(node.output.shape)
     if any(isinstance(dim, int) and dim < 0 for dim in result.shape):
         raise ShapeError(f"the result would have a negative dimension: {result}")
@@ -87,7 +90,7 @@ def compute(shape: Sequence[Dim], element: Callable[..., Scalar]) -> Tensor:
         size = math.prod(dims)
         if size == 0:
             return stored(np.zeros(dims, body.dtype.storage), body.dtype)
-        if size <= _FOLDED_SIZE and is_constant(node):
+        if size <= _FOLDED_SIZE and is_constant(node) and tracer.allowance.spend(node):
             return stored(evaluate_compute(node, {}), body.dtype)
         if size <= TRACKED_SIZE and (known := _known_elements(node, dims)):
             values = [e.value for e in known if isinstance(e, Const)]
@@ -128,7 +131,7 @@ def _known_elements(node: nodes.Compute, dims: list[int]) -> tuple[Expr | None, 
     for point in itertools.product(*map(range, dims)):
         at = {v: as_index(i) for v, i in zip(node.axes, point, strict=True) if isinstance(v, Var)}
         value = substitute(body, at)
-        known.append(None if value.reads else value)
+        known.append(None if value.reads or is_unwieldy(value) else value)
     return tuple(known)
 
 
@@ -148,9 +151,11 @@ def concat(parts: Sequence[Tensor], along: int) -> Tensor:
     if len(parts) <= 1:
         return parts[0] if parts else first
     arrays = [part.constant for part in parts if part.constant is not None]
-    if len(arrays) == len(parts):
+    tracer, size = current(), sum(array.nbytes for array in arrays)
+    if len(arrays) == len(parts) and size <= max(tracer.joinable, _FOLDED_SIZE):
+        tracer.joinable -= size
         return stored(np.concatenate(arrays, along), first.dtype)
-    result, dims = Tensor(first.dtype, shape), static(shape)
+    result, dims = Tensor(first.dtype, [*map(manageable, shape)]), static(shape)
     layouts = [static(part.shape) for part in parts]
     if dims is not None and math.prod(dims) <= TRACKED_SIZE and None not in layouts:
         cells = [np.empty(layout or (), object) for layout in layouts]
@@ -161,7 +166,6 @@ def concat(parts: Sequence[Tensor], along: int) -> Tensor:
         result.known = tuple(None if value.reads else value for value in values)
         if values and None not in result.known:
             return compute(dims, lambda *at: pick(ravel(at, dims), values))
-    tracer = current()
     node = nodes.Concat(
         outputs=(result,), operands=tuple(parts), axis=along, origins=tracer.origins
     )
@@ -185,13 +189,26 @@ def bind(value: Dim, *about: Tensor | Scalar | str, likely: Dim = 128) -> Dim:
     """An integer as a dimension, checked to be a possible size. Where it depends on data it
     becomes a new symbol. `likely` is a guess at its value, which only guides schedules.
     """
-    index, tracer = as_index(value), current()
+    index = as_index(value)
     if find(Reduce, index):
         index = as_index(compute((), lambda: index)[()])
     require(index >= 0, "a size is negative", index, *about)
     require(index <= MAX_SIZE, "a size is too large", index, *about)
-    if not index.reads:
-        return as_dim(index)
+    if index.hi == INT_MAX:  # it may have wrapped, which the proof of its sign leaves out
+        require(make_op("le", bool_, (as_index(0), index)), "a size is too large", *about)
+    return _named(index, likely) if index.reads else manageable(as_dim(index))
+
+
+def manageable(dim: Dim) -> Dim:
+    """The dimension itself; or, where its formula has grown too long, a new symbol for it."""
+    if not isinstance(dim, Expr) or not dim.args or not is_unwieldy(dim):
+        return dim
+    require((dim >= 0) & (dim <= MAX_SIZE), "a size is negative or too large", dim)
+    return _named(dim, dim)
+
+
+def _named(index: Expr, likely: Dim) -> Var:
+    tracer = current()
     symbol: Var | None = tracer.recall(("bind", index))
     if symbol is None:
         symbol = fresh_size(estimate(likely))

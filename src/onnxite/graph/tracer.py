@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from onnxite.errors import InputError, ShapeError
+from onnxite.graph.limits import Allowance
 from onnxite.graph.nodes import Check, Node
 from onnxite.graph.tensor import Tensor
 from onnxite.runtime.abi import ERROR_VALUES
@@ -29,6 +30,8 @@ class Tracer:
         self.origin = ""  # the model's node being built, as errors name it
         self.strings: dict[str, int] = {"": 0}
         self.symbols = 0
+        self.allowance = Allowance()
+        self.joinable = 1 << 24  # bytes of constants that may yet be joined; the rest is a pass's
 
     @property
     def origins(self) -> tuple[str, ...]:

@@ -14,6 +14,8 @@ from onnxite.symbolic import Const, Expr
 
 _LARGEST_SPELLED_POWER = 4
 
+_MOST_OPERANDS = 32  # in one formula; passes take time quadratic in that
+
 
 def binary(name: str, kind: str, since: int = 1) -> Callable[[Number, Number], Tensor]:
     """Register the operator that is one kind of scalar operation."""
@@ -71,6 +73,9 @@ def _combine(kind: str, values: Sequence[Expr]) -> Expr:
 
 def _variadic(kind: str, inputs: Sequence[Tensor]) -> Tensor:
     require(len(inputs) > 0, "expected at least one input")
+    if len(inputs) > _MOST_OPERANDS:
+        firsts = range(0, len(inputs), _MOST_OPERANDS)
+        return _variadic(kind, [_variadic(kind, inputs[i : i + _MOST_OPERANDS]) for i in firsts])
     return elementwise(lambda *values: _combine(kind, values), *inputs)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnxite.graph import Graph
 from onnxite.passes.chains import form_chains
-from onnxite.passes.cleanup import fold_constants, isolate_results, remove_unused
+from onnxite.passes.cleanup import fold_constants, isolate_results, remove_unused, weigh
 from onnxite.passes.fusion import fuse
 from onnxite.passes.layout import lay_out
 from onnxite.passes.logarithms import sharpen_logarithms
@@ -15,7 +15,7 @@ from onnxite.target import Target
 
 
 def optimize(graph: Graph, target: Target, *, fast_conv: bool = True) -> Graph:
-    graph = sharpen_logarithms(graph)
+    graph = sharpen_logarithms(weigh(graph))
     graph = fold_constants(keep_integer(remove_unused(graph), target), views=False)
     graph = fuse(isolate_results(graph), target)
     graph = isolate_results(fold_constants(graph, views=True))

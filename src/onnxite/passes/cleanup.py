@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,13 +9,13 @@ import numpy as np
 
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.graph.evaluator import evaluate_compute
+from onnxite.graph.limits import Allowance
 from onnxite.graph.primitives import define, is_constant
 from onnxite.graph.tensor import stored
-from onnxite.symbolic import TRUE, Expr, Reduce, estimate, find, rewriter, walk
+from onnxite.symbolic import TRUE, Expr, rewriter, walk
 
 _ALWAYS_WORTH_STORING = 1 << 16  # bytes
 _MOST_GROWTH = 16  # in bytes stored, where the other choice is to compute them on every run
-_MOST_FOLDING_STEPS = 1 << 30
 
 
 def remove_unused(graph: Graph) -> Graph:
@@ -41,6 +40,14 @@ def remove_unused(graph: Graph) -> Graph:
     return replace(graph, body=prune(graph.body))
 
 
+def weigh(graph: Graph) -> Graph:
+    """Note the size of the model's own constants, which bounds what passes may make of them."""
+    read = {x for node in graph.body.walk() for x in node.inputs()}
+    return replace(
+        graph, weight_bytes=sum(x.constant.nbytes for x in read if x.constant is not None)
+    )
+
+
 def _bytes(tensor: Tensor) -> int:
     """Small integers count as packed, which is how products hold them."""
     dtype = tensor.dtype
@@ -50,12 +57,8 @@ def _bytes(tensor: Tensor) -> int:
 def _worth_folding(node: nodes.Compute, views: bool) -> bool:
     if not is_constant(node) or (isinstance(node.body, Read) and not views):
         return False
-    steps = math.prod(estimate(n) for r in find(Reduce, node.body) for n in r.args[1:])
     budget = sum(map(_bytes, node.inputs())) * (_MOST_GROWTH if views else 1)
-    return (
-        _bytes(node.output) <= max(budget, _ALWAYS_WORTH_STORING)
-        and steps * node.output.likely_size <= _MOST_FOLDING_STEPS
-    )
+    return _bytes(node.output) <= max(budget, _ALWAYS_WORTH_STORING)
 
 
 def fold_constants(
@@ -67,6 +70,7 @@ def fold_constants(
     users may read the small original, as a product does with half-precision weights.
     """
     folded: dict[Tensor, Tensor] = {}
+    allowance = Allowance(graph.weight_bytes)
     joins = [node for node in graph.body.walk() if isinstance(node, nodes.Concat)]
     parts = {x for node in joins for x in node.operands}  # no user can read through a `Concat`
 
@@ -90,10 +94,15 @@ def fold_constants(
                 isinstance(node, nodes.Compute)
                 and _worth_folding(node, views or node.output in parts)
                 and not keep(node)
+                and allowance.spend(node)
             ):
                 x = node.output
                 folded[x] = stored(evaluate_compute(node, {}), x.dtype, x.name)
-            elif isinstance(node, nodes.Concat) and len(arrays) == len(node.operands):
+            elif (
+                isinstance(node, nodes.Concat)
+                and len(arrays) == len(node.operands)
+                and allowance.spend(node)
+            ):
                 (x,) = node.outputs
                 folded[x] = stored(np.concatenate(arrays, node.axis), x.dtype, x.name)
             else:

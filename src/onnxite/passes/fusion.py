@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeGuard
 
 from onnxite.graph import Graph, Read, Tensor, nodes
+from onnxite.graph.limits import is_too_deep
 from onnxite.graph.primitives import axes_of
 from onnxite.passes.contraction import analyse, is_product, points, possible_runs, unguarded
 from onnxite.passes.quantized_forms import is_decoding
@@ -29,7 +30,7 @@ from onnxite.symbolic import (
 )
 from onnxite.target import Target
 
-_LARGEST_KERNEL = 160  # operations; bounds compile time and the depth of recursion
+_LARGEST_KERNEL = 160  # operations; bounds compile time
 _CHEAP = frozenset(("add", "sub", "mul", "neg", "min", "max", "cast"))
 _MOST_INLINED_PARTS = 4
 
@@ -144,6 +145,7 @@ class _Fuser:
         if (
             sum(1 for _ in walk(body)) > 3 * _LARGEST_KERNEL
             or len(_operations(body)) > _LARGEST_KERNEL
+            or is_too_deep(body)
         ):
             return False
         if not self._keeps_tiles(producer, stage, uses, body):

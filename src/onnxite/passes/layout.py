@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from onnxite.graph import Graph, Read, Tensor, nodes
+from onnxite.graph.limits import Allowance
 from onnxite.graph.primitives import define
 from onnxite.graph.tensor import stored
 from onnxite.passes.cleanup import copy_of
@@ -45,7 +46,7 @@ def _left_tensor(found: Contraction) -> Tensor:
 
 class _Layouts:
     def __init__(self, graph: Graph, target: Target) -> None:
-        self._target, self._packer = target, Packer(target)
+        self._target, self._packer = target, Packer(target, Allowance(graph.weight_bytes))
         self.orders: dict[Tensor, Order] = {}
         self._dense = set(graph.outputs)
         self._found: dict[nodes.Node, Contraction] = {}

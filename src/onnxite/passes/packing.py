@@ -8,6 +8,7 @@ from dataclasses import replace
 from onnxite.dtypes import DType, float32, int16, int32, uint8
 from onnxite.graph import Tensor, nodes
 from onnxite.graph.evaluator import evaluate_compute
+from onnxite.graph.limits import Allowance
 from onnxite.graph.primitives import define, is_constant
 from onnxite.graph.tensor import stored
 from onnxite.passes.contraction import Contraction, Run, points, unguarded
@@ -81,8 +82,8 @@ def _joined(steps: list[Expr]) -> Expr:
 
 
 class Packer:
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, target: Target, allowance: Allowance) -> None:
+        self._target, self._allowance = target, allowance
         self._packed: dict[object, tuple[Tensor, nodes.Blocks | None]] = {}
 
     def contract(self, node: nodes.Compute, found: Contraction, run: Run) -> list[nodes.Node]:
@@ -98,11 +99,11 @@ class Packer:
 
         before: list[nodes.Node] = []
         pack = _packing(found, right, column, summed, panel)
-        if is_constant(pack):
-            key = (pack.body, pack.output.shape)
-            if key not in self._packed:
-                in_blocks = pack_blocks(right, found.batch, column, summed, panel)
-                self._packed[key] = in_blocks or (stored(evaluate_compute(pack, {})), None)
+        key = (pack.body, pack.output.shape)
+        if key not in self._packed and is_constant(pack) and self._allowance.spend(pack):
+            in_blocks = pack_blocks(right, found.batch, column, summed, panel)
+            self._packed[key] = in_blocks or (stored(evaluate_compute(pack, {})), None)
+        if key in self._packed:
             packed, blocks = self._packed[key]
         else:
             packed, blocks = pack.output, None

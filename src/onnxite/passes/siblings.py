@@ -16,6 +16,8 @@ from onnxite.symbolic import Expr, Var, as_index, axis, find, rewriter
 from onnxite.symbolic import replace as replace_in
 from onnxite.target import Target
 
+_MOST_MEMBERS = 8  # each reads at an offset of its own, which makes its readers distinct kernels
+
 
 class _Member:
     """A product in which only constants depend on the last axis, each along one whole dimension."""
@@ -89,7 +91,12 @@ def merge_siblings(graph: Graph, target: Target) -> Graph:
             if member and member.column not in (blank := formula(member)).free:
                 families[blank, member.node.output.shape[:-1]].append(member)
         changes: dict[nodes.Node, nodes.Node | None] = {}
-        for members in (family for family in families.values() if len(family) > 1):
+        groups = (
+            family[first : first + _MOST_MEMBERS]
+            for family in families.values()
+            for first in range(0, len(family) - 1, _MOST_MEMBERS)
+        )
+        for members in groups:
             joint, start = _merged(members), as_index(0)
             for member in members:
                 changes[member.node] = joint if member is members[0] else None

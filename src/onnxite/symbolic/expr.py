@@ -23,6 +23,7 @@ Scalar: TypeAlias = "Expr | int | float"
 next_serial = itertools.count().__next__
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 _NO_VARS: frozenset[Var] = frozenset()
+_FEW_OPERANDS = 16  # growing a set for each of more would take quadratic time
 E = TypeVar("E", bound="Expr")
 
 
@@ -51,6 +52,8 @@ class Expr:
         self.dtype, self.args, self.serial = dtype, args, next_serial()
         self.is_index, self.lo, self.hi = False, INT_MIN, INT_MAX
         free, lanes, reads = _NO_VARS, 1, False
+        if len(args) > _FEW_OPERANDS:
+            free = free.union(*[arg.free for arg in args])
         for arg in args:
             if not arg.free <= free:
                 free = free | arg.free if free else arg.free

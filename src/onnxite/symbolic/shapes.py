@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
 from onnxite.symbolic.expr import MAX_SIZE, Const, Dim, Expr, Var
+from onnxite.symbolic.polynomial import Monomial, from_terms, terms_of
 from onnxite.symbolic.rewrite import substitute
 from onnxite.symbolic.scalar import as_dim, as_index
 
@@ -44,6 +46,14 @@ def product(dims: Iterable[Dim]) -> Dim:
     for dim in dims:
         total = total * dim
     return as_dim(total)
+
+
+def sum_of(dims: Iterable[Dim]) -> Expr:
+    """In time linear in the number of terms, which adding them one by one is not."""
+    terms: Counter[Monomial] = Counter()
+    for dim in dims:
+        terms.update(terms_of(as_index(dim)))
+    return from_terms(terms)
 
 
 def ceil_div(a: Dim, b: Dim) -> Dim:
