@@ -1,0 +1,131 @@
+"""A model's share of the machine: threads, control groups, idle time and memory."""
+
+import gc
+import os
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import onnxite
+from onnxite import ops
+from onnxite.runtime import resources
+from support import assert_matches, compiled, random
+
+
+@pytest.fixture
+def groups(tmp_path, monkeypatch):
+    """Puts the process in mock control groups, on a machine of 64 cores."""
+    monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+
+    return write
+
+
+NESTED = {"membership": "0::/a/b\n", "cpu.max": "max 100000", "other/cpu.max": "1 100000"}
+LEGACY = {"membership": "5:memory:/m\n4:cpu,cpuacct:/a\n", "cpu/a/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({}, 64),
+        ({"cpu.max": "250000 100000\n"}, 3),
+        ({"cpu.max": "99900000 100000\n"}, 64),
+        ({"membership": "0::/outside/the/container\n", "cpu.max": "5000 100000"}, 1),
+        (NESTED, 64),
+        (NESTED | {"a/b/cpu.max": "400000 100000"}, 4),
+        (NESTED | {"a/b/cpu.max": "400000 100000", "a/cpu.max": "200000 100000"}, 2),
+        (LEGACY | {"cpu/a/cpu.cfs_quota_us": "300000"}, 3),
+        (LEGACY | {"cpu/a/cpu.cfs_quota_us": "-1"}, 64),
+    ],
+)
+def test_threads_follow_the_tightest_quota(groups, files, threads):
+    groups(files)
+    assert resources.default_threads() == threads
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        NESTED | {"a/memory.max": "1000000", "a/b/memory.max": "max"},
+        LEGACY | {"memory/m/memory.limit_in_bytes": "1000000"},
+    ],
+)
+def test_a_run_s_memory_follows_the_tightest_limit(groups, files):
+    groups(files)
+    with pytest.raises(onnxite.RunError, match="max_memory at 1,000,000"):
+        compiled(ops.exp, x="f32[n]")(random(300_000))
+
+
+def test_threads_follow_the_affinity_mask():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        assert compiled(ops.exp, x="f32[n]").threads == 1
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def layers(x):
+    return ops.matmul(
+        ops.tanh(ops.matmul(x, ops.constant(random(64, 96)))), ops.constant(random(96, 8))
+    )
+
+
+@pytest.fixture(scope="module")
+def model():
+    return onnxite.compile(onnxite.trace(layers, x="f32[n, 64]"), threads=4)
+
+
+def test_an_idle_model_uses_no_processor(model):
+    model(random(4000, 64))
+    time.sleep(0.2)
+    before = time.process_time()
+    time.sleep(0.3)
+    assert time.process_time() - before < 0.03
+
+
+def test_callers_of_one_model_get_the_same_bits_and_keep_their_outputs(model):
+    inputs = [random(rows, 64) for rows in (0, 1, 7, 300, 2000)]
+    alone = onnxite.compile(onnxite.trace(layers, x="f32[n, 64]"), threads=1)
+    wanted = [alone(x) for x in inputs]
+    order = np.random.default_rng(0).integers(len(inputs), size=400)
+    with ThreadPoolExecutor(8) as pool:
+        kept = list(pool.map(lambda k: model(inputs[k]), order))
+    for k, got in zip(order, kept, strict=True):
+        assert_matches(got, wanted[k], rtol=0, atol=0)
+
+
+def test_outputs_alias_no_input_weight_or_other_output_and_outlive_their_model():
+    def graph(x):
+        y = x + 1.0
+        return x, ops.constant(np.ones(99, np.float32)), y, y
+
+    model, x = compiled(graph, x="f32[n]"), np.zeros(99, np.float32)
+    for number, output in enumerate(first := model(x)):
+        output[:] = 10 + number
+    second = model(x)
+    del model
+    gc.collect()
+    assert [set(output) for output in (x, *first)] == [{0}, {10}, {11}, {12}, {13}]
+    assert [set(output) for output in second] == [{0}, {1}, {1}, {1}]
+
+
+def test_dropping_a_compiled_model_frees_its_code_weights_and_arena():
+    model = compiled(layers, x="f32[n, 64]")
+    model(random(50, 64))
+    executable = model._variants.first
+    parts = [weakref.ref(part) for part in (executable._image, executable.program.weights)]
+    release = executable._idle[0].release
+    del model, executable
+    assert [part() for part in parts] == [None, None]
+    assert not release.alive
