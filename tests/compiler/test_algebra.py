@@ -33,6 +33,7 @@ OTHERS = {
     "le": operator.le,
     "eq": operator.eq,
     "not": operator.not_,
+    "index": operator.pos,
     "floordiv": lambda a, b: a // b if b else 0,
     "mod": lambda a, b: a % b if b else 0,
 }

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any
@@ -33,7 +34,7 @@ _COMPARISONS = frozenset(("lt", "le", "eq"))
 _BITWISE = frozenset(("and", "or", "xor", "not", "shl", "shr", "floordiv", "mod"))
 _ANY_NUMBER = _COMPARISONS | {"add", "sub", "mul", "div", "rem", "neg", "abs", "min", "max"}
 _ON_BOOLS = {"min": "and", "max": "or", "add": "or", "mul": "and"}
-_LARGEST_FACTOR = 2**40  # a larger one is hashing, not indexing: it may be meant to wrap
+_LARGEST_FACTOR = 2**40
 
 
 def const(value: Any, dtype: DType) -> Const:
@@ -129,6 +130,17 @@ def apply(kind: str, *operands: Scalar) -> Expr:
     return _fold(kind, bool_ if kind in _COMPARISONS else dtype, args)
 
 
+def _may_wrap(index: Expr) -> bool:
+    """Whether it looks like hashing, not indexing: a huge factor, or a large power of an axis."""
+    terms = terms_of(index)
+    if max(map(abs, terms.values())) > _LARGEST_FACTOR:
+        return True
+    if index.lo > INT_MIN and index.hi < INT_MAX:
+        return False
+    pairs = (pair for monomial in terms for pair in itertools.combinations(monomial, 2))
+    return any(v.extent is not None for a, b in pairs for v in a.free & b.free)
+
+
 def _on_indices(kind: str, a: Expr, b: Expr) -> Expr | None:
     if kind == "neg":
         return algebra.sub(integer(0), a)
@@ -137,7 +149,7 @@ def _on_indices(kind: str, a: Expr, b: Expr) -> Expr | None:
     if kind in algebra.OPERATIONS:
         result = algebra.OPERATIONS[kind](a, b)
         if kind in ("add", "sub", "mul") and not isinstance(result, Const):
-            return None if max(map(abs, terms_of(result).values())) > _LARGEST_FACTOR else result
+            return None if _may_wrap(result) else result
         return result
     if kind == "abs" and a.lo >= 0:
         return a

@@ -17,7 +17,7 @@ def split_axes(axes: Sequence[Var], exprs: Sequence[Expr]) -> tuple[list[Var], l
             if node.kind not in ("floordiv", "mod"):
                 continue
             whole, size = node.args
-            if not isinstance(whole, Var) or whole not in axes or size.reads:
+            if not isinstance(whole, Var) or whole not in axes or size.reads or size.lo < 0:
                 continue
             if all(v.extent is None for v in size.free) and extent_of(whole) % size == 0:
                 break
