@@ -26,6 +26,8 @@ from onnxite.symbolic import (
     find,
     identity,
     is_op,
+    maximum,
+    minimum,
     select,
     static,
     stride,
@@ -36,6 +38,7 @@ from onnxite.symbolic import (
 
 MOST_UNROLLED_TERMS = 27
 _PARTIAL_SUMS = 4  # enough to hide the latency of an addition
+_LONGEST_PLAIN_SUM = 1024  # terms
 _SMALL_BODY = 24  # nodes
 
 
@@ -259,13 +262,19 @@ class Emitter:
                 total = totals[chain]
                 b.assign(total, select(mask, self._combine(node, total, term, guard), total))
 
+        rounds = any(node.combiner == "add" and node.dtype.is_float for node in group)
+        is_long = math.prod(extent.hi for extent in extents.values()) > _LONGEST_PLAIN_SUM
+        in_blocks = rounds and is_long and along is None and row is None
+
         with self.scope(), ExitStack() as loops:
             runs = all_of(extent > 0 for extent in extents.values())
             self.hoist(bodies, axes.values(), guard, runs)
             for v in first.axes:
-                if v is not along and not (row and v is first.axes[-1]):
+                if in_blocks and v is first.axes[-1]:
+                    loops.enter_context(_over_blocks(b, axes[v], group, [s[0] for s in sums]))
+                elif v is not along and not (row and v is first.axes[-1]):
                     loops.enter_context(b.over(axes[v], 0, extents[v]))
-                    loops.enter_context(self.scope())
+                loops.enter_context(self.scope())
             if along is None:
                 for point in row or [{}]:
                     step(0, list(map(substituter({axes[v]: i for v, i in point.items()}), bodies)))
@@ -282,7 +291,7 @@ class Emitter:
                             step(chain, at(block * chains + chain))
                 if count % (lanes * chains) != 0:
                     with b.loop(
-                        ceil_div(count, lanes), start=_at_least_zero(whole * chains), name="k"
+                        ceil_div(count, lanes), start=maximum(whole * chains, 0), name="k"
                     ) as vector:
                         mask = vector * lanes + positions < count
                         with self.scope(mask):
@@ -296,8 +305,18 @@ class Emitter:
         return results
 
 
-def _at_least_zero(index: Expr) -> Expr:
-    return apply("max", index, 0)
+@contextmanager
+def _over_blocks(b: Builder, axis: Var, group: list[Reduce], totals: list[Var]) -> Iterator[None]:
+    """A loop over `axis` that totals each block apart: a long running sum swamps its terms."""
+    size, count = _LONGEST_PLAIN_SUM, extent_of(axis)
+    with b.loop(ceil_div(count, size), name="block") as block:
+        earlier = [b.let(total) for total in totals]
+        for node, total in zip(group, totals, strict=True):
+            b.assign(total, identity(node.combiner, node.dtype))
+        with b.over(axis, block * size, minimum(block * size + size, count)):
+            yield
+        for node, total, before in zip(group, totals, earlier, strict=True):
+            b.assign(total, apply(node.combiner, before, total))
 
 
 def _with_uniform_extents(node: Reduce, emitter: Emitter, guard: Expr) -> Expr:

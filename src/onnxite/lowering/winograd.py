@@ -73,7 +73,7 @@ def _backward(m: Sequence[Expr]) -> list[Expr]:
 def _both_ways(
     b: Builder, transform: Transform, size: int, element: Callable[[int], Expr]
 ) -> Iterator[Expr]:
-    """The transform of a square patch, in row-major order. Each value is made as it is asked for."""
+    """The transform of a square patch, in row-major order. Each value is made on demand."""
     columns = [
         list(map(b.let, transform([b.let(element(i * size + j)) for i in range(size)])))
         for j in range(size)
