@@ -190,7 +190,7 @@ def _prefetch_epilogue(
     for x in walk(*exprs, into=lambda node: not is_op(node, "branch")):
         if not isinstance(x, Load) or x.buffer.extent is None or x.index.reads:
             continue
-        if flat not in x.index.free or stride(x.index, p.column) != 1:
+        if flat not in x.index.free or p.total in x.index.free or stride(x.index, p.column) != 1:
             continue
         is_large = x.buffer.extent * x.dtype.itemsize > 2 * target.l2_bytes
         with b.when(is_large), b.loop(count, name="r") as row:
