@@ -16,6 +16,7 @@ from onnxite.symbolic.polynomial import from_terms
 ZEROS = "@zeros"  # what a load reads in place of memory that its mask forbids
 ZEROS_BYTES = 512
 _WIDEST_SHUFFLED_STRIDE = 4
+_LONGEST_CHAINED_SUM = 16  # terms; a longer one is a tree, which bounds the depth of recursion
 
 
 class Expressions:
@@ -94,9 +95,12 @@ class Expressions:
             is_vector = any(atom.lanes > 1 for atom in monomial)
             return is_vector, not monomial, max(map(self._depth, monomial), default=0)
 
-        last_term = max(terms, key=lateness)
-        first = from_terms({m: c for m, c in terms.items() if m is not last_term})
-        second = from_terms({last_term: terms[last_term]})
+        if len(terms) <= _LONGEST_CHAINED_SUM:
+            later = {max(terms, key=lateness)}
+        else:  # cut at a power of two, so that running totals share their beginnings
+            later = set(sorted(terms, key=lateness)[1 << (len(terms) - 1).bit_length() - 1 :])
+        first = from_terms({m: c for m, c in terms.items() if m not in later})
+        second = from_terms({m: terms[m] for m in later})
         return self.w.binary("add", self.value(first, lanes), self.value(second, lanes))
 
     def _pointer(self, buffer: Buffer, index: Expr) -> Value:

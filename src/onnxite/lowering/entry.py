@@ -167,10 +167,8 @@ class Entry(ControlFlow):
         result = ", ".join(x.type for x in node.outputs)
         self._launched.append(KernelInfo(launch.function, launch.note, node.origins, result))
 
-    def _copy(
-        self, source: Tensor, into: Tensor, node: nodes.Node, start: Sequence[Dim] = ()
-    ) -> None:
-        self._call(self._kernels.copy(source, into, start or [0] * source.rank), node)
+    def _copy(self, source: Tensor, into: Tensor, node: nodes.Node) -> None:
+        self._call(self._kernels.copy(source, into), node)
 
     def _region(self, region: nodes.Region, slots: Sequence[int]) -> None:
         """Its results end up in `slots`."""
@@ -200,19 +198,7 @@ class Entry(ControlFlow):
             case nodes.Host():
                 self._host(node)
             case nodes.Concat():
-                joined = node.outputs[0]
-                self._allocate(joined)
-                offsets = accumulate((part.shape[node.axis] for part in node.operands), initial=0)
-                parts = list(zip(node.operands, offsets, strict=False))
-                for part, offset in parts[1:] if joined in self._extended else parts:
-                    view, start = self._views[part], offset * self._views[joined].strides[node.axis]
-                    if view.root is not joined or view.offset != start:
-                        self._copy(
-                            part,
-                            joined,
-                            node,
-                            [offset if d == node.axis else 0 for d in range(part.rank)],
-                        )
+                self._concat(node)
             case _:
                 for x in node.outputs:
                     self._allocate(x)
@@ -220,6 +206,16 @@ class Entry(ControlFlow):
                 for source, x in zip(copied, node.outputs, strict=False):
                     self._copy(source, x, node)
                 self._call(self._kernels.launch(node), node)
+
+    def _concat(self, node: nodes.Concat) -> None:
+        (joined,) = node.outputs
+        self._allocate(joined)
+        positions = accumulate((part.shape[node.axis] for part in node.operands), initial=0)
+        parts = list(zip(node.operands, positions, strict=False))
+        for part, position in parts[1:] if joined in self._extended else parts:
+            place = self._views.place_for(part, joined, node.axis, position)
+            if place is not part:
+                self._copy(part, place, node)
 
     def _draw(self, node: nodes.Draw) -> None:
         b, (result,) = self._b, node.outputs

@@ -64,11 +64,9 @@ class Kernels:
             self._launches[key] = self._emit(schedule(), operands)
         return self._launches[key]._replace(tensors=tuple(operands.buffers))
 
-    def copy(self, source: Tensor, into: Tensor, start: Sequence[Dim]) -> Launch:
-        """Copy `source` to the part of `into` that begins at `start`."""
+    def copy(self, source: Tensor, into: Tensor) -> Launch:
         operands, axes = self.operands(), axes_of(source.shape)
-        target = operands.element(into, [i + first for i, first in zip(axes, start, strict=True)])
-        key = (axes, target, operands.lower(source[axes]))
+        key = (axes, operands.element(into, axes), operands.lower(source[axes]))
         if key not in self._launches:
             self._launches[key] = self._emit(self._map(*key), operands)
         return self._launches[key]._replace(tensors=tuple(operands.buffers))

@@ -90,6 +90,14 @@ class Views:
             and part.shape[axis] != 1
         )
 
+    def place_for(self, part: Tensor, joined: Tensor, axis: int, position: Dim) -> Tensor:
+        """The tensor that is the part's room in `joined`: the part itself, if it is made there."""
+        if self._inside.get(part) == (joined, axis, position):
+            return part
+        place = Tensor(part.dtype, part.shape)
+        self._inside[place] = joined, axis, position
+        return place
+
     def __getitem__(self, x: Tensor) -> View:
         if x in self._inside:
             joined, axis, position = self._inside[x]

@@ -61,7 +61,8 @@ def _slice_axis(size: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Expr, Expr,
         return start, stride, length
     forward = stride > 0
     top = sym.select(forward, size, size - 1)
-    first = sym.maximum(sym.minimum(start, top), 0)
+    # Going forward, a start beyond the top leaves nothing to read, so it needs no clamp.
+    first = sym.maximum(sym.select(forward, start, sym.minimum(start, top)), 0)
     last = sym.clamp(end, sym.select(forward, 0, -1), top)
     span = sym.select(forward, last - first, sym.minimum(first, top) - last)
     count = sym.maximum(sym.ceil_div(as_index(span), as_index(abs(stride))), 0)

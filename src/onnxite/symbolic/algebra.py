@@ -119,6 +119,15 @@ def _extremum(kind: str, a: Expr, b: Expr) -> Expr:
         return a if kind == "min" else b
     if at_most(b, a):
         return b if kind == "min" else a
+    for nested, other in ((a, b), (b, a)):
+        # max(max(n - 1, 0) - 1, 0) is max(n - 2, 0): cropping again and again must not nest.
+        offset = integer(terms_of(nested).get((), 0))
+        if is_op(inner := sub(nested, offset), kind):
+            p, q = (add(arg, offset) for arg in inner.args)
+            for kept, spare in ((p, q), (q, p)):
+                is_idle = spare.lo >= other.hi if kind == "min" else spare.hi <= other.lo
+                if is_idle and all(x.lo > INT_MIN and x.hi < INT_MAX for x in (p, q)):
+                    return _extremum(kind, kept, other)
     args = (a, b) if a.serial < b.serial else (b, a)
     return atom(kind, args, pick(a.lo, b.lo), pick(a.hi, b.hi))
 
