@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import os
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -22,6 +25,8 @@ from onnxite.tracing import ORIGINS, Traceable
 if TYPE_CHECKING:
     from onnxite.frontend.inputs import Shapes
     from onnxite.graph import Graph
+
+_WORTH_TIDYING = 0.5  # seconds of compiling; a full collection is not free
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,13 @@ def _compile(source: Any, options: Options, report: Callable[[str], None]) -> Pr
     return replace(compiler.build(graph, settings, report), declared=declared)
 
 
+def _return_free_memory() -> None:
+    """A compile leaves copies of the weights behind, which the C library would keep for reuse."""
+    gc.collect()
+    with suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _stamp(source: Any) -> tuple[int, int] | None:
     if isinstance(source, str):
         with suppress(OSError, ValueError):
@@ -140,7 +152,11 @@ class Recipe:
         def build() -> Program:
             label = os.path.basename(source) if isinstance(source, str) else "the model"
             with compiling, progress(label) as report:
-                return _compile(source, options, report)
+                started = time.process_time()
+                program = _compile(source, options, report)
+                if time.process_time() - started > _WORTH_TIDYING:
+                    _return_free_memory()
+                return program
 
         custom = registered_fingerprint() if self._use_cache else None
         return build() if custom is None else cached(source, (options, custom), build)

@@ -15,13 +15,14 @@ from onnxite.graph.tensor import stored
 from onnxite.loops import Builder, Function, Load, address_of, parameter
 from onnxite.loops.ir import free_variables
 from onnxite.lowering.chains import chain
+from onnxite.lowering.contraction import Product
 from onnxite.lowering.handwritten import handwritten
 from onnxite.lowering.memory import Views
 from onnxite.lowering.native.records import call_runtime, field
 from onnxite.lowering.nests import normalize
 from onnxite.lowering.operands import Operands, Parameters
 from onnxite.lowering.pointwise import pointwise
-from onnxite.lowering.products import Product, products
+from onnxite.lowering.products import products
 from onnxite.lowering.schedule import THREADS, Schedule
 from onnxite.lowering.tiles import Tile, Unpacking, tile_function
 from onnxite.lowering.transposing import transposing

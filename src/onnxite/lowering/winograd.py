@@ -13,10 +13,11 @@ from functools import partial
 
 from onnxite.dtypes import float32, int64
 from onnxite.loops import Buffer, Builder, Function, any_lane, lane, load
+from onnxite.lowering.contraction import Product, UseTile, call_tile
 from onnxite.lowering.emitter import size_of
+from onnxite.lowering.epilogues import finish
 from onnxite.lowering.native.records import define, field
 from onnxite.lowering.nests import count_flops
-from onnxite.lowering.products import Product, UseTile, call_tile, finish
 from onnxite.lowering.schedule import THREADS, Schedule
 from onnxite.runtime.abi import ALIGNMENT, WORD
 from onnxite.symbolic import (
@@ -73,7 +74,7 @@ def _backward(m: Sequence[Expr]) -> list[Expr]:
 def _both_ways(
     b: Builder, transform: Transform, size: int, element: Callable[[int], Expr]
 ) -> Iterator[Expr]:
-    """The transform of a square patch, in row-major order. Each value is made on demand."""
+    """The transform of a square patch, in row-major order, each value made as it is asked for."""
     columns = [
         list(map(b.let, transform([b.let(element(i * size + j)) for i in range(size)])))
         for j in range(size)
