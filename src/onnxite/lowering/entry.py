@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -18,6 +19,7 @@ from onnxite.runtime import abi
 from onnxite.runtime.abi import Context, Slot, Status, Table
 from onnxite.runtime.program import CheckInfo, HostCall, KernelInfo, Plan, Port
 from onnxite.symbolic import MAX_SIZE, TRUE, Dim, Expr, Var, all_of, as_index, const, equal, show
+from onnxite.symbolic.shapes import sum_of
 from onnxite.target import Target
 
 
@@ -40,7 +42,7 @@ class Entry(ControlFlow):
         self._checks: list[CheckInfo] = []
         self._host_calls: list[HostCall] = []
         self._launched: list[KernelInfo] = []
-        self._flops = as_index(0)
+        self._flops: list[Dim] = []
 
         b, inputs, shapes = self._b, parameter("inputs"), parameter("shapes")
         self._weights_address = b.let(field(self._context, Context.WEIGHTS), "weights")
@@ -65,7 +67,7 @@ class Entry(ControlFlow):
             graph.strings,
             tuple(self._launched),
             self._slots.peak(),
-            show(self._flops),
+            show(sum_of(self._flops)),
         )
 
     def _bind_inputs(self, inputs: Expr) -> None:
@@ -163,7 +165,7 @@ class Entry(ControlFlow):
         )
         if launch.can_fail:
             self._b.return_if(~equal(status, Status.OK), status)
-        self._flops += launch.flops
+        self._flops.append(launch.flops)
         result = ", ".join(x.type for x in node.outputs)
         self._launched.append(KernelInfo(launch.function, launch.note, node.origins, result))
 
@@ -173,12 +175,16 @@ class Entry(ControlFlow):
     def _region(self, region: nodes.Region, slots: Sequence[int]) -> None:
         """Its results end up in `slots`."""
         self._assigned.update(zip(region.results, slots, strict=False))
-        last_uses, outer = self._views.last_uses(region), set(self._held)
+        last_uses, dying = self._views.last_uses(region), defaultdict(list)
+        for x, user in last_uses.items():
+            if x not in self._held:  # or else it belongs to an outer region
+                dying[user].append(x)
         self._reserved = {}
         for node in region.nodes:
             self._node(node)
-            for x in [x for x in self._held if x not in outer and last_uses.get(x) is node]:
-                self._slots.release(self._held.pop(x))
+            for x in dying.get(node, ()):
+                if x in self._held:
+                    self._slots.release(self._held.pop(x))
         self._reserved = {}
 
     def _node(self, node: nodes.Node) -> None:

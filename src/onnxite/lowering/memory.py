@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import reduce
+from itertools import islice
 
 import numpy as np
 
@@ -25,6 +27,9 @@ from onnxite.symbolic import (
     select,
     show,
 )
+from onnxite.symbolic.shapes import sum_of
+
+_MOST_CANDIDATES = 256  # free slots that one tensor chooses among
 
 
 def size_in_bytes(x: Tensor) -> Expr:
@@ -48,6 +53,11 @@ class View:
     strides: Shape
 
 
+def _has_sound_sizes(node: nodes.Concat) -> bool:
+    """A block that holds its parts is sized before the later ones are checked."""
+    return all(as_index(part.shape[node.axis]).lo >= 0 for part in node.operands)
+
+
 class Views:
     """The view of every tensor. A part of a `Concat` is made right inside it, where it can be."""
 
@@ -69,7 +79,7 @@ class Views:
                 self._place_parts(inner)
             if isinstance(node, (nodes.Bind, nodes.Defining)):
                 made.clear()
-            if isinstance(node, nodes.Concat):
+            if isinstance(node, nodes.Concat) and _has_sound_sizes(node):
                 offset: Dim = 0
                 for part in node.operands:
                     if part in made and part not in whole and self._fits(part, node):
@@ -80,13 +90,11 @@ class Views:
                 made.add(node.output)
 
     def _fits(self, part: Tensor, node: nodes.Concat) -> bool:
-        """The block is sized before later parts are checked, so their sizes must be sound as is."""
         joined, axis = node.outputs[0], node.axis
         moving = [d for d in self.order(joined) if joined.shape[d] != 1]
         return (
             moving == [d for d in self.order(part) if joined.shape[d] != 1]
             and all(part.shape[d] == joined.shape[d] for d in range(part.rank) if d != axis)
-            and all(as_index(other.shape[axis]).lo >= 0 for other in node.operands)
             and part.shape[axis] != 1
         )
 
@@ -123,9 +131,9 @@ class Slots:
 
     def __init__(self, outputs: int) -> None:
         self.scratch = outputs
-        self._sizes: list[list[Expr]] = [[] for _ in range(outputs + 1)]
+        self._sizes: list[dict[Expr, None]] = [{} for _ in range(outputs + 1)]
         self._likely = [0] * (outputs + 1)
-        self._free: list[int] = []
+        self._free: dict[int, None] = {}  # in the order of release
 
     def __len__(self) -> int:
         return len(self._sizes)
@@ -133,34 +141,27 @@ class Slots:
     def acquire(self, size: Dim) -> int:
         """The free slot that has to grow least; among those, the last used, which is in cache."""
         likely = estimate(size)
-        suitable = [
-            slot for slot in reversed(self._free) if self._likely[slot] <= 64 * max(likely, 4096)
-        ]
+        recent = islice(reversed(self._free), _MOST_CANDIDATES)
+        suitable = [slot for slot in recent if self._likely[slot] <= 64 * max(likely, 4096)]
         if not suitable:
-            self._sizes.append([])
+            self._sizes.append({})
             self._likely.append(0)
             return len(self) - 1
         slot = min(suitable, key=lambda s: max(likely - self._likely[s], 0))
-        self._free.remove(slot)
+        del self._free[slot]
         return slot
 
     def holds(self, slot: int, size: Dim) -> None:
         self._likely[slot] = max(self._likely[slot], estimate(size))
-        if size not in self._sizes[slot]:
-            self._sizes[slot].append(as_index(size))
+        self._sizes[slot][as_index(size)] = None
 
     def release(self, slot: int) -> None:
-        self._free.append(slot)
+        self._free[slot] = None
 
     def peak(self) -> str:
         """The bytes in all slots, as a formula in the symbolic dimensions."""
-        total = as_index(0)
-        for sizes in self._sizes:
-            largest = as_index(0)
-            for size in sorted(sizes, key=estimate, reverse=True)[:8]:
-                largest = maximum(largest, size)
-            total += largest
-        return show(total)
+        largest = (sorted(sizes, key=estimate, reverse=True)[:8] for sizes in self._sizes)
+        return show(sum_of(reduce(maximum, sizes, as_index(0)) for sizes in largest))
 
 
 class Weights:

@@ -20,6 +20,7 @@ from onnxite.symbolic.polynomial import (
 )
 
 _PROOF_DEPTH = 3
+_MOST_EXPANDED_TERMS = 128  # multiplied out, a product of sums grows exponentially
 
 
 def atom(kind: str, args: tuple[Expr, ...], lo: int, hi: int) -> Expr:
@@ -40,7 +41,11 @@ def sub(a: Expr, b: Expr) -> Expr:
 
 
 def mul(a: Expr, b: Expr) -> Expr:
-    return from_terms(multiply(terms_of(a), terms_of(b)))
+    left, right = terms_of(a), terms_of(b)
+    if min(len(left), len(right)) > 1 and len(left) * len(right) > _MOST_EXPANDED_TERMS:
+        corners = [x * y for x in (a.lo, a.hi) for y in (b.lo, b.hi)]
+        return atom("mul", (a, b), min(corners), max(corners))
+    return from_terms(multiply(left, right))
 
 
 def _split(a: Expr, b: Expr) -> tuple[Expr, Expr, bool]:
