@@ -20,6 +20,7 @@ QUICK = Effort(rounds=2, seconds=0.1)
 
 def main(argv: Sequence[str]) -> int:
     commands = {"check": _check, "startup": _startup, "export": _export}
+    commands |= {"scaling": _scaling, "soak": _soak}
     if argv and argv[0] in commands:
         return commands[argv[0]](argv[1:])
     return _benchmark(argv)
@@ -61,9 +62,36 @@ def _export(argv: Sequence[str]) -> int:
     return 0 if all(verdicts) else 1
 
 
+def _scaling(argv: Sequence[str]) -> int:
+    from benchmarks import scaling  # imports the compiler
+
+    parser = argparse.ArgumentParser("python -m benchmarks scaling", description=scaling.__doc__)
+    add = parser.add_argument
+    add("--graphs", choices=scaling.GRAPHS, nargs="+", default=list(scaling.GRAPHS))
+    add("--nodes", type=_positive, nargs=2, default=[5000, 50000], help="default: 5000 50000")
+    args = parser.parse_args(argv)
+    scaling.report(args.graphs, *args.nodes)
+    return 0
+
+
+def _soak(argv: Sequence[str]) -> int:
+    from benchmarks.soak import soak  # imports the compiler
+
+    parser = _parser(
+        "python -m benchmarks soak", "Right answers in flat memory, as in a server.", "minilm"
+    )
+    add = parser.add_argument
+    add("--minutes", type=float, default=10, help="of calls from many threads; default: 10")
+    add("--callers", type=_positive, default=8, help="default: %(default)s")
+    add("--cycles", type=_positive, default=1000, help="loads, and then runs; default: %(default)s")
+    args = parser.parse_intermixed_args(argv)
+    models = _models(parser, args)
+    return 0 if soak(models, 60 * args.minutes, args.callers, args.cycles) else 1
+
+
 def _benchmark(argv: Sequence[str]) -> int:
     parser = _parser("python -m benchmarks", "Latency, compile time and memory beside the peers.")
-    parser.epilog = "See also `python -m benchmarks COMMAND --help` for check, startup and export."
+    parser.epilog = "Commands with a --help of their own: check, startup, export, scaling, soak."
     add = parser.add_argument
     add("--threads", type=_positive, nargs="+", default=[1, 2], metavar="N", help="default: 1 2")
     add("--engines", choices=ENGINES, nargs="+", default=list(ENGINES), help="default: all")
@@ -96,9 +124,10 @@ def _benchmark(argv: Sequence[str]) -> int:
     return 1 if OURS in engines and any(row.results[OURS].failure for row in rows) else 0
 
 
-def _parser(program: str, description: str) -> argparse.ArgumentParser:
+def _parser(program: str, description: str, *models: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(program, description=description)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help="default: the whole zoo")
+    default = f"default: {' '.join(models) or 'the whole zoo'}"
+    parser.add_argument("models", nargs="*", metavar="MODEL", default=list(models), help=default)
     parser.add_argument("--dir", default=DEFAULT_DIR, help="the zoo; default: %(default)s")
     return parser
 
