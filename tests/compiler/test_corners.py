@@ -79,3 +79,13 @@ def test_a_long_sum_down_columns_keeps_its_accuracy(rows):
         x = np.full((count, 16), 0.3, np.float32)
         x[count // 2] = 9
         assert_matches(model(x), np.full(16, 0.3 * (count - 1), np.float32), rtol=3e-5)
+
+
+def test_long_sums_along_rows_and_in_tiles_keep_their_accuracy():
+    x = np.full((32, 1 << 17), 0.3, np.float32)
+    summed = lambda x: compute([], lambda: sym.reduce("add", x.shape, lambda *k: x[k]))
+    total = compiled(summed, x=f"float32[32,{1 << 17}]")(x)
+    assert_matches(total, np.float32(0.3 * x.size), rtol=3e-5)
+
+    gram = compiled(ops.matmul, a=f"float32[32,{1 << 17}]", b=f"float32[{1 << 17},32]")(x, x.T)
+    assert_matches(gram, np.full((32, 32), 0.09 * (1 << 17), np.float32), rtol=1e-4)

@@ -265,13 +265,14 @@ class Emitter:
         rounds = any(node.combiner == "add" and node.dtype.is_float for node in group)
         is_long = math.prod(extent.hi for extent in extents.values()) > _LONGEST_PLAIN_SUM
         in_blocks = rounds and is_long and along is None and row is None
+        running = [(node, total) for node, own in zip(group, sums, strict=True) for total in own]
 
         with self.scope(), ExitStack() as loops:
             runs = all_of(extent > 0 for extent in extents.values())
             self.hoist(bodies, axes.values(), guard, runs)
             for v in first.axes:
                 if in_blocks and v is first.axes[-1]:
-                    loops.enter_context(_over_blocks(b, axes[v], group, [s[0] for s in sums]))
+                    loops.enter_context(_over_blocks(b, axes[v], running))
                 elif v is not along and not (row and v is first.axes[-1]):
                     loops.enter_context(b.over(axes[v], 0, extents[v]))
                 loops.enter_context(self.scope())
@@ -286,7 +287,11 @@ class Emitter:
 
                 whole = count // (lanes * chains)
                 if whole != 0:
-                    with b.loop(whole, name="k") as block, self.scope(TRUE):
+                    block = Var("k", extent=whole)
+                    # Lanes keep sums apart already, so rows that are likely short are spared.
+                    apart = rounds and min(whole.hi, estimate(count)) > _LONGEST_PLAIN_SUM
+                    loop = _over_blocks(b, block, running) if apart else b.over(block, 0, whole)
+                    with loop, self.scope(TRUE):
                         for chain in range(chains):
                             step(chain, at(block * chains + chain))
                 if count % (lanes * chains) != 0:
@@ -306,16 +311,16 @@ class Emitter:
 
 
 @contextmanager
-def _over_blocks(b: Builder, axis: Var, group: list[Reduce], totals: list[Var]) -> Iterator[None]:
+def _over_blocks(b: Builder, axis: Var, running: list[tuple[Reduce, Var]]) -> Iterator[None]:
     """A loop over `axis` that totals each block apart: a long running sum swamps its terms."""
     size, count = _LONGEST_PLAIN_SUM, extent_of(axis)
     with b.loop(ceil_div(count, size), name="block") as block:
-        earlier = [b.let(total) for total in totals]
-        for node, total in zip(group, totals, strict=True):
+        earlier = [b.let(total) for _, total in running]
+        for node, total in running:
             b.assign(total, identity(node.combiner, node.dtype))
         with b.over(axis, block * size, minimum(block * size + size, count)):
             yield
-        for node, total, before in zip(group, totals, earlier, strict=True):
+        for (node, total), before in zip(running, earlier, strict=True):
             b.assign(total, apply(node.combiner, before, total))
 
 

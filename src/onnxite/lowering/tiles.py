@@ -79,9 +79,6 @@ def tile_function(tile: Tile | Unpacking, target: Target) -> Function:
             with b.when(equal(rows, height)):
                 cells = [r * tile.panel + place for r in range(height) for place in places]
                 totals = [b.variable(const(0, tile.dtype), "total", lanes) for _ in cells]
-                with b.when(resume > 0):
-                    for total, cell in zip(totals, cells, strict=True):
-                        b.assign(total, out[cell])
                 with b.loop(taps, name="tap") as tap:
                     skip = first * tile.dtype.itemsize
                     starts = [field(table, tap * table_stride + r) + skip for r in range(height)]
@@ -99,6 +96,9 @@ def tile_function(tile: Tile | Unpacking, target: Target) -> Function:
                                 totals[r * tile.vectors :], rights, strict=False
                             ):
                                 b.assign(total, accumulated(total, x, right))
+                with b.when(resume > 0):  # only now, or earlier slices would swamp these terms
+                    for total, cell in zip(totals, cells, strict=True):
+                        b.assign(total, total + out[cell])
                 for total, cell in zip(totals, cells, strict=True):
                     b.store(out, cell, total)
                 b.return_if(True, 0)
