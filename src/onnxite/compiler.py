@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 
@@ -68,11 +69,12 @@ def build(
     entry = Entry(graph, target)
     report("generating machine code")
     module = checked(entry.module) if settings.checked else entry.module
-    code = to_object(outlined(module), target, quick=settings.checked)
-    shared = _shared_objects(target.arch)
-    report("packing weights")
+    with ThreadPoolExecutor(1) as pool:  # both LLVM and NumPy's copies release the GIL
+        weights = pool.submit(entry.weights.block)
+        code = to_object(outlined(module), target, quick=settings.checked)
+        shared = _shared_objects(target.arch)
     features = tuple(sorted(target.features))
-    return Program(entry.plan, target.arch, features, code, *shared, entry.weights.block())
+    return Program(entry.plan, target.arch, features, code, *shared, weights.result())
 
 
 def stage_text(graph: Graph, settings: Settings, stage: str) -> str:

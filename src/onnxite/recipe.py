@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import gc
 import os
+import pickle
 import sys
 import time
 from collections.abc import Callable
@@ -154,9 +155,14 @@ class Recipe:
             with compiling, progress(label) as report:
                 started = time.process_time()
                 program = _compile(source, options, report)
-                if time.process_time() - started > _WORTH_TIDYING:
-                    _return_free_memory()
-                return program
+                if time.process_time() - started < _WORTH_TIDYING:
+                    return program
+                # The plan's small objects lie scattered among the garbage, and would pin its pages.
+                plan = pickle.dumps(program.plan)
+                parts = {name: part for name, part in vars(program).items() if name != "plan"}
+                del program
+                _return_free_memory()
+                return Program(pickle.loads(plan), **parts)
 
         custom = registered_fingerprint() if self._use_cache else None
         return build() if custom is None else cached(source, (options, custom), build)

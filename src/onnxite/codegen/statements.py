@@ -115,7 +115,10 @@ class _FunctionWriter:
                 counter = w.emit(
                     f"phi i64 [{start.text}, %{before}], [{following}, %{latch}]", "i64"
                 )
-                self._define(stmt.var, counter)
+                # LLVM's strength reduction pays only in innermost loops, and elsewhere takes half
+                # of its compile time. It cannot see through a freeze.
+                nested = any(isinstance(s, (ir.For, ir.Forever)) for s in ir.statements(stmt.body))
+                self._define(stmt.var, w.emit(f"freeze {counter}", "i64") if nested else counter)
                 self._block(stmt.body)
                 w.do(f"br label %{latch}")
                 w.label(latch)

@@ -11,12 +11,15 @@ from onnxite.runtime.abi import ALIGNMENT, Context, Event, Slot
 from onnxite.symbolic import Expr, equal, maximum, select
 
 _HUGE_PAGE = 2 << 20
-_MADV_HUGEPAGE = 14
+_MADV_DONTNEED, _MADV_HUGEPAGE = 4, 14
 _CLOCK_MONOTONIC = 1
 
 
 def _drop(b: Builder, context: Expr, slot: Expr) -> None:
     record = slot_record(context, slot)
+    capacity = field(record.address, Slot.CAPACITY)
+    with b.when(capacity >= _HUGE_PAGE):  # `free` alone may leave the pages resident
+        b.call("madvise", record[Slot.ADDRESS], capacity - capacity % _HUGE_PAGE, _MADV_DONTNEED)
     b.call("free", record[Slot.ADDRESS])
     b.store(words(context), Context.MEMORY, field(context, Context.MEMORY) - record[Slot.CAPACITY])
     b.store(record, Slot.ADDRESS, 0)
