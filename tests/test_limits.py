@@ -165,6 +165,17 @@ def test_the_deepest_nesting_needs_little_stack():
     assert_matches(got, -random(3))
 
 
+def test_loops_whose_open_shapes_multiply_are_refused():
+    body = "o0 = Concat<axis = 0>(s0, s0)"
+    for i in range(13):
+        body = f"""k{i} = Constant<value = float[1] {{1}}>()
+            w{i} = Loop(n, "", k{i}) <body = b (int64 i{i}, bool c{i}, float[a] s{i})
+                => (bool d{i}, float[b] o{i}) {{ d{i} = Identity(c{i}) {body} }}>
+            o{i + 1} = Concat<axis = 0>(w{i}, s{i + 1})"""
+    with pytest.raises(onnxite.UnsupportedError, match="more than 64 times each"):
+        onnxite.compile(parsed(f"g (int64 n, float[1] s13) => (float[b] o13) {{ {body} }}"))
+
+
 def test_an_entry_in_parts_keeps_its_sizes_loops_branches_and_errors(monkeypatch):
     monkeypatch.setattr(outlining, "LONGEST_WHOLE", 0)
     monkeypatch.setattr(outlining, "_LONGEST_PART", 2)

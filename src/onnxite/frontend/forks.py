@@ -47,8 +47,11 @@ class Path:
                 return
             self.fork = self.fork or Fork(name, self.scope, self._apply)
         self.fork.feed(node, is_live)
-        is_deep = _open_forks.get() >= MAX_OPEN_FORKS
-        if self.fork.is_settled() or (is_deep and not self.fork.holds_known_values()):
+        depth = _open_forks.get()
+        is_deep = depth >= MAX_OPEN_FORKS and (
+            depth >= 2 * MAX_OPEN_FORKS or not self.fork.holds_known_values()
+        )
+        if is_deep or self.fork.is_settled():
             self.close()
 
     def close(self) -> None:

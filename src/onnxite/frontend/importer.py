@@ -15,7 +15,7 @@ from onnxite.frontend.boundary import ModelBoundary, read_type
 from onnxite.frontend.forks import Path, Scope, with_known_lengths
 from onnxite.frontend.inputs import Shapes, declared_shape, fed_inputs
 from onnxite.frontend.library import Function, Library, Opsets, opset_of, upgraded
-from onnxite.frontend.limits import MAX_NODES, MAX_RANK
+from onnxite.frontend.limits import MAX_NODES, MAX_RANK, MAX_TRACES_PER_NODE, SPARE_TRACES
 from onnxite.frontend.schemas import Schema, find_schema
 from onnxite.frontend.structure import (
     Body,
@@ -75,8 +75,10 @@ class Frame:
 
 
 class Importer:
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: Library, count: int) -> None:
+        """`count` is the model's number of nodes."""
         self._library, self._traced = library, 0
+        self._traces_left = SPARE_TRACES + MAX_TRACES_PER_NODE * count
         # A body may be traced many times, and its weights must not multiply.
         self._constants: dict[tuple[Body, str], Tensor] = {}
         self._literals: dict[tuple[Attribute, ...], Operands] = {}
@@ -126,6 +128,12 @@ class Importer:
         self._traced += 1
         if self._traced > MAX_NODES:
             raise UnsupportedError(f"the model expands to more than {MAX_NODES:,} nodes")
+        self._traces_left -= not frame.is_expansion
+        if self._traces_left < 0:
+            raise UnsupportedError(
+                "too many ranks or shapes depend on branches and loops: the model's nodes would "
+                f"be compiled more than {MAX_TRACES_PER_NODE} times each"
+            )
         tracer, opset = current(), opset_of(node, frame.opsets)
         outer, label = tracer.origin, f"{node} (opset {opset})"
         tracer.origin = outer if frame.is_expansion else label
@@ -261,10 +269,10 @@ def import_model(
     model = upgraded(model, names)
     body, library = read_graph(model.graph, names), Library(model)
     require_closed(body)
-    library.survey(body)
+    count = library.survey(body)
     with tracing():
         boundary = ModelBoundary()
         scope: Scope = ChainMap({value.name: boundary.input(value, shapes) for value in inputs})
-        results = Importer(library).run(body, scope, Frame(library.opsets))
+        results = Importer(library, count).run(body, scope, Frame(library.opsets))
         named = [(name, x) for name, x in zip(names, results, strict=True) if x is not None]
         return boundary.finish(named, metadata)

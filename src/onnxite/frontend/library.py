@@ -102,8 +102,11 @@ class Library:
             return None
         return None if find_schema(node.domain, node.op, opset) else found
 
-    def survey(self, main: Body) -> None:
-        """Refuse, before any work, a model that is too large or has operators that we lack."""
+    def survey(self, main: Body) -> int:
+        """Refuse, before any work, a model that is too large or has operators that we lack.
+
+        Returns its number of nodes once its functions are inlined.
+        """
         unsupported: set[str] = set()
         sizes: dict[Function, int] = {}
 
@@ -139,9 +142,10 @@ class Library:
                 sizes[function] = size(function.body, function.opsets, (*callers, function))
             return sizes[function]
 
-        size(main, self.opsets, ())
+        count = size(main, self.opsets, ())
         if unsupported:
             raise UnsupportedError(f"unsupported operators: {', '.join(sorted(unsupported))}")
+        return count
 
 
 def is_supported(domain: str, op: str, opset: int) -> bool:
