@@ -35,10 +35,6 @@ def _used(statements: Iterable[ir.Stmt]) -> set[Var]:
     return {v for s in statements for e in ir.operands(s) for v in e.free if v.lanes == 1}
 
 
-def _blocks(stmt: ir.Stmt) -> dict[str, list[ir.Stmt]]:
-    return {name: getattr(stmt, name) for name in ("body", "otherwise") if hasattr(stmt, name)}
-
-
 def _breaks(stmt: ir.Stmt) -> bool:
     if isinstance(stmt, ir.If):
         return any(map(_breaks, (*stmt.body, *stmt.otherwise)))
@@ -80,7 +76,7 @@ def _mentions(body: Sequence[ir.Stmt]) -> Iterator[Var]:
             yield from _used(inside).union(assigned)
         else:
             yield from _used([piece])
-            for block in _blocks(piece).values():
+            for block in ir.blocks(piece):
                 yield from _mentions(block)
 
 
@@ -146,10 +142,9 @@ class _Outliner:
 
 def _shell(b: Builder, stmt: ir.Stmt) -> Iterator[list[ir.Stmt]]:
     """Add the statement with empty blocks. Yields each old block while `b` writes the new one."""
-    blocks = _blocks(stmt)
-    b.body.append(shell := replace(stmt, **{name: [] for name in blocks}) if blocks else stmt)
-    for name, block in blocks.items():
-        with b.into(getattr(shell, name)):
+    b.body.append(shell := ir.emptied(stmt))
+    for block, copy in zip(ir.blocks(stmt), ir.blocks(shell), strict=True):
+        with b.into(copy):
             yield block
 
 
