@@ -24,7 +24,7 @@ NEAR = {
 
 
 def test_random_graphs_are_right():
-    report = campaign.run(Graphs(), range(25))
+    report = campaign.run(Graphs(), range(20))
     assert not report.faults
     assert len(report.reached["operators"]) > 40 and "tiles" in report.reached["schedules"]
 

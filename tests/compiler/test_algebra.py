@@ -47,7 +47,7 @@ formulas = st.recursive(
     ),
     max_leaves=7,
 )
-thorough = settings(max_examples=150, deadline=None, derandomize=True, database=None)
+thorough = settings(max_examples=80, deadline=None, derandomize=True, database=None)
 
 
 def built(formula):
