@@ -61,7 +61,8 @@ class DType:
         if self.is_narrow and self is not float16:
             import ml_dtypes  # slow to import, and most models never need it
 
-            return np.dtype(getattr(ml_dtypes, self.name))
+            scalar: type[np.generic] = getattr(ml_dtypes, self.name)
+            return np.dtype(scalar)
         return np.dtype(self.name)
 
     @property

@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from support import assert_matches, random
 
 import onnxite
 from onnxite import ops, passes
 from onnxite.graph import nodes
 from onnxite.graph.evaluator import evaluate
 from onnxite.target import TARGETS
+from support import assert_matches, random
 
 AVX2 = TARGETS["x86-64-v3"]
 

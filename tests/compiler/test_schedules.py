@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
-from support import assert_matches, random
 
 import onnxite
 from onnxite import ops
 from onnxite.compiler import Settings, build, stage_text
 from onnxite.runtime.executable import Executable
 from onnxite.target import TARGETS, host
+from support import assert_matches, random
 
 # LLVM splits vectors that are wider than the CPU's, so every shape of schedule runs anywhere.
 SHAPES = {

@@ -211,7 +211,9 @@ class Emitter:
         return self.b.let(select(test, first, self.value(otherwise, guard & ~test)))
 
     def _combine(self, node: Reduce, total: Expr, term: Expr, guard: Expr) -> Expr:
-        if node.combiner == "add" and node.dtype.is_float and is_op(term, "mul"):
+        # By the formula as written, so that every copy of a loop rounds alike.
+        is_product = is_op(node.body, "mul") and is_op(term, "mul")
+        if node.combiner == "add" and node.dtype.is_float and is_product:
             return apply("fma", *[self.value(side, guard) for side in term.args], total)
         return apply(node.combiner, total, self.value(term, guard))
 

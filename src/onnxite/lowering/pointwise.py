@@ -104,7 +104,12 @@ class _Loops:
             return False
         assert isinstance(target, Load)
         steps = stride(target.index, var), stride(target.index, lane(lanes))
-        if not isinstance(count, int) or count > _MOST_INTERLEAVED or steps != (1, count):
+        if (
+            not isinstance(count, int)
+            or count > _MOST_INTERLEAVED
+            or steps[0] != 1
+            or steps[1] != count
+        ):
             return False
         parts = self.emitter.values(
             [substitute(exprs[1], {var: as_index(i)}) for i in range(count)]

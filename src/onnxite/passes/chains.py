@@ -120,7 +120,7 @@ class _Chainer:
             first, last = minimum(first, other_first), maximum(last, other_last)
         link = Link(node, pinned, sliding, (first, last))
         usable = (
-            [d for d in self._order(x) if d not in pinned][0] == sliding
+            next(d for d in self._order(x) if d not in pinned) == sliding
             and _can_slide(node, sliding)
             and all(_can_pin(node, d) for d in pinned)
             and all(
