@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from onnxite.dtypes import as_dtype
 from onnxite.errors import InputError
-from onnxite.fingerprint import fingerprint
 from onnxite.host import USER_PREFIX, host_op
 
 if TYPE_CHECKING:
@@ -98,4 +97,6 @@ def numpy_op(domain: str, name: str, *, types: TypeRule = _like_first_input) -> 
 
 def registered_fingerprint() -> str | None:
     """Text that changes whenever the custom operators do; None if that cannot be promised."""
+    from onnxite.fingerprint import fingerprint  # `load` starts sooner without hashlib
+
     return fingerprint([(key, custom.meaning) for key, custom in sorted(CUSTOM.items())])

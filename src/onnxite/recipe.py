@@ -13,7 +13,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from onnxite.cache import cached
 from onnxite.custom import registered_fingerprint
 from onnxite.errors import InputError, ModelError
 from onnxite.locks import compiling
@@ -163,6 +162,8 @@ class Recipe:
                 del program
                 _return_free_memory()
                 return Program(pickle.loads(plan), **parts)
+
+        from onnxite.cache import cached  # `load` starts sooner without it
 
         custom = registered_fingerprint() if self._use_cache else None
         return build() if custom is None else cached(source, (options, custom), build)
