@@ -89,3 +89,13 @@ def test_long_sums_along_rows_and_in_tiles_keep_their_accuracy():
 
     gram = compiled(ops.matmul, a=f"float32[32,{1 << 17}]", b=f"float32[{1 << 17},32]")(x, x.T)
     assert_matches(gram, np.full((32, 32), 0.09 * (1 << 17), np.float32), rtol=1e-4)
+
+
+def test_a_tensor_that_is_always_empty_gets_no_kernel():
+    def layer(x, y):
+        joined = ops.concat(x, y, axis=1)
+        return ops.matmul(joined, ops.constant(random(32, 25))) + ops.constant(random(25))
+
+    graph = onnxite.trace(layer, x="f32[2, m, 0, 32]", y="f32[2, n, 0, 32]")
+    assert build(graph, Settings(host(), checked=True)).plan.kernels == ()
+    assert onnxite.compile(graph)(random(2, 3, 0, 32), random(2, 1, 0, 32)).shape == (2, 4, 0, 25)

@@ -170,7 +170,8 @@ class Entry(ControlFlow):
         self._launched.append(KernelInfo(launch.function, launch.note, node.origins, result))
 
     def _copy(self, source: Tensor, into: Tensor, node: nodes.Node) -> None:
-        self._call(self._kernels.copy(source, into), node)
+        if 0 not in source.shape:
+            self._call(self._kernels.copy(source, into), node)
 
     def _region(self, region: nodes.Region, slots: Sequence[int]) -> None:
         """Its results end up in `slots`."""
@@ -211,7 +212,9 @@ class Entry(ControlFlow):
                 copied = node.operands if isinstance(node, nodes.Kernel) else ()
                 for source, x in zip(copied, node.outputs, strict=False):
                     self._copy(source, x, node)
-                self._call(self._kernels.launch(node), node)
+                # An empty tensor has strides of 0, which no schedule expects.
+                if any(0 not in x.shape for x in node.outputs):
+                    self._call(self._kernels.launch(node), node)
 
     def _concat(self, node: nodes.Concat) -> None:
         (joined,) = node.outputs
