@@ -63,7 +63,8 @@ def assert_similar(got, want, case):
 def check(case, model, data_sets):
     assert data_sets
     prepared = backend.prepare(model, cache=False)
-    for inputs, outputs in data_sets:
+    # Repeated, so that working memory is reused, and no random draw is right by luck.
+    for inputs, outputs in list(data_sets) * 4:
         assert_similar(list(prepared.run(plain(list(inputs)))), plain(list(outputs)), case)
 
 
