@@ -169,3 +169,11 @@ def test_roi_align_with_regions_outside_inverted_and_absent(mode, opset, samplin
     if opset == 16 and not sampling_ratio:  # ONNX Runtime cannot count samples below zero
         rois[2] = 3
     assert_agrees(model, feed, feed | {"in1_": rois[:0], "in2_": operands[2][:0]})
+
+
+@pytest.mark.parametrize("name", ["pads", "strides", "dilations"])
+def test_an_attribute_that_would_overflow_positions_is_refused(name):
+    values = [2**62, 1, 1, 1] if name == "pads" else [2**62, 1]
+    conv = lambda x, w: onnxite.ops.conv(x, w, **{name: values})
+    with pytest.raises(onnxite.ShapeError, match="too large"):
+        onnxite.trace(conv, x="f32[1, 2, h, w]", w="f32[2, 2, 3, 3]")

@@ -84,6 +84,8 @@ def compute(shape: Sequence[Dim], element: Callable[..., Scalar]) -> Tensor:
     result, body, dims = node.output, node.body, static(node.output.shape)
     if any(isinstance(dim, int) and dim < 0 for dim in result.shape):
         raise ShapeError(f"the result would have a negative dimension: {result}")
+    if any(as_index(dim).lo > MAX_SIZE for dim in result.shape):
+        raise ShapeError(f"the result would have a dimension that is too large: {result}")
     if isinstance(body, Read) and (body.args, body.tensor.shape) == (node.axes, result.shape):
         return body.tensor
     if dims is not None:

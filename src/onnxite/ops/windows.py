@@ -54,6 +54,8 @@ def window_attributes(
     require(fits, "strides, dilations or pads have the wrong length", x)
     require(min(*strides, *dilations) > 0, "strides and dilations must be positive")
     require(min(pads) >= 0, "pads must not be negative")
+    # Beyond this, the arithmetic of positions could overflow.
+    require(max(*strides, *dilations, *pads) < 2**31, "a stride, dilation or pad is too large")
     return strides, dilations, pads
 
 
