@@ -1,6 +1,6 @@
 """Winograd's minimal filtering for 3x3 windows, where a cost formula says that it pays.
 
-It changes rounding: F(4x4, 3x3) is about ten times less accurate than the direct sum.
+It changes rounding: F(4x4, 3x3) is several times less accurate than the direct sum.
 """
 
 from __future__ import annotations
