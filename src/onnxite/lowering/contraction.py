@@ -18,6 +18,9 @@ from onnxite.symbolic import (
     ceil_div,
     equal,
     extent_of,
+    maximum,
+    minimum,
+    select,
 )
 
 UseTile = Callable[[Tile | Unpacking], str]  # names a function, and sees that it is emitted
@@ -46,6 +49,21 @@ class Product:
 
 def extents(axes: tuple[Var, ...]) -> list[Expr]:
     return [extent_of(v) for v in axes]
+
+
+class RowTiles:
+    """`rows` shared evenly among the fewest tiles of at most `height`, so that none is stunted."""
+
+    def __init__(self, b: Builder, rows: Expr, height: int) -> None:
+        self._b = b
+        self.count = b.let(maximum(ceil_div(rows, height), 1), "tiles")
+        self._short, self._longer = b.let(rows // self.count), b.let(rows % self.count)
+
+    def span(self, tile: Expr) -> tuple[Expr, Expr]:
+        """The tile's first row, and how many it has."""
+        first = self._b.let(tile * self._short + minimum(tile, self._longer), "row")
+        extra = as_index(select(tile < self._longer, 1, 0))
+        return first, self._b.let(self._short + extra, "tall")
 
 
 def call_tile(b: Builder, p: Product, use: UseTile, lanes: int, panel: Expr, *args: Dim) -> None:

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from onnxite.dtypes import int64
 from onnxite.loops import Buffer, Builder, Load, lane
-from onnxite.lowering.contraction import Product, UseTile, call_tile, extents
+from onnxite.lowering.contraction import Product, RowTiles, UseTile, call_tile, extents
 from onnxite.lowering.emitter import size_of
 from onnxite.lowering.epilogues import finish_tile, prefetch_epilogue
 from onnxite.lowering.nests import are_adjacent, count_flops
@@ -32,7 +32,6 @@ from onnxite.symbolic import (
     equal,
     estimate,
     extent_of,
-    maximum,
     minimum,
     product,
     ravel,
@@ -166,8 +165,8 @@ class _Products:
     ) -> None:
         p, dtype, slices = self.p, self.p.total.dtype, self.slices
         held = Buffer(scratch, dtype, as_index(self.sums_bytes // dtype.itemsize))
-        tiles = b.let(maximum(ceil_div(count, self.height), 1), "tiles")
-        short, longer = b.let(count // tiles), b.let(count % tiles)
+        split = RowTiles(b, count, self.height)
+        tiles = split.count
         mine, stop = (b.let(tiles * edge // self.parts) for edge in (part, part + 1))
         with b.loop(slices, name="slice") as piece, b.loop(stop, start=mine, name="tile") as tile:
             start = piece * self.slice_size if slices > 1 else as_index(0)
@@ -177,8 +176,7 @@ class _Products:
             b.reach(p.right, skipped * width, steps * width)
             weights = p.right.address_of(skipped * width)
 
-            row = b.let(tile * short + minimum(tile, longer), "row")
-            tall = b.let(short + as_index(select(tile < longer, 1, 0)), "tall")
+            row, tall = split.span(tile)
             own = row * p.panel if slices > 1 else 0
             b.reach(held, own, tall * p.panel)
             sums = Buffer(b.let(held.address_of(own)), dtype)

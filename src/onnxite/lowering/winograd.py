@@ -13,7 +13,7 @@ from functools import partial
 
 from onnxite.dtypes import float32, int64
 from onnxite.loops import Buffer, Builder, Function, any_lane, lane, load
-from onnxite.lowering.contraction import Product, UseTile, call_tile
+from onnxite.lowering.contraction import Product, RowTiles, UseTile, call_tile
 from onnxite.lowering.emitter import size_of
 from onnxite.lowering.epilogues import finish
 from onnxite.lowering.native.records import define, field
@@ -203,12 +203,11 @@ def winograd(
                 yield patch, [b.let(y * block, "top"), b.let(x * block, "left")]
 
         def multiply(panel: Expr, place: Expr, count: Expr) -> None:
-            tiles = b.let(maximum(ceil_div(count, height), 1), "tiles")
-            short, longer = b.let(count // tiles), b.let(count % tiles)
+            split = RowTiles(b, count, height)
+            tiles = split.count
             pace = b.let(minimum(ceil_div(step_bytes, tiles), target.cache_line), "pace")
             with b.loop(area, name="point") as point, b.loop(tiles, name="tile") as tile:
-                row = b.let(tile * short + minimum(tile, longer), "row")
-                tall = short + as_index(select(tile < longer, 1, 0))
+                row, tall = split.span(tile)
                 skipped = (place * area + point) * depth * p.panel
                 b.reach(weights, skipped, depth * p.panel)
                 packed = weights.address_of(skipped)
