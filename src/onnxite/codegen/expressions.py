@@ -17,6 +17,12 @@ ZEROS = "@zeros"  # what a load reads in place of memory that its mask forbids
 ZEROS_BYTES = 512
 _WIDEST_SHUFFLED_STRIDE = 4
 _LONGEST_CHAINED_SUM = 16  # terms; a longer one is a tree, which bounds the depth of recursion
+_AVX2_MASKED_LOADS = {
+    "float": ("llvm.x86.avx.maskload.ps", 32),
+    "double": ("llvm.x86.avx.maskload.pd", 64),
+    "i32": ("llvm.x86.avx2.maskload.d", 32),
+    "i64": ("llvm.x86.avx2.maskload.q", 64),
+}
 
 
 class Expressions:
@@ -152,8 +158,7 @@ class Expressions:
         def run(first: Expr) -> Value:
             pointer = self._pointer(buffer, first)
             if uniform.lanes > 1:
-                name = f"llvm.masked.load.{suffix(element, lanes)}.p0"
-                return w.call(name, [pointer, mask, zero], element, lanes)
+                return _masked_load(w, pointer, mask, element)
             if node.mask is not TRUE:
                 pointer = w.select(uniform, pointer, Value(ZEROS, "ptr"))
             return w.emit(f"load {vector_of(element, lanes)}, {pointer}, align 1", element, lanes)
@@ -218,6 +223,29 @@ class Expressions:
             run(index)
         else:
             self._vector_access(index, lanes, run, scattered)
+
+
+def _masked_load(w: Writer, pointer: Value, mask: Value, element: str) -> Value:
+    """Zero in the lanes that the mask leaves out.
+
+    On AVX2 this names the instruction: LLVM 22 can turn its own intrinsic into a plain load, or
+    abort, when it learns late that a register's worth of the mask is all false.
+    """
+    lanes, features = mask.lanes, w.target.features
+    if element not in _AVX2_MASKED_LOADS or "avx2" not in features or "avx512f" in features:
+        zero, name = Value("zeroinitializer", element, lanes), suffix(element, lanes)
+        return w.call(f"llvm.masked.load.{name}.p0", [pointer, mask, zero], element, lanes)
+    name, bits = _AVX2_MASKED_LOADS[element]
+    if bits * lanes <= 256:
+        name += ".256" * (bits * lanes == 256)
+        return w.call(name, [pointer, w.convert("sext", mask, f"i{bits}")], element, lanes)
+    half = lanes // 2
+    further = w.emit(f"getelementptr {element}, {pointer}, i64 {half}", "ptr")
+    low, high = (
+        _masked_load(w, address, w.shuffle(mask, mask, [*range(start, start + half)]), element)
+        for address, start in ((pointer, 0), (further, half))
+    )
+    return w.shuffle(low, high, [*range(lanes)])
 
 
 def _in_memory(buffer: Buffer) -> str:
