@@ -2,6 +2,8 @@
 
 import gc
 import os
+import subprocess
+import sys
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -129,3 +131,41 @@ def test_dropping_a_compiled_model_frees_its_code_weights_and_arena():
     del model, executable
     assert [part() for part in parts] == [None, None]
     assert not release.alive
+
+
+@pytest.mark.parametrize("threads", [2**20, 2**62])
+def test_more_threads_than_the_pool_has_cost_no_more_memory(threads):
+    graph, x = onnxite.trace(layers, x="f32[n, 64]"), random(300, 64)
+    got = onnxite.compile(graph, threads=threads, max_memory=1 << 24)(x)
+    assert_matches(got, onnxite.compile(graph, threads=1)(x), rtol=0, atol=0)
+
+
+SERVER = """
+import os, threading, time
+import onnxite, logging
+
+def logged(x):
+    time.sleep(0.05)
+    logging.getLogger("tracing")
+    return x + 1.0
+
+def compile_and_run():
+    for _ in range(3):
+        print(onnxite.compile(onnxite.trace(logged, x="f32[]"))(1.0), flush=True)
+
+worker = threading.Thread(target=lambda: (time.sleep(0.1), compile_and_run()))
+worker.start()
+"""
+FORKING = """
+while worker.is_alive():
+    if not (child := os.fork()):
+        os._exit(0)
+    os.waitpid(child, 0)
+"""
+
+
+@pytest.mark.parametrize("main", ["", FORKING], ids=["ends", "forks"])
+def test_a_thread_compiles_whatever_the_main_one_does(main):
+    """In a new process, since what goes wrong depends on the order of imports."""
+    said = subprocess.check_output([sys.executable, "-c", SERVER + main], text=True, timeout=120)
+    assert said.split() == ["2.0"] * 3

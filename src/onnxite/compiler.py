@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from threading import Thread
 
 from onnxite import codegen, passes
+from onnxite.dtypes import Array
 from onnxite.graph import Graph
 from onnxite.graph.verifier import verify
 from onnxite.locks import compiling
@@ -20,8 +22,6 @@ from onnxite.lowering.outlining import outlined
 from onnxite.passes.cleanup import isolate_results
 from onnxite.runtime.program import Program
 from onnxite.target import TARGETS, Target
-
-STAGES = ("graph", "optimized", "loops", "llvm", "asm")
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,29 @@ def _shared_objects(arch: str) -> tuple[bytes, bytes]:
     return runtime, bridge
 
 
+def _meanwhile(work: Callable[[], Array]) -> Callable[[], Array]:
+    """Start `work` on a thread. The function returned waits for it, or does it if it failed.
+
+    An executor would not do: it takes a lock that a fork holds while waiting for this compile, and
+    it refuses work once the main thread has ended.
+    """
+    results: list[Array] = []
+
+    def attempt() -> None:
+        with suppress(Exception):  # the caller will meet it again
+            results.append(work())
+
+    def wait() -> Array:
+        if thread.is_alive():
+            thread.join()
+        return results[0] if results else work()
+
+    thread = Thread(target=attempt)
+    with suppress(RuntimeError):  # the process may start no more threads
+        thread.start()
+    return wait
+
+
 def build(
     graph: Graph, settings: Settings, report: Callable[[str], None] = lambda _: None
 ) -> Program:
@@ -69,16 +92,15 @@ def build(
     entry = Entry(graph, target)
     report("generating machine code")
     module = checked(entry.module) if settings.checked else entry.module
-    with ThreadPoolExecutor(1) as pool:  # both LLVM and NumPy's copies release the GIL
-        weights = pool.submit(entry.weights.block)
-        code = to_object(outlined(module), target, quick=settings.checked)
-        shared = _shared_objects(target.arch)
+    weights = _meanwhile(entry.weights.block)  # both LLVM and NumPy's copies release the GIL
+    code = to_object(outlined(module), target, quick=settings.checked)
+    shared = _shared_objects(target.arch)
     features = tuple(sorted(target.features))
-    return Program(entry.plan, target.arch, features, code, *shared, weights.result())
+    return Program(entry.plan, target.arch, features, code, *shared, weights())
 
 
 def stage_text(graph: Graph, settings: Settings, stage: str) -> str:
-    """The graph as it stands after one of `STAGES`."""
+    """The graph as it stands after a stage: graph, optimized, loops, llvm or asm."""
     if stage == "graph":
         return str(graph)
     graph = _optimized(graph, settings)

@@ -18,6 +18,7 @@ from onnxite.lowering.chains import chain
 from onnxite.lowering.contraction import Product
 from onnxite.lowering.handwritten import handwritten
 from onnxite.lowering.memory import Views
+from onnxite.lowering.native.pool import MAX_THREADS
 from onnxite.lowering.native.records import call_runtime, field
 from onnxite.lowering.nests import normalize
 from onnxite.lowering.operands import Operands, Parameters
@@ -28,7 +29,7 @@ from onnxite.lowering.tiles import Tile, Unpacking, tile_function
 from onnxite.lowering.transposing import transposing
 from onnxite.lowering.winograd import winograd
 from onnxite.runtime.abi import Context, Status, Table
-from onnxite.symbolic import TRUE, Dim, Expr, Var, as_index, equal, estimate, extent_of
+from onnxite.symbolic import TRUE, Dim, Expr, Var, as_index, equal, estimate, extent_of, minimum
 from onnxite.target import Target
 
 _WORTH_SHARING = 12_000  # cycles; less is over before another core has caught up
@@ -149,7 +150,7 @@ class Kernels:
         captured = self._task(f"{name}_task", schedule, scratch)
 
         b = Builder()
-        b.define(THREADS, field(context, Context.THREADS))
+        b.define(THREADS, minimum(field(context, Context.THREADS), MAX_THREADS))
         b.return_if(as_index(schedule.units) <= 0, Status.OK)
         profiled, started = field(context, Context.PROFILE) > 0, b.variable(0, "started")
         with b.when(profiled):
