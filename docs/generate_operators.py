@@ -7,7 +7,6 @@ from pathlib import Path
 
 import onnx
 
-from onnxite.frontend import limits
 from onnxite.frontend.library import NEWEST, OLDEST_OPSET, is_supported
 from onnxite.frontend.schemas import find_schema
 from onnxite.ops.registry import OPERATORS, lookup
@@ -35,19 +34,12 @@ here, see [Adding an operator](adding-an-operator.md).
 | optional | its value, or `None` |
 | map, or sequence of maps | a dict, or a list of dicts |
 
-Of the shape declared for the tensors in a sequence or an optional input, only the rank is checked.
+Of the shape declared for the tensors in a sequence or an optional input, only the rank is checked;
+where none is declared, it may be up to {MAX_UNDECLARED_RANK}.
 Sparse initializers and constants are made dense. Sparse inputs and sequences of sequences are
 refused. Declared output shapes are ignored.
 
-## Limits
-
-| What | At most |
-|---|---|
-| Rank of a tensor | {limits.MAX_RANK} |
-| Rank in a sequence or an optional input that declares none | {MAX_UNDECLARED_RANK} |
-| Length of a shape or a list of axes, where it is not declared | {limits.MAX_OPEN_LENGTH} |
-| Subgraphs and function calls inside one another | {limits.MAX_NESTING} |
-| Nodes, once functions are inlined | {limits.MAX_NODES:,} |
+[Reliability](reliability.md#limits) lists the limits on rank, nesting and size.
 
 ## ONNX's backend interface
 

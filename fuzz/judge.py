@@ -16,10 +16,17 @@ from onnx import helper
 from onnxite.dtypes import Array
 from onnxite.tools import peers
 
+MOST_ELEMENTS = 300_000
 _MOST_NOISE = {2: 3e-2, 4: 2e-3, 8: 2e-3}  # of the largest element, by a float's size in bytes
 _ROUNDING = {2: 1e-3, 4: 1e-6, 8: 1e-6}  # ONNX Runtime computes some float64 functions in float32
 _LONG_SUMS = {"Conv": 10, "If": 10, "Loop": 20, "Scan": 20, "LSTM": 5, "GRU": 5, "RNN": 5}
 _LONG_SUMS |= {"Resize": 10, "GridSample": 10, "DFT": 30, "CumSum": 3, "ReduceProd": 10}
+
+# These subtract a mean and magnify the rest, so they are as noisy as if their input had rounded.
+_CENTRING = {
+    "GroupNormalization", "InstanceNormalization", "LayerNormalization",
+    "MeanVarianceNormalization", "SkipLayerNormalization",
+}  # fmt: skip
 
 _MOVES = {
     "Compress", "Concat", "ConstantOfShape", "DepthToSpace", "Expand", "Flatten", "Gather",
@@ -84,10 +91,15 @@ def _noise(
     need(op in _SETTLED_ON_NAN or all(np.isfinite(x).all() for x in floats))
     results = run(feeds)
     noise = dict.fromkeys(results, 0.0)
+    need(all(x.size <= MOST_ELEMENTS for x in results.values()))
+    amounts = {x.name: x.noise[at] for x in operands}
+    if op in _CENTRING:
+        first = operands[0].name
+        amounts[first] += _ROUNDING[max(feeds[first].itemsize, 4)] * magnitude(feeds[first]) / 4
     shifts = {
-        x.name: rng.choice([-1, -0.7, 0.7, 1], x.arrays[at].shape) * x.noise[at]
-        for x in operands
-        if x.noise[at]
+        name: rng.choice([-1, -0.7, 0.7, 1], feeds[name].shape) * amount
+        for name, amount in amounts.items()
+        if amount
     }
     for sign in (1, -1) if shifts else ():
         moved = {n: np.array(feeds[n] + sign * s, feeds[n].dtype) for n, s in shifts.items()}

@@ -17,12 +17,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from fuzz import judge
-from fuzz.judge import Rejected, need
+from fuzz.judge import MOST_ELEMENTS, Rejected, need
 from onnxite.dtypes import Array
 from onnxite.tools.divergence import needed_for, reads
 
 RUNS = 6  # sets of inputs for each graph: a run costs far less than a compile
-MOST_ELEMENTS = 300_000
+
 
 Dim = int | tuple[int, ...]  # a symbolic dimension is its size in each run
 

@@ -52,7 +52,7 @@ class Build(NamedTuple):
     def draw(cls, seed: int) -> Build:
         g = Random(-seed)
         target = g.choice(["host", "host", "small-caches", *targets()])
-        return cls(target, g.random() < 0.75, g.random() < 0.93, g.choice([2, 2, 3, 5]))
+        return cls(target, g.random() < 0.6, g.random() < 0.93, g.choice([2, 2, 3, 5]))
 
 
 def guarded(x: Any, *, at_end: bool) -> Any:

@@ -19,7 +19,8 @@ import onnxite
 import onnxite.ort
 from onnxite import custom, ops
 from onnxite.cli import main
-from onnxite.tools import feeds, peaks
+from onnxite.profiling import peaks
+from onnxite.tools import feeds
 from onnxite.tools.compare import difference
 from support import assert_matches, make_model, random
 
@@ -251,3 +252,10 @@ def test_the_report_works_in_a_browser(cli, tmp_path, monkeypatch):
     assert len(rising) > 1 and rising == sorted(rising) == falling[::-1]
     assert ODD_NAME in seen["shown"] and seen["title"] == "Profile of model.onnx"
     assert "def kernel0_task" in seen["shown"] and "tiles of" in seen["shown"]
+
+
+def test_a_file_is_known_by_its_content(cli):
+    cli("compile model.onnx -o saved.bin")
+    assert cli("run saved.bin -i x.npy --json").json["outputs"]["y"]["shape"] == [5]
+    onnx.save(onnx.load("model.onnx"), "model.json")
+    assert cli("inspect model.json --json").json["operators"]["MatMul"] == 1

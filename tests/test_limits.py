@@ -211,3 +211,61 @@ def test_integer_division_is_defined_everywhere(dtype):
     wanted = [0, 0, least, 0, -3], [0, 0, 0, 0, 1], [0, 0, 0, 0, -1]
     for got, want in zip((*run, *folded), wanted * 2, strict=True):
         assert_matches(got, np.array(want * 7, dtype))
+
+
+def sized(rank, size=2):
+    return ",".join([str(size)] * rank)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "formula"),
+    [
+        ("float[4] x, int64[1000000000] a", "Reshape(x, a)"),
+        (f"float[{sized(24)}] x, int64[12] a", "ReduceSum(x, a)"),
+        (f"float[{sized(24)}] x, int64[n] a", "ReduceSum(x, a)"),
+        (f"float[{sized(24)}] x, float[{sized(23)}, 22] a", "GridSample(x, a)"),
+        (f"float[{sized(24)}] x, float[{sized(24)}] a", "DeformConv(x, x, a)"),
+        ("float[1, 1, 4] x, float[1, 1, k] a", "ConvTranspose<strides = [1000000000]>(x, a)"),
+        (f"float[{sized(24, 3)}] x", f"ConvTranspose<strides = [{sized(22)}]>(x, x)"),
+        ("float[2] x", f'Einsum<equation = "{sized(999, "i")}">({sized(999, "x")})'),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_node_that_would_become_too_much_code_is_refused(inputs, formula):
+    with pytest.raises(onnxite.UnsupportedError, match=r"'y'.*the limit is"):
+        onnxite.compile(parsed(f"g ({inputs}) => (float[] y) {{ y = {formula} }}"))
+
+
+def test_a_split_may_list_more_sizes_than_a_shape():
+    x, names = random(300), [f"y{i}" for i in range(300)]
+    nodes = [node("Split", ["x", "sizes"], names)]
+    assert_agrees(make_model(nodes, {"x": x}, names[-2:], {"sizes": [1] * 300}), {"x": x})
+
+
+@pytest.mark.parametrize(("name", "combine"), [("MaxPool", np.max), ("AveragePool", np.mean)])
+def test_a_window_skips_its_endless_padding(name, combine):
+    x = random(2, 3, 5, 4)
+    nodes = [node(name, ["x"], ["y"], kernel_shape=[2**40, 1], auto_pad="SAME_UPPER")]
+    got = onnxite.compile(make_model(nodes, {"x": x}, ["y"], symbolic=["x"]))(x)
+    assert_matches(got, np.broadcast_to(combine(x, 2, keepdims=True), x.shape))
+
+
+@pytest.mark.parametrize("symbolic", [[], ["x"]])
+def test_windows_with_long_padding_keep_their_values_and_indices(symbolic):
+    feed = {"x": random(2, 19, 150)}
+    window = {"kernel_shape": [70], "pads": [60, 45], "strides": [3], "dilations": [2]}
+    nodes = [node("MaxPool", ["x"], ["y", "at"], **window), node("LpPool", ["x"], ["z"], **window)]
+    assert_agrees(make_model(nodes, feed, ["y", "at", "z"], symbolic=symbolic), feed)
+
+
+def test_lrn_skips_the_channels_that_there_are_not():
+    x = random(1, 3, 2, 2)
+    nodes = [node("LRN", ["x"], ["y"], size=2**62, alpha=2.0**62, beta=1.0)]
+    got = onnxite.compile(make_model(nodes, {"x": x}, ["y"], symbolic=["x"]))(x)
+    assert_matches(got, x / (1 + (x * x).sum(1, keepdims=True)))
+
+
+def test_a_slice_may_end_beyond_a_billion():
+    text = """g (uint8[2000000000] x) => (uint8[] y) <int64[1] a = {0}, int64[1] b = {1500000000}>
+        { y = Slice(x, a, b) }"""
+    assert onnxite.compile(parsed(text)).outputs[0].shape == (1_500_000_000,)

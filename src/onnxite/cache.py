@@ -148,29 +148,13 @@ def _release(library: str) -> Any:
     return {name for name in beside if name.startswith(f"{library}-")} or _Identity.of(spec.origin)
 
 
-def _tensors(message: Any) -> Iterator[Any]:
-    """Every TensorProto in a message, however deep."""
-    if message.DESCRIPTOR.name == "TensorProto":
-        yield message
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for part in [value] if hasattr(value, "DESCRIPTOR") else value:
-                yield from _tensors(part)
-
-
 def _external_files(content: Any) -> list[str]:
     """Where a serialized model keeps its external data."""
     if content.find(b"location") < 0 and content[:2] not in (BOM_UTF16_BE, BOM_UTF16_LE):
         return []
-    import onnx
-    from google.protobuf.message import DecodeError
+    from onnxite.frontend.files import named_data_files
 
-    try:
-        tensors = _tensors(onnx.load_from_string(bytes(content)))
-    except DecodeError as error:
-        raise _UncacheableError from error
-    return sorted({x.value for t in tensors for x in t.external_data if x.key == "location"})
+    return sorted(named_data_files(bytes(content)))
 
 
 class _Key:

@@ -19,7 +19,7 @@ from onnxite.tracing import Traceable
 from onnxite.variants import Overrides, Variants
 
 if TYPE_CHECKING:
-    from onnxite.tools.profile import Profile
+    from onnxite.profiling.profile import Profile
 
 
 def _no_shortcut(arguments: tuple[Any, ...]) -> None:
@@ -121,9 +121,7 @@ class Model:
 
     def profile(self, feeds: Mapping[str, Any]) -> Profile:
         """Where the time goes, kernel by kernel."""
-        from onnxite.tools.profile import profile
-
-        return profile(self, feeds)
+        return self._profile(feeds, seconds=1.0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         first, recipe = self._first, self._variants.recipe
@@ -172,6 +170,10 @@ class Model:
         executable, results = self._variants.call(values, overrides, control)
         return executable, tuple(results)
 
-    def _observe(self, feeds: Mapping[str, Any], control: Control) -> Plan:
-        """Run once, for what `control` logs. The events' kernels are those of the plan returned."""
-        return self._execute(feeds, control)[0].program.plan
+    def _profile(self, feeds: Mapping[str, Any], seconds: float) -> Profile:
+        from onnxite.profiling.profile import profile  # it brings in the compiler
+
+        def run(control: Control) -> Plan:
+            return self._execute(feeds, control)[0].program.plan
+
+        return profile(run, self.threads, seconds)

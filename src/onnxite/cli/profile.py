@@ -10,10 +10,9 @@ import typer
 
 from onnxite.cli import common
 from onnxite.cli.inspect import Stage, stage_text
+from onnxite.profiling.report import html_report, loops_by_kernel
 from onnxite.runtime.artifact import write_atomically
-from onnxite.tools import profile as profiler
 from onnxite.tools import sources
-from onnxite.tools.report import html_report, loops_by_kernel
 
 
 def profile(
@@ -44,7 +43,7 @@ def profile(
     """
     path = sources.locate(source)
     model = common.open_model(path, threads, shapes)
-    found = profiler.profile(model, common.run_once(model, inputs, dims, seed)[0], seconds)
+    found = model._profile(common.run_once(model, inputs, dims, seed)[0], seconds)
     if trace is not None:
         write_atomically(trace, [json.dumps(found.chrome_trace()).encode()])
     if html is not None:

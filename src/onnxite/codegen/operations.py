@@ -191,11 +191,8 @@ def _dot(w: Writer, form: str, total: Value, a: Value, b: Value) -> Value:
         return w.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", [total, a, b], "i32", lanes)
     if native and form == "i8":
         return w.call("llvm.aarch64.neon.sdot.v4i32.v16i8", [total, a, b], "i32", lanes)
-    needed = {
-        4: "sse3",
-        8: "avx2",
-        16: "avx512bw",
-    }  # LLVM cannot split an intrinsic that is too wide
+    # LLVM cannot split an intrinsic that is too wide.
+    needed = {4: "sse3", 8: "avx2", 16: "avx512bw"}
     if native and needed[lanes] in w.target.features:
         b = w.convert("sext", b, "i16")
         name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]

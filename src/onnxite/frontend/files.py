@@ -14,7 +14,7 @@ from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
 from onnxite.errors import InputError, UnreadableError
-from onnxite.frontend.external import locate_external_data
+from onnxite.frontend.external import data_files, locate_external_data
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
@@ -97,6 +97,11 @@ def _parse(content: bytes, label: str) -> onnx.ModelProto:
     if content.startswith(b"\x08"):  # the IR version, with which every model starts
         raise UnreadableError(f"{label} is truncated or damaged, at {len(content):,} bytes")
     raise UnreadableError(f"{label} is not an ONNX model, or is damaged")
+
+
+def named_data_files(content: bytes) -> set[str]:
+    """The files in which a serialized model says that it keeps external data, unchecked."""
+    return data_files(_parse(content, "the model"))
 
 
 def _read(path: str, label: str) -> bytes:

@@ -46,8 +46,7 @@ class Schema:
             )
             for formal in schema.inputs
         ]
-        self._least, self._most = schema.min_input, schema.max_input
-        self._most_outputs = schema.max_output
+        self._most, self._most_outputs = schema.max_input, schema.max_output
 
     def _formal(self, position: int) -> Formal:
         return self._inputs[min(position, len(self._inputs) - 1)]

@@ -91,11 +91,7 @@ def sole_survivor(then: Arm[T], otherwise: Arm[T]) -> list[T] | None:
 
 
 def _local_symbols(block: Block) -> set[Var]:
-    found: set[Var] = set()
-    for node in block.nodes:
-        if isinstance(node, (nodes.Bind, nodes.Defining)):
-            found.update([node.symbol] if isinstance(node, nodes.Bind) else node.symbols)
-    return found
+    return {symbol for node in block.nodes for symbol in node.binds}
 
 
 def _mentions(dim: Dim, symbols: set[Var]) -> bool:

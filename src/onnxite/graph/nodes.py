@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeAlias
 
 from onnxite.graph.tensor import Read, Tensor
 from onnxite.loops import ir
 from onnxite.runtime.signature import Signature
-from onnxite.symbolic import Expr, Var, find, symbol
+from onnxite.symbolic import Expr, Var, find, substitute, symbol
 
 ExprMap: TypeAlias = Callable[[Expr], Expr]
 
@@ -23,6 +23,11 @@ class Node:
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
+        return ()
+
+    @property
+    def binds(self) -> tuple[Var, ...]:
+        """The symbols that take their values here."""
         return ()
 
     def map(self, change: ExprMap) -> Self:
@@ -75,6 +80,11 @@ class Compute(Node):
     @property
     def at(self) -> tuple[Expr, ...]:
         return self.axes if self.place is None else self.place
+
+    def element(self, at: Sequence[Expr]) -> Expr:
+        """The formula of one element."""
+        pairs = zip(self.axes, at, strict=True)
+        return substitute(self.body, {v: i for v, i in pairs if isinstance(v, Var)})
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
@@ -225,6 +235,10 @@ class Bind(Node):
     value: Expr
 
     @property
+    def binds(self) -> tuple[Var, ...]:
+        return (self.symbol,)
+
+    @property
     def expressions(self) -> tuple[Expr, ...]:
         return (self.value,)
 
@@ -262,6 +276,10 @@ class Defining(Node):
     """A node that learns some of its outputs' dimensions as it runs."""
 
     symbols: tuple[Var, ...] = ()
+
+    @property
+    def binds(self) -> tuple[Var, ...]:
+        return self.symbols
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

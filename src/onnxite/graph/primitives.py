@@ -69,6 +69,12 @@ def define(shape: Sequence[Dim], element: Callable[..., Scalar], name: str = "")
     return nodes.Compute(outputs=(Tensor(body.dtype, shape, name),), axes=axes, body=body)
 
 
+def tabulate(formula: Expr, axes: Sequence[Var]) -> nodes.Compute:
+    """As `define`, for a formula's value at each point of its axes."""
+    element = lambda *at: substitute(formula, dict(zip(axes, at, strict=True)))
+    return define([extent_of(v) for v in axes], element)
+
+
 def is_constant(node: nodes.Compute) -> bool:
     """Whether the node depends on no input and no symbol."""
     return (

@@ -21,8 +21,7 @@ def _needed_symbols(node: nodes.Node) -> set[Var]:
         used -= set(node.axes)
     if isinstance(node, nodes.Contract):
         used -= {*node.loop_axes, node.total}
-    own = node.symbols if isinstance(node, nodes.Defining) else ()
-    return used | (_symbols(*node.outputs) - set(own))
+    return used | (_symbols(*node.outputs) - set(node.binds))
 
 
 def _verify(region: nodes.Region, defined: set[Tensor | Var]) -> None:
@@ -42,9 +41,7 @@ def _verify(region: nodes.Region, defined: set[Tensor | Var]) -> None:
         for inner in node.regions:
             _verify(inner, defined | set(own))
         assert defined.isdisjoint(node.outputs), f"{node.origins} defines a tensor again"
-        defined.update(node.outputs)
-        if isinstance(node, (nodes.Bind, nodes.Defining)):
-            defined.update([node.symbol] if isinstance(node, nodes.Bind) else node.symbols)
+        defined.update(node.outputs, node.binds)
     expect(list(region.results), "a result")
 
 

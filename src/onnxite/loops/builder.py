@@ -95,6 +95,15 @@ class Builder:
         finally:
             self.body = outer
 
+    def reopen(self, stmt: ir.Stmt, shell: ir.Stmt | None = None) -> Iterator[list[ir.Stmt]]:
+        """Add the statement with empty blocks, or `shell` in its place. Yields each of its old
+        blocks while the new one is being written.
+        """
+        self.body.append(shell := shell or ir.emptied(stmt))
+        for block, copy in zip(ir.blocks(stmt), ir.blocks(shell), strict=True):
+            with self.into(copy):
+                yield block
+
     @contextmanager
     def loop(self, stop: Dim, *, start: Dim = 0, name: str = "i") -> Iterator[Var]:
         first, last = as_index(start), as_index(stop)

@@ -36,11 +36,8 @@ def _check(b: Builder, body: Sequence[ir.Stmt], function: Function, own: Collect
                 with b.when(_is_outside(access, access.buffer.extent)):
                     b.call("atomic.compare_swap", fault, 0, _UNPLACED)
                     b.return_if(True, Status.OUT_OF_BOUNDS)
-        shell = ir.emptied(stmt)
-        b.body.append(shell)
-        for inner, copy in zip(ir.blocks(stmt), ir.blocks(shell), strict=True):
-            with b.into(copy):
-                _check(b, inner, function, own)
+        for block in b.reopen(stmt):
+            _check(b, block, function, own)
         if function.exported and isinstance(stmt, ir.Call) and stmt.callee in own:
             context, number = stmt.args[:2]
             with b.when(~equal(b.call("atomic.load", fault), 0)):

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 
-from onnxite.dtypes import int64
+from onnxite.dtypes import float32, int64
 from onnxite.graph import Graph, Tensor, nodes
 from onnxite.graph.tracer import literal
 from onnxite.loops import Buffer, Builder, Function, Module, parameter
@@ -29,7 +29,7 @@ def _ports(tensors: Sequence[Tensor]) -> tuple[Port, ...]:
 
 class Entry(ControlFlow):
     def __init__(self, graph: Graph, target: Target) -> None:
-        self._graph, self._lanes = graph, target.vector_bytes // 4
+        self._graph, self._lanes = graph, target.lanes(float32)
         self._b, self._context = Builder(), parameter("context")
         self._views, self._slots = Views(graph), Slots(len(graph.outputs))
         self._kernels = Kernels(self._views, target, self._slots.scratch)

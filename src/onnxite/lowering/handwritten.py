@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from onnxite.dtypes import float32
 from onnxite.graph import nodes
 from onnxite.loops import Buffer, Builder, ir
 from onnxite.lowering.emitter import Emitter
@@ -18,10 +19,8 @@ def _copy(b: Builder, body: Sequence[ir.Stmt], lanes: int) -> None:
     evaluate = lambda expr: Emitter(b, lanes).values([expr])[0]
     for stmt in body:
         (shell,) = ir.map_statements([ir.emptied(stmt)], evaluate)
-        b.body.append(shell)
-        for inner, copy in zip(ir.blocks(stmt), ir.blocks(shell), strict=True):
-            with b.into(copy):
-                _copy(b, inner, lanes)
+        for block in b.reopen(stmt, shell):
+            _copy(b, block, lanes)
 
 
 def handwritten(node: nodes.Kernel, operands: Operands, target: Target) -> Schedule:
@@ -33,7 +32,7 @@ def handwritten(node: nodes.Kernel, operands: Operands, target: Target) -> Sched
             assert isinstance(own.address, Var)
             b.define(own.address, given.address)
         with b.over(node.task, begin, end):
-            _copy(b, body, target.vector_bytes // 4)
+            _copy(b, body, target.lanes(float32))
 
     tasks = extent_of(node.task)
     work = tasks * node.work

@@ -127,7 +127,7 @@ class _Outliner:
                 b.return_if(~equal(status, Status.OK), status)
             else:
                 self._restore(b, [piece])
-                for block in _shell(b, piece):
+                for block in b.reopen(piece):
                     self._cut(b, block)
 
     def _copy(self, b: Builder, body: Sequence[ir.Stmt]) -> None:
@@ -135,17 +135,9 @@ class _Outliner:
             if isinstance(stmt, ir.Allocate) and stmt.address in self._cells:
                 b.define(stmt.address, self._frame + self._take(stmt.size, ALIGNMENT))
             else:
-                for block in _shell(b, stmt):
+                for block in b.reopen(stmt):
                     self._copy(b, block)
             self._save(b, _assigned(stmt))
-
-
-def _shell(b: Builder, stmt: ir.Stmt) -> Iterator[list[ir.Stmt]]:
-    """Add the statement with empty blocks. Yields each old block while `b` writes the new one."""
-    b.body.append(shell := ir.emptied(stmt))
-    for block, copy in zip(ir.blocks(stmt), ir.blocks(shell), strict=True):
-        with b.into(copy):
-            yield block
 
 
 def outlined(module: Module) -> Module:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from onnxite.dtypes import float32
 from onnxite.loops import Builder, Load, lane, shuffle
 from onnxite.lowering.emitter import Emitter, conjuncts, unrolled_points, unrolled_row
 from onnxite.lowering.nests import Nest, count_flops, cycles_per_element
@@ -169,7 +170,7 @@ class _Loops:
 
 
 def pointwise(nest: Nest, target: Target) -> Schedule:
-    lanes = target.vector_bytes // 4
+    lanes = target.lanes(float32)
     vector = min([*reversed(nest.axes), None], key=lambda v: cycles_per_element(nest, v, lanes))
     each = cycles_per_element(nest, vector, lanes)
     unroll = _unrolling(nest, vector, target, lanes)

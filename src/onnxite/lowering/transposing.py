@@ -5,6 +5,7 @@ It takes a square at a time, turned in registers, so that every load and store i
 
 from __future__ import annotations
 
+from onnxite.dtypes import float32
 from onnxite.loops import Builder, Load, lane, shuffle
 from onnxite.lowering.emitter import Emitter, size_of
 from onnxite.lowering.nests import CHEAP_STRIDES, Nest, count_flops
@@ -61,7 +62,7 @@ def _turned(b: Builder, rows: list[Expr]) -> list[Expr]:
 
 def transposing(nest: Nest, target: Target) -> Schedule | None:
     """None unless the nest is of this kind."""
-    lanes = target.vector_bytes // 4
+    lanes = target.lanes(float32)
     long = [v for v in nest.axes if 2 * estimate(extent_of(v)) >= lanes]
     if (
         len(long) < 2

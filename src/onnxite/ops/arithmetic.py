@@ -63,20 +63,12 @@ def mod(a: Tensor, b: Tensor, *, fmod: bool = False) -> Tensor:
     return elementwise(floored, a, b)
 
 
-def _combine(kind: str, values: Sequence[Expr]) -> Expr:
-    """Left to right; in halves once that would nest too deeply."""
-    if len(values) == 1:
-        return values[0]
-    middle = len(values) - 1 if len(values) <= 16 else len(values) // 2
-    return sym.apply(kind, _combine(kind, values[:middle]), _combine(kind, values[middle:]))
-
-
 def _variadic(kind: str, inputs: Sequence[Tensor]) -> Tensor:
     require(len(inputs) > 0, "expected at least one input")
     if len(inputs) > _MOST_OPERANDS:
         firsts = range(0, len(inputs), _MOST_OPERANDS)
         return _variadic(kind, [_variadic(kind, inputs[i : i + _MOST_OPERANDS]) for i in firsts])
-    return elementwise(lambda *values: _combine(kind, values), *inputs)
+    return elementwise(lambda *values: sym.fold(kind, values), *inputs)
 
 
 @onnx_op("Min")
@@ -124,7 +116,7 @@ def _whole_power(x: Expr, y: Expr) -> Expr:
     for bit in range(y.value.bit_length() if isinstance(y, Const) else y.dtype.bits):
         factors.append(sym.select(sym.equal((y >> bit) & 1, 1), x, 1))
         x = x * x
-    return _combine("mul", factors)
+    return sym.fold("mul", factors)
 
 
 def _integer_power(x: Expr, y: Expr) -> Expr:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 
 from onnxite import symbolic as sym
 from onnxite.dtypes import int64
 from onnxite.graph import Tensor, compute, require
 from onnxite.ops.convolution import add_bias, filter_groups, kernel_of
+from onnxite.ops.limits import limit_cases
 from onnxite.ops.operands import require_all, require_shape, widened
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.windows import sliding_windows
@@ -47,6 +48,7 @@ def deform_conv(
     fits = offset_group > 0 and sym.equal(channels % offset_group, 0)
     require(fits, f"the channels do not fit {offset_group} offset group(s)", x)
     windows = sliding_windows(x, kernel, strides=strides, dilations=dilations, pads=pads)
+    limit_cases(2 ** len(windows), "cells around each point")
     positions, taps = [w.positions for w in windows], sym.product(kernel)
     require_shape(offset, "offset", batch, offset_group * taps * len(kernel), *positions)
     require_shape(mask, "mask", batch, offset_group * taps, *positions)
@@ -59,11 +61,12 @@ def deform_conv(
             coordinate = regular + offset[n, point * len(kernel) + axis, *at]
             low, fraction = _whole(coordinate, w.size), coordinate - sym.apply("floor", coordinate)
             sides.append([(low, 1 - fraction), (low + 1, fraction)])
-        total = sym.as_expr(0, x.dtype)
+        terms = []
         for corner in itertools.product(*sides):
             cell, shares = zip(*corner, strict=True)
             inside = sym.all_of(map(sym.within, cell, extents))
-            total = total + sym.branch(inside, x[n, c, *cell] * math.prod(shares), 0)
+            terms.append(sym.branch(inside, x[n, c, *cell] * math.prod(shares), 0))
+        total = sym.fold("add", terms)
         return total if mask is None else total * mask[n, point, *at]
 
     samples = compute((batch, channels, taps, *positions), sample)
@@ -151,8 +154,7 @@ def roi_align(
         def sample(i: Expr, j: Expr) -> Expr:
             (in_rows, rows), (in_columns, columns) = side(0, i), side(1, j)
             cells = [a * b * x[batch_indices[r], c, h, w] for h, a in rows for w, b in columns]
-            value = reduce(lambda a, b: sym.apply(combiner, a, b), cells)
-            return sym.branch(in_rows & in_columns, value, 0)
+            return sym.branch(in_rows & in_columns, sym.fold(combiner, cells), 0)
 
         total, count = sym.reduce(combiner, counts, sample), sym.product(counts)
         value = total / sym.cast(count, x.dtype) if combiner == "add" else total

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from onnxite import symbolic as sym
 from onnxite.graph import Tensor, broadcast_read, broadcast_shapes, compute, require, same
+from onnxite.ops.limits import limit_cases
 from onnxite.ops.operands import widened
 from onnxite.ops.registry import onnx_op
 from onnxite.symbolic import Dim, Expr
@@ -86,6 +87,7 @@ def einsum(*inputs: Tensor, equation: str) -> Tensor:
     """Open in the spec: an axis of size 1 broadcasts, whether a letter or an ellipsis names it."""
     operands, result = _parse(equation, inputs)
     require(len({x.dtype for x in inputs}) == 1, "the inputs' types differ", *inputs)
+    limit_cases(math.comb(len(inputs), 2), "pairs of operands")
     sizes = _sizes(operands)
 
     def merged(chosen: Sequence[int]) -> _Operand:

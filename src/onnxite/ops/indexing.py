@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from onnxite.graph import Tensor, Writable, assume, bind, compute, constant, ker
 from onnxite.graph.tracer import current
 from onnxite.loops import Builder
 from onnxite.ops.axes import Axes, bounded, replaced
+from onnxite.ops.limits import MAX_LIST
 from onnxite.ops.operands import Integers, integers, normalize_axis, require_all, wrap_index
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.reshaping import view
@@ -49,7 +51,7 @@ def _unclamped_length(size: Dim, start: Expr, end: Expr) -> Dim | None:
 def _slice_axis(size: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Expr, Expr, Dim]:
     """The first position, the step and the count."""
     require(~sym.equal(step, 0), "a step is 0")
-    if isinstance(end, int) and end >= _MEANT_AS_ENDLESS:
+    if isinstance(end, int) and end >= _MEANT_AS_ENDLESS and not isinstance(size, int):
         if end < MAX_SIZE:
             assume(size <= end, "a dimension is longer than the end of its slice", size)
         end = size
@@ -104,7 +106,7 @@ def split(
     opset: int = 18,
 ) -> tuple[Tensor, ...]:
     axis = normalize_axis(axis, x.rank)
-    size, lengths = x.shape[axis], [] if split is None else integers(split)
+    size, lengths = x.shape[axis], [] if split is None else integers(split, MAX_LIST + outputs)
     require(num_outputs in (None, outputs), f"num_outputs is {num_outputs}, not {outputs}")
     if not lengths:
         if opset < 18:
@@ -116,13 +118,19 @@ def split(
         require(sym.equal(sum(lengths), size), "the parts do not add up", x, "into", *lengths)
     require(len(lengths) == outputs, f"split has {len(lengths)} values for {outputs} outputs")
     require(as_index(lengths[-1]) >= 0, f"axis {axis} is too short for {outputs} parts", x)
-    return tuple(narrow(x, axis, sum(lengths[:i]), n) for i, n in enumerate(lengths))
+    return consecutive(x, axis, lengths)
 
 
 def narrow(x: Tensor, axis: int, start: Dim, length: Dim) -> Tensor:
     """A stretch of one axis, which must lie within it."""
     shape = replaced(x.shape, axis, length)
     return compute(shape, lambda *at: x[replaced(at, axis, at[axis] + start)])
+
+
+def consecutive(x: Tensor, axis: int, lengths: Sequence[Dim]) -> tuple[Tensor, ...]:
+    """Stretches of one axis, end to end from its start."""
+    starts = accumulate(lengths, initial=0)
+    return tuple(narrow(x, axis, start, n) for start, n in zip(starts, lengths, strict=False))
 
 
 def require_indices(indices: Tensor, size: Dim, x: Tensor) -> None:

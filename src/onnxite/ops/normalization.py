@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from onnxite import symbolic as sym
 from onnxite.dtypes import DType, as_dtype, float32, float64
 from onnxite.graph import Tensor, compute, elementwise, operate, require, require_broadcasts
+from onnxite.ops.axes import bounded
 from onnxite.ops.operands import converted, normalize_axis, widened
 from onnxite.ops.reduction import average, reduce
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.reshaping import view
 from onnxite.symbolic import Expr
+
+_SHORT_REACH = 64  # LRN cuts a longer window down to the channels that there are
 
 
 def _trailing_axes(x: Tensor, first: int) -> list[int]:
@@ -237,13 +240,18 @@ def lrn(
 ) -> Tensor:
     require(x.rank >= 2 and size > 0, "expected a channel axis and a positive size", x)
 
+    before, after = (
+        reach if reach <= _SHORT_REACH else sym.minimum(bounded(reach), x.shape[1])
+        for reach in ((size - 1) // 2, size // 2)
+    )
+
     def element(n: Expr, c: Expr, *at: Expr) -> Expr:
         def square(k: Expr) -> Expr:
-            channel = c + k - (size - 1) // 2
+            channel = c + k - before
             value = sym.branch(sym.within(channel, x.shape[1]), x[n, channel, *at], 0)
             return value * value
 
-        base = sym.reduce("add", [size], square) * (alpha / size) + bias
+        base = sym.reduce("add", [before + 1 + after], square) * (alpha / size) + bias
         if beta == 0.75:  # by far the commonest, and two roots cost less than a power
             root = sym.apply("sqrt", base)
             return x[n, c, *at] / (root * sym.apply("sqrt", root))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from onnxite import symbolic as sym
 from onnxite.dtypes import DType
-from onnxite.errors import ShapeError
+from onnxite.errors import ShapeError, UnsupportedError
 from onnxite.graph import Tensor, compute, cond, elementwise, require
+from onnxite.ops.limits import MAX_LIST, limit_cases
 from onnxite.ops.sizes import exact_index
 from onnxite.symbolic import Dim, Expr, Scalar, as_dim, as_expr, as_index, static, unravel
 
@@ -27,17 +29,19 @@ class UnknownLengthError(ShapeError):
         self.operand = operand
 
 
-def elements(x: Tensor) -> list[Expr]:
+def elements(x: Tensor, most: int = MAX_LIST) -> list[Expr]:
     """The elements of a tensor whose size is static, in row-major order."""
     size = x.size
     if not isinstance(size, int):
         raise UnknownLengthError(f"the length of {x} must be known at compile time", x)
+    if size > most:
+        raise UnsupportedError(f"{x} is too long for a list of sizes or axes; the limit is {most}")
     return [x[unravel(i, x.shape)] for i in range(size)]
 
 
-def integers(values: Integers) -> list[Dim]:
+def integers(values: Integers, most: int = MAX_LIST) -> list[Dim]:
     """Plain ints where known. Others are the user's: check them before they size or index."""
-    given = [as_index(v) for v in (elements(values) if isinstance(values, Tensor) else values)]
+    given = map(as_index, elements(values, most) if isinstance(values, Tensor) else values)
     return [as_dim(v if (exact := exact_index(v)) is None else exact) for v in given]
 
 
@@ -91,6 +95,7 @@ def with_axes(axes: Integers, rank: int, build: Callable[[list[int]], Tensor]) -
         chosen = [normalize_axis(axis, rank) for axis in known]
         require(len(set(chosen)) == len(chosen), f"the axes {known} repeat")
         return build(sorted(chosen))
+    limit_cases(math.comb(rank, len(given)), "possible sets of axes")
     wrapped = [wrap_index(axis, rank) for axis in given]
     options = [list(option) for option in itertools.combinations(range(rank), len(given))]
 

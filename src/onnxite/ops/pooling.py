@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 from onnxite import symbolic as sym
-from onnxite.dtypes import float64
 from onnxite.graph import Tensor, bind, compute, operate, require
 from onnxite.ops.operands import Integers, integers, require_all, require_shape, widened
 from onnxite.ops.reduction import average, reduce
 from onnxite.ops.registry import onnx_op
-from onnxite.ops.reshaping import view
+from onnxite.ops.reshaping import require_countable, view
 from onnxite.ops.scatter import scatter_elements
 from onnxite.ops.windows import Window, padded, sliding_windows, sources, window_attributes
 from onnxite.symbolic import Combiner, Expr
+
+
+def _over_window(
+    combiner: Combiner, windows: Sequence[Window], at: Sequence[Expr], term: Callable[..., Expr]
+) -> Expr:
+    """`term` of each position in one window, counted from the start of the padding, combined."""
+    firsts, counts = zip(*map(Window.taps_to_visit, windows, at), strict=True)
+
+    def visit(*steps: Expr) -> Expr:
+        taps = [first + step for first, step in zip(firsts, steps, strict=True)]
+        return term(*sources(windows, at, taps))
+
+    return sym.reduce(combiner, counts, visit)
 
 
 def pool(x: Tensor, windows: Sequence[Window], combiner: Combiner) -> Tensor:
@@ -22,8 +33,7 @@ def pool(x: Tensor, windows: Sequence[Window], combiner: Combiner) -> Tensor:
     source = padded(x, windows, sym.identity(combiner, x.dtype))
 
     def element(n: Expr, c: Expr, *at: Expr) -> Expr:
-        kernel = [w.kernel for w in windows]
-        return sym.reduce(combiner, kernel, lambda *k: source[n, c, *sources(windows, at, k)])
+        return _over_window(combiner, windows, at, lambda *place: source[n, c, *place])
 
     return compute((*x.shape[:2], *[w.positions for w in windows]), element)
 
@@ -55,8 +65,8 @@ def average_pool(
 
     def counted(w: Window, position: Expr) -> Expr:
         if count_include_pad:
-            return w.taps_within(position, 0, w.before + w.size + w.after)
-        return w.taps_within(position, w.before, w.before + w.size)
+            return w.taps_within(position, 0, w.before + w.size + w.after)[1]
+        return w.taps_within(position, w.before, w.before + w.size)[1]
 
     def element(*at: Expr) -> Expr:
         count = sym.product(map(counted, windows, at[2:]))
@@ -72,14 +82,14 @@ def _first_maximum(
     extents, area = x.shape[2:], sym.product(x.shape[2:])
 
     def first(n: Expr, c: Expr, *at: Expr) -> Expr:
-        def candidate(*taps: Expr) -> Expr:
-            place = [w.source(i, k) - w.before for w, i, k in zip(windows, at, taps, strict=True)]
+        def candidate(*padded_place: Expr) -> Expr:
+            place = [i - w.before for w, i in zip(windows, padded_place, strict=True)]
             value = x[n, c, *place]
             wins = sym.equal(value, largest[n, c, *at]) | sym.is_nan(value)
             position = sym.select(wins, sym.ravel(place, extents), area)
             return sym.branch(sym.all_of(map(sym.within, place, extents)), position, area)
 
-        return sym.reduce("min", [w.kernel for w in windows], candidate)
+        return _over_window("min", windows, at, candidate)
 
     found = compute(largest.shape, first)
 
@@ -164,7 +174,7 @@ def max_unpool(
         output_shape = [*x.shape[:2], *grown]
     shape = [bind(dim, x) for dim in integers(output_shape)]
     require(len(shape) == x.rank, "output_shape has the wrong length", x)
-    require(math.prod(sym.cast(n, float64) for n in shape) <= 2.0**62, "the result is too large")
+    require_countable(shape)
     size = sym.product(shape)
     require_all(indices, lambda i: sym.within(sym.as_index(i), size), "an index is out of range")
     zeros = compute([size], lambda _: sym.const(0, x.dtype))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from onnxite import symbolic as sym
 from onnxite.dtypes import float64, int32, int64, uint64
 from onnxite.graph import Tensor, compute, cond, elementwise, operate, require
+from onnxite.ops.limits import limit_cases
 from onnxite.ops.operands import (
     Integers,
     converted,
@@ -83,6 +84,7 @@ def _log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
 def _with_any_axes(axes: Tensor, x: Tensor, build: Callable[[list[int]], Tensor]) -> Tensor:
     """As `with_axes`, where not even their number is known until run time."""
     rank = x.rank
+    limit_cases(2**rank, "possible sets of axes")
     require_all(axes, lambda axis: (axis >= -rank) & (axis < rank), "an axis is out of range", x)
 
     def decide(axis: int, chosen: list[int]) -> list[Tensor]:

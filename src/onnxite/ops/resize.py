@@ -191,7 +191,7 @@ def _interpolate(
         i = at[axis]
         term = lambda tap: weights[tap, i] * x[replaced(at, axis, as_index(positions[tap, i]))]
         if isinstance(taps, int) and taps <= 4:
-            total = functools.reduce(Expr.__add__, map(term, range(taps)))
+            total = sym.fold("add", [*map(term, range(taps))])
         else:
             total = sym.reduce("add", [taps], term)
         # An axis that turns out unchanged is copied: a weight of 0 would spread NaN along it.

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 from onnxite import symbolic as sym
 from onnxite.graph import Tensor, bind, compute, require, same
 from onnxite.ops.generators import truncated
 from onnxite.ops.interpolation import as_float, cubic, linear, restored
+from onnxite.ops.limits import limit_cases
 from onnxite.ops.operands import Integers, converted, integers, widened
 from onnxite.ops.padding import mirrored
 from onnxite.ops.registry import onnx_op
@@ -67,6 +67,7 @@ def grid_sample(
     require(fits, "the grid needs one coordinate for each spatial axis", x, grid)
     batch = same(x.shape[0], grid.shape[0], "the batch sizes differ", x, grid)
     shape, sizes, radius = (batch, x.shape[1], *grid.shape[1:-1]), x.shape[2:], _RADII[mode]
+    limit_cases((2 * radius) ** len(sizes), "cells around each point")
     if padding_mode != "zeros":
         can_read = (as_index(product(sizes)) > 0) | sym.equal(product(shape), 0)
         require(can_read, "the map is empty", x)
@@ -87,8 +88,8 @@ def grid_sample(
             ]
             if not radius:
                 return taps[0]
-            terms = (v * sym.cast(weights[t, n, *at], v.dtype) for t, v in enumerate(taps))
-            return functools.reduce(Expr.__add__, terms)
+            terms = [v * sym.cast(weights[t, n, *at], v.dtype) for t, v in enumerate(taps)]
+            return sym.fold("add", terms)
 
         return sample([])
 
@@ -112,7 +113,7 @@ def affine_grid(theta: Tensor, size: Integers, *, align_corners: bool = False) -
     def element(n: Expr, *at: Expr) -> Expr:
         point = list(map(centre, at, sizes))[::-1]
         terms = [theta[n, at[-1], j] * value for j, value in enumerate(point)]
-        return functools.reduce(Expr.__add__, terms) + theta[n, at[-1], rank]
+        return sym.fold("add", terms) + theta[n, at[-1], rank]
 
     return compute((theta.shape[0], *sizes, rank), element)
 

@@ -11,17 +11,12 @@ from onnxite.graph import Tensor, Writable, compute, elementwise, kernel, requir
 from onnxite.loops import Builder
 from onnxite.ops.axes import replaced
 from onnxite.ops.indexing import element_picker, tuple_picker
-from onnxite.ops.operands import converted, normalize_axis, require_all
+from onnxite.ops.operands import converted, normalize_axis, require_all, require_shape
 from onnxite.ops.registry import onnx_op
-from onnxite.symbolic import Dim, Expr, as_index, product, ravel, unravel
+from onnxite.symbolic import Expr, as_index, product, ravel, unravel
 
 _REDUCTIONS = ("none", "add", "mul", "min", "max", "mean")
 _FEW_UPDATES = 8  # so few become a formula, which folds and fuses
-
-
-def _require_shape(updates: Tensor, shape: Sequence[Dim], *about: Tensor) -> None:
-    fits = updates.rank == len(shape) and sym.all_of(map(sym.equal, updates.shape, shape))
-    require(fits, "the updates have the wrong shape", updates, *about)
 
 
 def _scatter(
@@ -74,7 +69,7 @@ def scatter_elements(
 ) -> Tensor:
     """Open in the spec: of several updates to one element with no reduction, the last wins."""
     axis = normalize_axis(axis, x.rank)
-    _require_shape(updates, indices.shape, indices)
+    require_shape(updates, "updates", *indices.shape)
     return _scatter(x, updates, element_picker(x, indices, axis), reduction, apart=axis)
 
 
@@ -83,7 +78,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
     """Open in the spec: of several updates to one element with no reduction, the last wins."""
     depth, picked = tuple_picker(x, indices, implied=x.rank + indices.rank - 1 - updates.rank)
     tuples, count = indices.shape[:-1], product(indices.shape[:-1])
-    _require_shape(updates, (*tuples, *x.shape[depth:]), x, indices)
+    require_shape(updates, "updates", *tuples, *x.shape[depth:])
     few = isinstance(count, int) and count <= _FEW_UPDATES
     if reduction != "none" or not (few or product(x.shape[depth:]) != 1):
         target = lambda at: [*picked(at[: len(tuples)]), *at[len(tuples) :]]
@@ -123,7 +118,7 @@ def tensor_scatter(
     require(mode in ("linear", "circular"), f"mode {mode!r} is unknown")
     require(update.rank == cache.rank, "the ranks differ", cache, update)
     capacity, length = cache.shape[axis], update.shape[axis]
-    _require_shape(update, replaced(cache.shape, axis, length), cache)
+    require_shape(update, "update", *replaced(cache.shape, axis, length))
     require(as_index(length) <= capacity, "the update is longer than the cache", cache, update)
     if write_indices is not None:
         require(write_indices.rank == 1, "expected one index per sample", write_indices)

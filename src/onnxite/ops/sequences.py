@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 from onnxite import symbolic as sym
 from onnxite.dtypes import as_dtype, int64
@@ -11,6 +10,7 @@ from onnxite.graph import Tensor, Writable, bind, compute, concat, kernel, requi
 from onnxite.graph.primitives import fresh_size
 from onnxite.graph.tracer import current
 from onnxite.loops import Builder
+from onnxite.ops.axes import replaced
 from onnxite.ops.containers import (
     Element,
     Listed,
@@ -24,6 +24,7 @@ from onnxite.ops.containers import (
 )
 from onnxite.ops.control import Subgraph
 from onnxite.ops.forms import ANY_SHAPE, Form
+from onnxite.ops.indexing import consecutive
 from onnxite.ops.operands import integers, normalize_axis, require_all, scalar, wrap_index
 from onnxite.ops.paths import as_element, repeat, switch
 from onnxite.ops.registry import onnx_op
@@ -126,12 +127,6 @@ def _erase(sequence: Seq, position: Tensor | None = None) -> Seq:
     return _replaced(sequence, at, True, ())
 
 
-def _part(x: Tensor, axis: int, start: Dim, length: Dim, keepdims: bool) -> Tensor:
-    shape = [*x.shape[:axis], length, *x.shape[axis + 1 :]]
-    part = compute(shape, lambda *at: x[[*at[:axis], at[axis] + start, *at[axis + 1 :]]])
-    return part if keepdims else view(part, [*shape[:axis], *shape[axis + 1 :]])
-
-
 def _split_packed(
     x: Tensor, axis: int, lengths: Tensor, each: int | None, keepdims: bool
 ) -> Packed:
@@ -177,9 +172,10 @@ def _split(x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: b
         each = step if isinstance(step, int) and as_dim(size % step) == 0 else None
     if not isinstance(lengths.size, int) or lengths.size > _MOST_LISTED:
         return _split_packed(x, axis, lengths, each, keepdims)
-    sizes = [bind(n) for n in integers(lengths)]
-    spans = zip(accumulate(sizes, initial=0), sizes, strict=False)
-    return Listed(x.dtype, tuple(_part(x, axis, start, n, keepdims) for start, n in spans))
+    parts = consecutive(x, axis, [bind(n) for n in integers(lengths)])
+    if not keepdims:
+        parts = tuple(view(part, replaced(part.shape, axis)) for part in parts)
+    return Listed(x.dtype, parts)
 
 
 def _concat_packed(sequence: Packed, rank: int, axis: int, new_axis: bool) -> Tensor:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from onnxite import symbolic as sym
 from onnxite.graph import Tensor, compute, require
 from onnxite.ops.convolution import add_bias, kernel_of
+from onnxite.ops.limits import limit_cases
 from onnxite.ops.operands import widened
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.windows import Window, padded, sources, window_attributes
@@ -60,6 +61,7 @@ class _Axis:
     def groups(self) -> list[_Phases]:
         """Padding the shorter phases with zero weights would waste work and spread infinities."""
         if not isinstance(self.kernel, int):
+            limit_cases(self.period, "phases")
             taps = [sym.ceil_div(self.kernel - i, self.period) for i in range(self.period)]
             return [_Phases(i, 1, n) for i, n in enumerate(taps)]
         short, longer = divmod(self.kernel, self.period)
@@ -157,8 +159,10 @@ def conv_transpose(
             cropped = as_dim((sym.maximum(full - length, 0) + (auto_pad != "SAME_UPPER")) // 2)
         require(length >= 0, "the padding is larger than the result", x)
         axes.append(_Axis(size, kernel[i], strides[i], dilations[i], cropped, as_dim(length)))
+    groups = [axis.groups() for axis in axes]
+    limit_cases(math.prod(map(len, groups)), "phases")
     parts = {
         phases: add_bias(_convolve_phases(x, weights, group, axes, phases), bias)
-        for phases in itertools.product(*[axis.groups() for axis in axes])
+        for phases in itertools.product(*groups)
     }
     return _interleave(parts, axes, bias)

@@ -9,6 +9,8 @@ from onnxite import symbolic as sym
 from onnxite.graph import Tensor, compute, require
 from onnxite.symbolic import Dim, Expr, Scalar, as_dim, ceil_div
 
+_SHORT_PADDING = 64
+
 
 class Window(NamedTuple):
     """How a window slides along one axis."""
@@ -25,12 +27,18 @@ class Window(NamedTuple):
         """Where a tap falls, counted from the start of the padding."""
         return position * self.stride + tap * self.dilation
 
-    def taps_within(self, position: Expr, start: Dim, stop: Dim) -> Expr:
-        """How many taps fall in `start:stop`, counted from the start of the padding."""
+    def taps_within(self, position: Expr, start: Dim, stop: Dim) -> tuple[Expr, Expr]:
+        """The first tap in `start:stop`, counted from the start of the padding; and how many."""
         origin = position * self.stride
         first = sym.maximum(ceil_div(start - origin, self.dilation), 0)
         last = sym.minimum(ceil_div(stop - origin, self.dilation), self.kernel)
-        return sym.maximum(last - first, 0)
+        return first, sym.maximum(last - first, 0)
+
+    def taps_to_visit(self, position: Expr) -> tuple[Dim, Dim]:
+        """The first, and how many: all of them, unless the padding is long enough to skip."""
+        if sym.estimate(self.before + self.after) <= _SHORT_PADDING:
+            return 0, self.kernel
+        return self.taps_within(position, self.before, self.before + self.size)
 
 
 def window_attributes(

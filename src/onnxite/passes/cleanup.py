@@ -28,8 +28,7 @@ def remove_unused(graph: Graph) -> Graph:
         for node in reversed(region.nodes):
             if isinstance(node, nodes.Check) and node.condition is TRUE:
                 continue
-            binds = isinstance(node, nodes.Defining) and node.symbols
-            if node.outputs and not binds and needed.isdisjoint(node.outputs):
+            if node.outputs and not node.binds and needed.isdisjoint(node.outputs):
                 continue
             if node.regions:
                 node = replace(node, regions=tuple(map(prune, node.regions)))

@@ -171,6 +171,5 @@ def possible_runs(contraction: Contraction) -> list[Run]:
         if read.args[dimension] is v and v.extent == read.tensor.shape[dimension]:
             outer = [w for w, d in steppers.items() if d != dimension]
             runs += [Run((w, v), (steppers[w], dimension)) for w in outer[-1:]]
-    return sorted(runs, key=lambda run: (points(run.axes), run.axes[-1] is contraction.summed[-1]))[
-        ::-1
-    ]
+    runs.sort(key=lambda run: (points(run.axes), run.axes[-1] is contraction.summed[-1]))
+    return runs[::-1]

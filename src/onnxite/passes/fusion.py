@@ -25,7 +25,6 @@ from onnxite.symbolic import (
     find,
     is_op,
     rewriter,
-    substitute,
     walk,
 )
 from onnxite.target import Target
@@ -138,8 +137,7 @@ class _Fuser:
         def formula(node: Expr) -> Expr | None:
             if not isinstance(node, Read) or node.tensor is not producer.output:
                 return None
-            at = {v: i for v, i in zip(producer.axes, node.args, strict=True) if isinstance(v, Var)}
-            return substitute(producer.body, at)
+            return producer.element(node.args)
 
         body = rewriter(formula)(stage.node.body)
         if (

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.graph.limits import Allowance
-from onnxite.graph.primitives import define
+from onnxite.graph.primitives import tabulate
 from onnxite.graph.tensor import stored
 from onnxite.passes.cleanup import copy_of
 from onnxite.passes.contraction import Contraction, Run, analyse, points, possible_runs, unguarded
@@ -21,11 +21,9 @@ from onnxite.symbolic import (
     Reduce,
     Var,
     estimate,
-    extent_of,
     find,
     product,
     rewriter,
-    substitute,
 )
 from onnxite.symbolic import replace as replace_in
 from onnxite.target import Target
@@ -144,8 +142,11 @@ class _Layouts:
         before: list[nodes.Node] = []
         runs = possible_runs(found)
         if not runs:
-            before.append(gathered := _gather_left(found))
-            found = replace(found, left=gathered.output[_left_axes(found)])
+            # No pointer can walk the left operand as it is, so it is stored as a matrix.
+            axes = [v for v in (*found.batch, *found.rows) if v in found.left.free]
+            axes += found.summed
+            before.append(gathered := tabulate(found.left, axes))
+            found = replace(found, left=gathered.output[axes])
             run = Run(found.summed[-1:], ())
         else:
             source, enough = (
@@ -207,20 +208,6 @@ class _Layouts:
             if is_picked and plain and x.constant is None and picks >= 2 * x.likely_size:
                 moved[read] = self._rearranged(x, (plain[-1],), node, before, copies)[read.args]
         return replace(node, body=replace_in(node.body, moved))
-
-
-def _left_axes(found: Contraction) -> list[Var]:
-    return [*[v for v in (*found.batch, *found.rows) if v in found.left.free], *found.summed]
-
-
-def _gather_left(found: Contraction) -> nodes.Compute:
-    """The left operand stored as a matrix, for when no pointer can walk it as it is."""
-    axes = _left_axes(found)
-
-    def element(*at: Expr) -> Expr:
-        return substitute(found.left, dict(zip(axes, at, strict=True)))
-
-    return define([extent_of(v) for v in axes], element)
 
 
 def lay_out(graph: Graph, target: Target) -> Graph:

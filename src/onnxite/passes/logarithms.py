@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from onnxite import symbolic as sym
 from onnxite.graph import Graph, Read, Tensor, nodes
-from onnxite.symbolic import Expr, Reduce, Var, apply, is_op
+from onnxite.symbolic import Expr, Reduce, apply, is_op
 
 
 def sharpen_logarithms(graph: Graph) -> Graph:
@@ -29,8 +29,7 @@ def sharpen_logarithms(graph: Graph) -> Graph:
                 if is_op(expr, "cast") and expr.args[0].dtype in (dtype, dtype.wide):
                     expr = expr.args[0]
                 elif isinstance(expr, Read) and (made := producers.get(expr.tensor)):
-                    pairs = zip(made.axes, expr.args, strict=True)
-                    expr = sym.substitute(made.body, {v: i for v, i in pairs if isinstance(v, Var)})
+                    expr = made.element(expr.args)
                 else:
                     return expr
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from onnxite.dtypes import DType, float32, int8, int16, int32
 from onnxite.graph import Graph, Read, Tensor, nodes
-from onnxite.graph.primitives import define
+from onnxite.graph.primitives import tabulate
 from onnxite.passes.cleanup import fold_constants, remove_unused
 from onnxite.passes.contraction import analyse, is_fixed
 from onnxite.passes.quantized_forms import (
@@ -79,8 +79,7 @@ class _Rewriter:
         maker = self._makers.get(read.tensor) if isinstance(read, Read) else None
         if maker is None or find(Reduce, maker.body):
             return None
-        at = {v: i for v, i in zip(maker.axes, read.args, strict=True) if isinstance(v, Var)}
-        return substitute(maker.body, at)
+        return maker.element(read.args)
 
     def _operand(self, value: Expr) -> Dequantized | None:
         """Looks through views. Zero padding becomes padding with the zero point."""
@@ -120,8 +119,7 @@ class _Rewriter:
                     continue
             places[v] = v
         total = reduce_over("add", value, summed)
-        element = lambda *at: substitute(total, dict(zip(places, at, strict=True)))
-        return self._tensor(define([*map(extent_of, places)], element))[[*places.values()]]
+        return self._tensor(tabulate(total, [*places]))[[*places.values()]]
 
     def _recoded(self, code: Expr, dtype: DType) -> Expr:
         """A computed tensor changes its sign convention where it is made, which costs no pass."""
@@ -150,8 +148,7 @@ class _Rewriter:
         else:
             code = self._recoded(found.code, dtype)
         code = branch(all_of(i < n for i, n in zip(axes, x.shape, strict=True)), code, 0)
-        element = lambda *at: substitute(code, dict(zip(axes, at, strict=True)))
-        return self._tensor(define(shape, element))[read.args]
+        return self._tensor(tabulate(code, axes))[read.args]
 
     def _on_codes(
         self, node: nodes.Compute, total: Reduce, read: Expr, a: Dequantized, b: Dequantized

@@ -9,17 +9,12 @@ import numpy as np
 from onnxite.dtypes import Array, float32, uint8
 from onnxite.graph import Tensor, nodes
 from onnxite.graph.evaluator import evaluate_compute
-from onnxite.graph.primitives import define, is_constant
+from onnxite.graph.primitives import is_constant, tabulate
 from onnxite.graph.tensor import stored
 from onnxite.passes.quantized_forms import dequantized, with_uniform_zero
-from onnxite.symbolic import Const, Expr, Var, as_index, cast, extent_of, is_op, substitute
+from onnxite.symbolic import Const, Expr, Var, as_index, cast, is_op, substitute
 
 _BLOCK_SIZES = (256, 128, 64, 32, 16)
-
-
-def _tabulated(value: Expr, axes: Sequence[Var]) -> nodes.Compute:
-    element = lambda *at: substitute(value, dict(zip(axes, at, strict=True)))
-    return define([extent_of(v) for v in axes], element)
 
 
 def _words(codes: Array, bits: int) -> Array:
@@ -57,9 +52,9 @@ def pack_blocks(
     is_code = isinstance(zero, Const) and zero.value in range(2**bits)
     shared = int(zero.value) if isinstance(zero, Const) and is_code else None
     axes = [*batch, column, *taps, block]
-    tables = [_tabulated(cast(e, float32), axes) for e in [scale, zero][: 1 + (shared is None)]]
+    tables = [tabulate(cast(e, float32), axes) for e in [scale, zero][: 1 + (shared is None)]]
     unsigned = cast(cast(code, code.dtype.wide), uint8) - least % 256
-    codes = _tabulated(unsigned, [*axes, step])
+    codes = tabulate(unsigned, [*axes, step])
     if not all(map(is_constant, [codes, *tables])):
         return None
     heads = [evaluate_compute(table, {})[..., None].view(np.int32) for table in tables]

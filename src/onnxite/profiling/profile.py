@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from onnxite.dtypes import Array
 from onnxite.errors import RunError
+from onnxite.profiling import peaks
 from onnxite.runtime.abi import Event
 from onnxite.runtime.executable import Control
 from onnxite.runtime.program import Plan
 
-if TYPE_CHECKING:
-    from onnxite.model import Model
+Observed = Callable[[Control], Plan]  # runs a model once, and gives the plan that served the run
+
 
 _HEADER = 2  # words before the events: their count, and the capacity
 _MOST_EVENTS = 1 << 22
@@ -113,14 +114,14 @@ class Profile:
         return self.table()
 
 
-def recorded(model: Model, feeds: Mapping[str, Any]) -> tuple[Plan, float, Array]:
+def _recorded(run: Observed) -> tuple[Plan, float, Array]:
     """One run: the plan that served it, its seconds, and a row for each kernel call."""
     capacity = 4096
     while True:
         log = np.empty(_HEADER + capacity * Event.WORDS, np.int64)
         log[:_HEADER] = 0, capacity
         start = time.perf_counter()
-        plan = model._observe(feeds, Control(log=log))
+        plan = run(Control(log=log))
         seconds, count = time.perf_counter() - start, int(log[0])
         if count <= capacity:
             return plan, seconds, log[_HEADER:].reshape(-1, Event.WORDS)[:count]
@@ -129,11 +130,10 @@ def recorded(model: Model, feeds: Mapping[str, Any]) -> tuple[Plan, float, Array
         capacity = 2 * count
 
 
-def profile(model: Model, feeds: Mapping[str, Any], seconds: float = 1.0) -> Profile:
+def profile(run: Observed, threads: int, seconds: float) -> Profile:
     """Run the model a few times, or as often as fits in `seconds`."""
-    from onnxite.tools import peaks
 
-    plan, wall, fastest = recorded(model, feeds)
+    plan, wall, fastest = _recorded(run)
     size = len(plan.kernels)
 
     def summed(events: Array, values: Array | None) -> Array:
@@ -144,7 +144,7 @@ def profile(model: Model, feeds: Mapping[str, Any], seconds: float = 1.0) -> Pro
 
     best, runs, deadline = np.full(size, np.inf), 0, time.perf_counter() + seconds
     while runs < _FEWEST_RUNS or (runs < _MOST_RUNS and time.perf_counter() < deadline):
-        _, took, events = recorded(model, feeds)
+        _, took, events = _recorded(run)
         if runs == 0 or took < wall:
             wall, fastest = took, events
         spent = summed(events, durations(events))
@@ -165,7 +165,7 @@ def profile(model: Model, feeds: Mapping[str, Any], seconds: float = 1.0) -> Pro
         tuple(sorted(kernels, key=lambda kernel: -kernel.seconds)),
         wall,
         runs,
-        model.threads,
-        *peaks.measure(model.threads),
+        threads,
+        *peaks.measure(threads),
         tuple(zip(*(column.tolist() for column in columns), strict=True)),
     )

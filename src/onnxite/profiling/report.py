@@ -9,7 +9,7 @@ from html import escape
 from importlib import resources
 from string import Template
 
-from onnxite.tools.profile import KernelProfile, Profile
+from onnxite.profiling.profile import KernelProfile, Profile
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 960, 380, 64, 46, 16
 _INTENSITIES = (-2, 3)  # powers of ten, in FLOP a byte

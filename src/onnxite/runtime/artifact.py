@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from onnxite.errors import InputError, ModelError, UnsupportedError
+from onnxite.runtime.abi import HUGE_PAGE
 from onnxite.runtime.encoding import decode, encode
 from onnxite.runtime.program import Program, allocate_weights
 from onnxite.target import host_features
@@ -25,10 +26,9 @@ FilePath: TypeAlias = "str | os.PathLike[str]"
 FORMAT = 1
 MAGIC = b"\x89OXT\r\n\x1a\n"
 TEMPORARY_SUFFIX = ".partial"
-_PAGE, _HUGE_PAGE = 4 << 10, 2 << 20
-_OPENING = struct.Struct(
-    "<8sII"
-)  # the magic, the format, and the checksum of all up to the padding
+_PAGE = 4 << 10
+# The magic, the format, and the checksum of all up to the padding.
+_OPENING = struct.Struct("<8sII")
 _LAYOUT = struct.Struct("<5Q")
 _TEXT_START = _OPENING.size + _LAYOUT.size
 
@@ -47,7 +47,7 @@ def _pieces(program: Program) -> list[Any]:
     weights = program.weights
     # A huge page can map only a part of a file that is aligned as it is.
     padding = -(_TEXT_START + len(text) + len(data)) % (
-        _HUGE_PAGE if weights.size >= _HUGE_PAGE else _PAGE
+        HUGE_PAGE if weights.size >= HUGE_PAGE else _PAGE
     )
     start = _TEXT_START + len(text) + len(data) + padding
     layout = _LAYOUT.pack(len(text), len(data), start, weights.size, zlib.crc32(weights.data))
@@ -88,10 +88,6 @@ def _parse(content: Any, label: str, verify_weights: bool) -> Program:
 
 def _machine() -> str:
     return os.uname().machine if sys.platform == "linux" else sys.platform
-
-
-def runs_here(program: Program) -> bool:
-    return program.arch == _machine() and host_features().issuperset(program.features)
 
 
 def check_cpu(program: Program, label: str) -> None:
@@ -145,7 +141,7 @@ def read(path: FilePath, verify_weights: bool = False, *, any_cpu: bool = False)
         content = mapped(path)
     except OSError as error:
         raise ModelError(f"cannot read {label}: {error.strerror}") from error
-    if isinstance(content, mmap.mmap) and len(content) > _HUGE_PAGE:
+    if isinstance(content, mmap.mmap) and len(content) > HUGE_PAGE:
         with suppress(OSError):
             content.madvise(mmap.MADV_HUGEPAGE)
     program = _parse(content, label, verify_weights)

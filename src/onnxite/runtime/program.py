@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxite.dtypes import Array
+from onnxite.runtime.abi import HUGE_PAGE
 from onnxite.runtime.signature import Signature, TensorInfo
-
-_HUGE_PAGE = 2 << 20
 
 
 class Port(NamedTuple):
@@ -90,11 +89,11 @@ class Program:
 
 def allocate_weights(size: int) -> Array:
     """Zeroed bytes, on huge pages where there are any: weights are streamed on every run."""
-    slack = _HUGE_PAGE if size >= _HUGE_PAGE else 0
+    slack = HUGE_PAGE if size >= HUGE_PAGE else 0
     memory = mmap.mmap(-1, size + slack + 1, flags=mmap.MAP_PRIVATE)
     block = np.frombuffer(memory, np.uint8)
     if slack:
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
-        block = block[-block.ctypes.data % _HUGE_PAGE :]
+        block = block[-block.ctypes.data % HUGE_PAGE :]
     return block[:size]

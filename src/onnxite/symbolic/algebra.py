@@ -1,4 +1,7 @@
-"""Arithmetic and proofs on indices. Division by zero gives 0, so every index has a value."""
+"""Arithmetic and proofs on indices. Every index has a value.
+
+Division by zero gives 0, unless the divisor has cancelled: `n * m // m` is `n` for every `m`.
+"""
 
 from __future__ import annotations
 

@@ -35,6 +35,7 @@ _BITWISE = frozenset(("and", "or", "xor", "not", "shl", "shr", "floordiv", "mod"
 _ANY_NUMBER = _COMPARISONS | {"add", "sub", "mul", "div", "rem", "neg", "abs", "min", "max"}
 _ON_BOOLS = {"min": "and", "max": "or", "add": "or", "mul": "and"}
 _LARGEST_FACTOR = 2**40
+_LONGEST_CHAIN = 16
 
 
 def const(value: Any, dtype: DType) -> Const:
@@ -103,7 +104,7 @@ def _unify(kind: str, operands: Sequence[Scalar]) -> list[Expr]:
     return args
 
 
-def _fold(kind: str, dtype: DType, args: Sequence[Expr]) -> Expr:
+def _evaluated(kind: str, dtype: DType, args: Sequence[Expr]) -> Expr:
     constants = [arg for arg in args if isinstance(arg, Const)]
     if len(constants) < len(args):
         return make_op(kind, dtype, args)
@@ -127,7 +128,7 @@ def apply(kind: str, *operands: Scalar) -> Expr:
         raise ShapeError(f"{kind} is not defined on {dtype}")
     if (result := _identity(kind, a, b)) is not None:
         return result
-    return _fold(kind, bool_ if kind in _COMPARISONS else dtype, args)
+    return _evaluated(kind, bool_ if kind in _COMPARISONS else dtype, args)
 
 
 def _may_wrap(index: Expr) -> bool:
@@ -221,7 +222,7 @@ def cast(value: Scalar, dtype: DType) -> Expr:
         raise ShapeError(f"cannot cast {x.dtype} to {dtype}")
     if is_op(x, "cast") and x.args[0].dtype is dtype and x.dtype is dtype.wide:
         return x.args[0]
-    return _fold("cast", dtype, (x,))
+    return _evaluated("cast", dtype, (x,))
 
 
 def bitcast(x: Expr, dtype: DType) -> Expr:
@@ -230,7 +231,7 @@ def bitcast(x: Expr, dtype: DType) -> Expr:
         raise ShapeError(f"cannot reinterpret {x.dtype} as {dtype}: their sizes differ")
     if x.dtype is dtype:
         return x
-    folded = _fold("bitcast", dtype, (x,))
+    folded = _evaluated("bitcast", dtype, (x,))
     is_nan = isinstance(folded, Const) and folded.value != folded.value
     return make_op("bitcast", dtype, (x,)) if is_nan else folded  # a constant keeps no payload
 
@@ -271,6 +272,14 @@ def equal(a: Scalar, b: Scalar) -> Expr:
 
 def is_nan(x: Expr) -> Expr:
     return ~equal(x, x)
+
+
+def fold(kind: str, values: Sequence[Expr]) -> Expr:
+    """One or more values combined: left to right, or in halves once that would nest too deeply."""
+    if len(values) == 1:
+        return values[0]
+    middle = len(values) - 1 if len(values) <= _LONGEST_CHAIN else len(values) // 2
+    return apply(kind, fold(kind, values[:middle]), fold(kind, values[middle:]))
 
 
 def all_of(conditions: Iterable[Scalar]) -> Expr:

@@ -26,10 +26,9 @@ def operator_names(nodes: Iterable[NodeProto]) -> Iterator[str]:
 def _operators(path: Path) -> dict[str, int]:
     if is_artifact(path):
         return {}
-    import onnx
+    from onnxite.frontend import read_model
 
-    graph = onnx.load(path, "protobuf", load_external_data=False).graph
-    return dict(Counter(operator_names(graph.node)).most_common())
+    return dict(Counter(operator_names(read_model(path).graph.node)).most_common())
 
 
 def _number(formula: str) -> int | str:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxite.errors import InputError, ModelError, UnsupportedError
+from onnxite.runtime.artifact import MAGIC
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -38,14 +40,11 @@ def _download(name: str) -> Path:
 
 def _external_files(path: Path) -> set[str]:
     """The files that hold a model's weights. The compiler reports a model that is damaged."""
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    from onnxite.frontend.external import data_files
+    from onnxite.frontend.files import named_data_files
 
     try:
-        return data_files(onnx.load(path, "protobuf", load_external_data=False))
-    except DecodeError:
+        return named_data_files(path.read_bytes())
+    except ModelError:
         return set()
 
 
@@ -67,4 +66,9 @@ def locate(name: str) -> Path:
 
 
 def is_artifact(path: Path) -> bool:
+    """By its name or its first bytes. Whatever opens it will report a file that cannot be read."""
+    with suppress(OSError):
+        if path.suffix != ".oxt" and path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(MAGIC)) == MAGIC
     return path.suffix == ".oxt"

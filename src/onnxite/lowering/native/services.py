@@ -7,10 +7,9 @@ from collections.abc import Callable
 from onnxite.dtypes import int32, int64
 from onnxite.loops import Builder
 from onnxite.lowering.native.records import field, slot_record, words
-from onnxite.runtime.abi import ALIGNMENT, Context, Event, Slot
+from onnxite.runtime.abi import ALIGNMENT, HUGE_PAGE, Context, Event, Slot
 from onnxite.symbolic import Expr, equal, maximum, select
 
-_HUGE_PAGE = 2 << 20
 _MADV_DONTNEED, _MADV_HUGEPAGE = 4, 14
 _CLOCK_MONOTONIC = 1
 
@@ -18,8 +17,8 @@ _CLOCK_MONOTONIC = 1
 def _drop(b: Builder, context: Expr, slot: Expr) -> None:
     record = slot_record(context, slot)
     capacity = field(record.address, Slot.CAPACITY)
-    with b.when(capacity >= _HUGE_PAGE):  # `free` alone may leave the pages resident
-        b.call("madvise", record[Slot.ADDRESS], capacity - capacity % _HUGE_PAGE, _MADV_DONTNEED)
+    with b.when(capacity >= HUGE_PAGE):  # `free` alone may leave the pages resident
+        b.call("madvise", record[Slot.ADDRESS], capacity - capacity % HUGE_PAGE, _MADV_DONTNEED)
     b.call("free", record[Slot.ADDRESS])
     b.store(words(context), Context.MEMORY, field(context, Context.MEMORY) - record[Slot.CAPACITY])
     b.store(record, Slot.ADDRESS, 0)
@@ -38,8 +37,8 @@ def reserve(b: Builder, context: Expr, slot: Expr, wanted: Expr, keep: Expr) -> 
         _drop(b, context, slot)
     # A block that keeps its contents is being appended to, so it doubles.
     size = b.let(select((keep > 0) & (needed <= room // 2), needed * 2, needed))
-    block, is_huge = b.stack(int64, 1), size >= _HUGE_PAGE
-    alignment = select(is_huge, _HUGE_PAGE, ALIGNMENT)
+    block, is_huge = b.stack(int64, 1), size >= HUGE_PAGE
+    alignment = select(is_huge, HUGE_PAGE, ALIGNMENT)
     failed = b.call("posix_memalign", block.address, alignment, size, returns=int32)
     b.return_if(~equal(failed, 0), 0)
     with b.when(is_huge):

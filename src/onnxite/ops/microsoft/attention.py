@@ -19,14 +19,14 @@ from onnxite.ops.attention import (
     total_bias,
     weighted_values,
 )
+from onnxite.ops.indexing import consecutive
 from onnxite.ops.linear import matmul
+from onnxite.ops.microsoft import DOMAIN
 from onnxite.ops.normalization import softmax
 from onnxite.ops.operands import require_all, require_shape, scalar, widened
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.reshaping import view
 from onnxite.symbolic import Dim, Expr, as_index
-
-_DOMAIN = "com.microsoft"
 
 
 def pieces(x: Tensor, widths: Sequence[Dim]) -> list[Tensor]:
@@ -34,11 +34,7 @@ def pieces(x: Tensor, widths: Sequence[Dim]) -> list[Tensor]:
     fits = x.rank > 0 and sym.equal(x.shape[-1], sum(widths))
     require(fits, "the last axis does not hold the query, key and value", x, *widths)
 
-    def piece(index: int) -> Tensor:
-        start = sum(widths[:index])
-        return compute((*x.shape[:-1], widths[index]), lambda *at: x[*at[:-1], start + at[-1]])
-
-    return [piece(index) for index in range(len(widths))]
+    return list(consecutive(x, x.rank - 1, widths))
 
 
 def _padding_bias(mask: Tensor | None, scores: Tensor, penalty: float) -> Tensor | None:
@@ -89,7 +85,7 @@ def _attend(
     return merge_heads(weighted_values(softmax(scores), k, v)), scores
 
 
-@onnx_op("Attention", domain=_DOMAIN)
+@onnx_op("Attention", domain=DOMAIN)
 @widened
 def self_attention(
     x: Tensor,
@@ -176,7 +172,7 @@ def _in_buffer(
     return compute((batch, heads, used + length, width), seen), present
 
 
-@onnx_op("MultiHeadAttention", domain=_DOMAIN)
+@onnx_op("MultiHeadAttention", domain=DOMAIN)
 @widened
 def multi_head_attention(
     query: Tensor,
@@ -229,7 +225,7 @@ def multi_head_attention(
     return y, *present, scores
 
 
-@onnx_op("RotaryEmbedding", domain=_DOMAIN)
+@onnx_op("RotaryEmbedding", domain=DOMAIN)
 @widened
 def rotary_embedding(
     x: Tensor,

@@ -10,11 +10,10 @@ from onnxite.ops.activations import gelu, swish
 from onnxite.ops.convolution import conv
 from onnxite.ops.gates import activations_named
 from onnxite.ops.linear import gemm, matmul
+from onnxite.ops.microsoft import DOMAIN
 from onnxite.ops.operands import require_shape, widened
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.reshaping import transpose
-
-_DOMAIN = "com.microsoft"
 
 
 def _shifted(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -22,20 +21,20 @@ def _shifted(x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + bias
 
 
-@onnx_op("Gelu", domain=_DOMAIN)
-@onnx_op("BiasGelu", domain=_DOMAIN)
+@onnx_op("Gelu", domain=DOMAIN)
+@onnx_op("BiasGelu", domain=DOMAIN)
 @widened
 def bias_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
     return gelu(_shifted(x, bias))
 
 
-@onnx_op("FastGelu", domain=_DOMAIN)
+@onnx_op("FastGelu", domain=DOMAIN)
 @widened
 def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
     return gelu(_shifted(x, bias), approximate="tanh")
 
 
-@onnx_op("QuickGelu", domain=_DOMAIN)
+@onnx_op("QuickGelu", domain=DOMAIN)
 def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
     return swish(x, alpha=alpha)
 
@@ -50,8 +49,8 @@ def _arranged(x: Tensor, transposed: bool, batch_inside: bool) -> Tensor:
     return transpose(x, order)
 
 
-@onnx_op("FusedMatMul", domain=_DOMAIN)
-@onnx_op("TransposeMatMul", domain=_DOMAIN)
+@onnx_op("FusedMatMul", domain=DOMAIN)
+@onnx_op("TransposeMatMul", domain=DOMAIN)
 @widened
 def fused_matmul(
     a: Tensor,
@@ -66,7 +65,7 @@ def fused_matmul(
     return matmul(_arranged(a, transA, transBatchA), _arranged(b, transB, transBatchB)) * alpha
 
 
-@onnx_op("FusedGemm", domain=_DOMAIN)
+@onnx_op("FusedGemm", domain=DOMAIN)
 @widened
 def fused_gemm(
     a: Tensor,
@@ -88,7 +87,7 @@ def fused_gemm(
     return activations_named([activation], **parameters)[0](y) if activation else y
 
 
-@onnx_op("FusedConv", domain=_DOMAIN)
+@onnx_op("FusedConv", domain=DOMAIN)
 @widened
 def fused_conv(
     x: Tensor,

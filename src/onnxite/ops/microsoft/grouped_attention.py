@@ -30,6 +30,7 @@ from onnxite.ops.attention import (
     weighted_values,
     zero_where_all_masked,
 )
+from onnxite.ops.microsoft import DOMAIN
 from onnxite.ops.microsoft.attention import pieces
 from onnxite.ops.normalization import rms_norm, softmax
 from onnxite.ops.operands import converted, require_all, require_shape, scalar
@@ -193,7 +194,7 @@ def _bias(scores: Tensor, lengths: _Lengths, band: Band, given: Tensor | None) -
     return compute((batch, 1 if given is None else heads, queries, keys), element)
 
 
-@onnx_op("GroupQueryAttention", domain="com.microsoft")
+@onnx_op("GroupQueryAttention", domain=DOMAIN)
 def group_query_attention(
     query: Tensor,
     key: Tensor | None,

@@ -6,12 +6,11 @@ from onnxite import symbolic as sym
 from onnxite.dtypes import int32
 from onnxite.graph import Tensor, compute, require, require_broadcasts, same
 from onnxite.ops.indexing import gather
+from onnxite.ops.microsoft import DOMAIN
 from onnxite.ops.normalization import layer_norm, layer_norm_with_statistics, rms_norm
 from onnxite.ops.operands import converted, require_all, require_shape
 from onnxite.ops.registry import onnx_op
 from onnxite.symbolic import Expr
-
-_DOMAIN = "com.microsoft"
 
 
 def _with_skip(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
@@ -22,7 +21,7 @@ def _with_skip(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
     return total if bias is None else total + converted(bias, x.dtype.wide)
 
 
-@onnx_op("SkipLayerNormalization", domain=_DOMAIN)
+@onnx_op("SkipLayerNormalization", domain=DOMAIN)
 def skip_layer_norm(
     x: Tensor,
     skip: Tensor,
@@ -38,7 +37,7 @@ def skip_layer_norm(
     return converted(y, x.dtype), mean, inverse, converted(total, x.dtype)
 
 
-@onnx_op("SkipSimplifiedLayerNormalization", domain=_DOMAIN)
+@onnx_op("SkipSimplifiedLayerNormalization", domain=DOMAIN)
 def skip_rms_norm(
     x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Tensor, ...]:
@@ -49,7 +48,7 @@ def skip_rms_norm(
     return converted(y, x.dtype), mean, inverse, converted(total, x.dtype)
 
 
-@onnx_op("EmbedLayerNormalization", domain=_DOMAIN)
+@onnx_op("EmbedLayerNormalization", domain=DOMAIN)
 def embed_layer_norm(
     input_ids: Tensor,
     segment_ids: Tensor | None,

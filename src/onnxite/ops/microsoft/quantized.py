@@ -9,6 +9,7 @@ from onnxite import symbolic as sym
 from onnxite.dtypes import DType, float32
 from onnxite.graph import Tensor, compute, constant, require, require_broadcasts
 from onnxite.ops.arithmetic import where
+from onnxite.ops.microsoft import DOMAIN
 from onnxite.ops.operands import converted
 from onnxite.ops.quantization import (
     dequantize,
@@ -21,8 +22,6 @@ from onnxite.ops.quantization import (
 )
 from onnxite.ops.registry import lookup, onnx_op
 from onnxite.ops.reshaping import concat, transpose
-
-_DOMAIN = "com.microsoft"
 
 
 def _standard(name: str, opset: int = 17) -> Callable[..., Any]:
@@ -49,7 +48,7 @@ def _with_channels_first(operator: Callable[[Tensor], Tensor], x: Tensor, are_la
 
 
 def _register_unary(name: str) -> None:
-    @onnx_op(f"QLinear{name}", domain=_DOMAIN)
+    @onnx_op(f"QLinear{name}", domain=DOMAIN)
     def between_conversions(
         x: Tensor,
         x_scale: Tensor,
@@ -69,7 +68,7 @@ def _register_unary(name: str) -> None:
 
 
 def _register_binary(name: str) -> None:
-    @onnx_op(f"QLinear{name}", domain=_DOMAIN)
+    @onnx_op(f"QLinear{name}", domain=DOMAIN)
     def between_conversions(
         a: Tensor,
         a_scale: Tensor,
@@ -90,7 +89,7 @@ for _name in ("Add", "Mul"):
     _register_binary(_name)
 
 
-@onnx_op("QLinearSoftmax", domain=_DOMAIN)
+@onnx_op("QLinearSoftmax", domain=DOMAIN)
 def qlinear_softmax(
     x: Tensor,
     x_scale: Tensor,
@@ -107,7 +106,7 @@ def qlinear_softmax(
     return _to_codes(y, y_scale, y_zero, x.dtype)
 
 
-@onnx_op("QLinearWhere", domain=_DOMAIN)
+@onnx_op("QLinearWhere", domain=DOMAIN)
 def qlinear_where(
     condition: Tensor,
     a: Tensor,
@@ -123,7 +122,7 @@ def qlinear_where(
     return _to_codes(y, y_scale, y_zero, a.dtype)
 
 
-@onnx_op("QLinearConcat", domain=_DOMAIN)
+@onnx_op("QLinearConcat", domain=DOMAIN)
 def qlinear_concat(y_scale: Tensor, y_zero: Tensor, *triples: Tensor, axis: int) -> Tensor:
     whole = len(triples) > 0 and len(triples) % 3 == 0
     require(whole, "expected a tensor, a scale and a zero point for each part")
@@ -131,7 +130,7 @@ def qlinear_concat(y_scale: Tensor, y_zero: Tensor, *triples: Tensor, axis: int)
     return concat(*[_to_codes(x, y_scale, y_zero, y_zero.dtype) for x in parts], axis=axis)
 
 
-@onnx_op("QLinearConv", domain=_DOMAIN)
+@onnx_op("QLinearConv", domain=DOMAIN)
 def qlinear_conv_of_any_layout(
     x: Tensor, *others: Tensor, channels_last: bool = False, **window: Any
 ) -> Tensor:
@@ -139,7 +138,7 @@ def qlinear_conv_of_any_layout(
     return _with_channels_first(lambda v: qlinear_conv(v, *others, **window), x, channels_last)
 
 
-@onnx_op("MatMulIntegerToFloat", domain=_DOMAIN)
+@onnx_op("MatMulIntegerToFloat", domain=DOMAIN)
 def matmul_integer_to_float(
     a: Tensor,
     b: Tensor,
@@ -158,7 +157,7 @@ def matmul_integer_to_float(
     return converted(y, a_scale.dtype)
 
 
-@onnx_op("DynamicQuantizeMatMul", domain=_DOMAIN)
+@onnx_op("DynamicQuantizeMatMul", domain=DOMAIN)
 def dynamic_quantize_matmul(
     a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
@@ -166,7 +165,7 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(codes, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
-@onnx_op("QGemm", domain=_DOMAIN)
+@onnx_op("QGemm", domain=DOMAIN)
 def qgemm(
     a: Tensor,
     a_scale: Tensor,

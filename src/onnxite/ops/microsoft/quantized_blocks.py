@@ -8,13 +8,13 @@ from onnxite import symbolic as sym
 from onnxite.dtypes import float32, int32, uint2, uint4, uint8
 from onnxite.graph import Tensor, broadcast_index, compute, constant, require, require_broadcasts
 from onnxite.ops.linear import matmul
+from onnxite.ops.microsoft import DOMAIN
 from onnxite.ops.operands import converted, normalize_axis, require_all, require_shape, wrap_index
 from onnxite.ops.quantization import dequantized, unfolded
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.reshaping import transpose
 from onnxite.symbolic import Expr, as_index, ceil_div
 
-_DOMAIN = "com.microsoft"
 _CODES = {2: uint2, 4: uint4, 8: uint8}
 # What the codes of bitsandbytes stand for.
 _FLOAT4 = [sign * n / 12 for sign in (1, -1) for n in (0, 1 / 16, 8, 12, 4, 6, 2, 3)]
@@ -42,7 +42,7 @@ def _matrix(x: Tensor, rows: int, length: int, bits: int | None = None) -> Tenso
     return compute((rows, length), element)
 
 
-@onnx_op("MatMulNBits", domain=_DOMAIN)
+@onnx_op("MatMulNBits", domain=DOMAIN)
 def matmul_n_bits(
     a: Tensor,
     b: Tensor,
@@ -103,7 +103,7 @@ def _weights(
     return unfolded(shape, element)
 
 
-@onnx_op("MatMulBnb4", domain=_DOMAIN)
+@onnx_op("MatMulBnb4", domain=DOMAIN)
 def matmul_bnb4(
     a: Tensor,
     b: Tensor,
@@ -133,7 +133,7 @@ def matmul_bnb4(
     return converted(y, a.dtype)
 
 
-@onnx_op("GatherBlockQuantized", domain=_DOMAIN)
+@onnx_op("GatherBlockQuantized", domain=DOMAIN)
 def gather_block_quantized(
     data: Tensor,
     indices: Tensor,

@@ -7,6 +7,7 @@ from typing import Any
 from onnxite import symbolic as sym
 from onnxite.dtypes import float32
 from onnxite.graph import Tensor, broadcast_read, require, require_broadcasts
+from onnxite.ops.microsoft import DOMAIN
 from onnxite.ops.microsoft.attention import self_attention
 from onnxite.ops.microsoft.normalization import embed_layer_norm
 from onnxite.ops.operands import converted
@@ -15,10 +16,8 @@ from onnxite.ops.recurrent import lstm
 from onnxite.ops.registry import onnx_op
 from onnxite.symbolic import Expr
 
-_DOMAIN = "com.microsoft"
 
-
-@onnx_op("QAttention", domain=_DOMAIN)
+@onnx_op("QAttention", domain=DOMAIN)
 def quantized_attention(
     x: Tensor,
     weights: Tensor,
@@ -40,7 +39,7 @@ def quantized_attention(
     return tuple(converted(y, bias.dtype) for y in results)
 
 
-@onnx_op("QEmbedLayerNormalization", domain=_DOMAIN)
+@onnx_op("QEmbedLayerNormalization", domain=DOMAIN)
 def quantized_embed_layer_norm(
     input_ids: Tensor, segment_ids: Tensor | None, *operands: Any, epsilon: float = 1e-12
 ) -> tuple[Tensor, Tensor]:
@@ -76,7 +75,7 @@ def _gate_weights(codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
     return unfolded((directions, gates, width), element)
 
 
-@onnx_op("DynamicQuantizeLSTM", domain=_DOMAIN)
+@onnx_op("DynamicQuantizeLSTM", domain=DOMAIN)
 def dynamic_quantize_lstm(
     x: Tensor, weights: Tensor, recurrence: Tensor, *operands: Any, **attributes: Any
 ) -> tuple[Tensor, ...]:

@@ -18,13 +18,8 @@ from onnxite.symbolic import Expr
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-TRANSFORMS = (
-    "NONE",
-    "SOFTMAX",
-    "LOGISTIC",
-    "SOFTMAX_ZERO",
-    "PROBIT",
-)  # as TreeEnsemble numbers them
+# In the order that TreeEnsemble numbers them.
+TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 _NEARLY_ZERO = 1e-7
 _WINITZKI = 0.147
 

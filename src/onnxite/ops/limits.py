@@ -1,0 +1,11 @@
+"""How much code one node may become. Beyond these, it is refused before any is written."""
+
+from onnxite.errors import UnsupportedError
+
+MAX_LIST = 256  # values in a shape, or in a list of axes, pads or scales
+MAX_CASES = 4096  # branches or terms that are spelled out one by one
+
+
+def limit_cases(count: int, what: str) -> None:
+    if count > MAX_CASES:
+        raise UnsupportedError(f"it has {count:,} {what}; the limit is {MAX_CASES:,}")
