@@ -9,7 +9,7 @@ from onnx.helper import make_node
 
 import onnxite
 from fuzz.trial import guarded
-from onnxite.target import host
+from onnxite.target import TARGETS, host
 from support import assert_agrees, assert_matches, make_model, random
 
 
@@ -44,11 +44,13 @@ def test_scatternd_learns_a_symbolic_index_depth_from_the_ranks(indices, updates
         onnxite.compile(model).run(feeds | {"at": np.zeros((2, 3), np.int64)})
 
 
+@pytest.mark.skipif("avx2" not in host().features, reason="it runs AVX2 code")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("after", [3, 8])
 def test_padding_that_fills_a_register_is_not_read(dtype, after):
-    """Sixteen lanes, so that on AVX2 each load is split, and its last part is all padding."""
+    """Sixteen lanes, so that each load is split, and its last part is all padding."""
     x, pads = random(7, 7, dtype=dtype), [2, 1, 0, after]
     model = make_model([make_node("Pad", ["x", "pads"], ["y"])], {"x": x}, ["y"], {"pads": pads})
-    got = onnxite.compile(model, target=replace(host(), vector_bytes=64))(guarded(x, at_end=True))
+    target = replace(TARGETS["x86-64-v3"], vector_bytes=64)
+    got = onnxite.compile(model, target=target)(guarded(x, at_end=True))
     assert_matches(got, np.pad(x, [(2, 0), (1, after)]))

@@ -14,6 +14,7 @@ from onnx import helper
 import onnxite
 from onnxite import RunError
 from onnxite.lowering import outlining
+from onnxite.ops import windows
 from support import assert_agrees, assert_matches, make_model, random
 from texts import parsed
 
@@ -251,7 +252,8 @@ def test_a_window_skips_its_endless_padding(name, combine):
 
 
 @pytest.mark.parametrize("symbolic", [[], ["x"]])
-def test_windows_with_long_padding_keep_their_values_and_indices(symbolic):
+def test_windows_with_long_padding_keep_their_values_and_indices(symbolic, monkeypatch):
+    monkeypatch.setattr(windows, "_SHORT_PADDING", 0)
     feed = {"x": random(2, 19, 150)}
     window = {"kernel_shape": [70], "pads": [60, 45], "strides": [3], "dilations": [2]}
     nodes = [node("MaxPool", ["x"], ["y", "at"], **window), node("LpPool", ["x"], ["z"], **window)]

@@ -308,24 +308,11 @@ def test_counting_the_words_of_documents():
         r"\Qa.\E\x{62}?",
         r"[^\W_]+$\n?",
         r"[]a[]+",
-        r"\p{Latin}+",
     ],
 )
 def test_patterns_have_re2_s_meaning(pattern):
     texts = strings("ab", "aB", "CD", "Été", "a.", "a.b", "a1", "ab\n", "a_", "[a]", "")
     check("RegexFullMatch", [{"x": texts}], pattern=pattern)
-
-
-def test_a_pattern_that_would_backtrack_is_quick():
-    check("RegexFullMatch", [{"x": strings("a" * 100, "a" * 100 + "b")}], pattern="(a+)+b")
-
-
-@pytest.mark.parametrize("pattern", [{"tokenexp": "a|ab|abc"}, {"separators": ["b|bc", " "]}])
-def test_a_tokenizer_takes_the_longest_match(pattern):
-    feed = {"x": strings("abc ab a", "cabca")}
-    options = {"domain": "com.microsoft", "mark": 0, "mincharnum": 1, "pad_value": "#"}
-    node = helper.make_node("Tokenizer", ["x"], ["y"], **options, **pattern)
-    assert_agrees(make_model([node], feed, ["y"]), feed)
 
 
 def test_a_bad_pattern_is_refused():

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from threading import Thread
@@ -58,8 +58,9 @@ def _shared_objects(arch: str) -> tuple[bytes, bytes]:
     return runtime, bridge
 
 
-def _meanwhile(work: Callable[[], Array]) -> Callable[[], Array]:
-    """Start `work` on a thread. The function returned waits for it, or does it if it failed.
+@contextmanager
+def _meanwhile(work: Callable[[], Array]) -> Iterator[list[Array]]:
+    """Run `work` on a thread during the block. Afterwards the list holds its result.
 
     An executor would not do: it takes a lock that a fork holds while waiting for this compile, and
     it refuses work once the main thread has ended.
@@ -67,18 +68,19 @@ def _meanwhile(work: Callable[[], Array]) -> Callable[[], Array]:
     results: list[Array] = []
 
     def attempt() -> None:
-        with suppress(Exception):  # the caller will meet it again
+        with suppress(Exception):  # the caller meets it again below
             results.append(work())
-
-    def wait() -> Array:
-        if thread.is_alive():
-            thread.join()
-        return results[0] if results else work()
 
     thread = Thread(target=attempt)
     with suppress(RuntimeError):  # the process may start no more threads
         thread.start()
-    return wait
+    try:
+        yield results
+    finally:
+        if thread.is_alive():
+            thread.join()
+    if not results:
+        results.append(work())
 
 
 def build(
@@ -92,11 +94,11 @@ def build(
     entry = Entry(graph, target)
     report("generating machine code")
     module = checked(entry.module) if settings.checked else entry.module
-    weights = _meanwhile(entry.weights.block)  # both LLVM and NumPy's copies release the GIL
-    code = to_object(outlined(module), target, quick=settings.checked)
-    shared = _shared_objects(target.arch)
+    with _meanwhile(entry.weights.block) as weights:  # LLVM and NumPy's copies release the GIL
+        code = to_object(outlined(module), target, quick=settings.checked)
+        shared = _shared_objects(target.arch)
     features = tuple(sorted(target.features))
-    return Program(entry.plan, target.arch, features, code, *shared, weights())
+    return Program(entry.plan, target.arch, features, code, *shared, weights[0])
 
 
 def stage_text(graph: Graph, settings: Settings, stage: str) -> str:

@@ -67,6 +67,11 @@ def full_match(x: Array, *, pattern: str) -> Array:
     return np.array([match is not None for match in matches], bool).reshape(x.shape)
 
 
+def _between(text: str, separator: str) -> list[str]:
+    pattern = compiled_pattern(separator)
+    return pattern.split(text)[:: pattern.groups + 1]
+
+
 @host_op("microsoft.tokenizer")
 def tokenize(
     x: Array, *, separators: Sequence[str], token: str, shortest: int, mark: bool, padding: str
@@ -74,7 +79,7 @@ def tokenize(
     def tokens(text: str) -> list[str]:
         found = [match[0] for match in compiled_pattern(token).finditer(text)] if token else [text]
         for separator in separators:
-            found = [part for piece in found for part in compiled_pattern(separator).split(piece)]
+            found = [part for piece in found for part in _between(piece, separator)]
         kept = [piece for piece in found if len(piece) >= max(shortest, 1)]
         return [_START_OF_TEXT, *kept, _END_OF_TEXT] if mark else kept
 

@@ -72,7 +72,9 @@ def string_normalizer(
 
 @onnx_op("RegexFullMatch", since=20)
 def regex_full_match(x: Tensor, *, pattern: str) -> Tensor:
-
+    """Open in the spec: RE2's syntax is translated for Python's `re`; Unicode scripts, such as
+    `\\p{Greek}`, are refused.
+    """
     _require_strings(x)
     compiled_pattern(pattern)  # a bad one is an error now, not at the first run
     return host("onnx.regex_full_match", [x], [(bool_, x.shape)], {"pattern": pattern})[0]
@@ -88,6 +90,9 @@ def tokenizer(
     separators: Sequence[str] = (),
     tokenexp: str = "",
 ) -> Tensor:
+    """Open in the spec: of alternatives that match at one place the first wins, as in Python.
+    ONNX Runtime takes the longest.
+    """
     _require_strings(x)
     require(bool(separators) != bool(tokenexp), "expected either separators or tokenexp")
     for pattern in (*separators, tokenexp):

@@ -9,7 +9,7 @@ from onnxite import symbolic as sym
 from onnxite.graph import Tensor, compute, require
 from onnxite.symbolic import Dim, Expr, Scalar, as_dim, ceil_div
 
-_SHORT_PADDING = 64
+_SHORT_PADDING = 4096  # up to this, a window of fixed length is worth its idle steps
 
 
 class Window(NamedTuple):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from threading import Thread
 from typing import NamedTuple
 
 from onnxite import compiler
@@ -60,11 +60,15 @@ def _module(target: Target) -> Module:
 def _best_seconds(function: Callable[..., int], calls: list[tuple[int, int]]) -> float:
     """ctypes releases the GIL, so the calls run at once."""
     times: list[float] = []
-    with ThreadPoolExecutor(len(calls)) as pool:
-        while len(times) < 3 or sum(times) < _SECONDS:
-            start = time.perf_counter()
-            list(pool.map(lambda args: function(*args), calls))
-            times.append(time.perf_counter() - start)
+    while len(times) < 3 or sum(times) < _SECONDS:
+        others = [Thread(target=function, args=args) for args in calls[1:]]
+        start = time.perf_counter()
+        for thread in others:
+            thread.start()
+        function(*calls[0])
+        for thread in others:
+            thread.join()
+        times.append(time.perf_counter() - start)
     return min(times)
 
 

@@ -132,7 +132,6 @@ def _recorded(run: Observed) -> tuple[Plan, float, Array]:
 
 def profile(run: Observed, threads: int, seconds: float) -> Profile:
     """Run the model a few times, or as often as fits in `seconds`."""
-
     plan, wall, fastest = _recorded(run)
     size = len(plan.kernels)
 
