@@ -110,8 +110,9 @@ def test_an_edit_that_keeps_size_and_mtime_is_seen(path, builds):
 
 
 @pytest.mark.usefixtures("_ages")
-def test_an_edit_to_external_data_is_seen(path, builds):
-    onnx.save(adding(1), path, save_as_external_data=True, location="data", size_threshold=0)
+@pytest.mark.parametrize("form", ["protobuf", "json"])
+def test_an_edit_to_external_data_is_seen(path, builds, form):
+    onnx.save(adding(1), path, form, save_as_external_data=True, location="data", size_threshold=0)
     assert [added(path), added(path), len(builds)] == [1, 1, 1]
     rewrite(path.with_name("data"), np.full(512, 7, np.float32).tobytes())
     assert added(path) == 7
