@@ -54,3 +54,10 @@ def test_padding_that_fills_a_register_is_not_read(dtype, after):
     target = replace(TARGETS["x86-64-v3"], vector_bytes=64)
     got = onnxite.compile(model, target=target)(guarded(x, at_end=True))
     assert_matches(got, np.pad(x, [(2, 0), (1, after)]))
+
+
+def test_an_endless_sampling_ratio_is_refused():
+    feeds = {"x": random(1, 1, 4, 4), "rois": random(1, 4), "batch": np.array([0])}
+    nodes = [make_node("RoiAlign", [*feeds], ["y"], sampling_ratio=2**63 - 1)]
+    with pytest.raises(onnxite.ModelError, match="sampling_ratio is above 32,768"):
+        onnxite.compile(make_model(nodes, feeds, ["y"]))

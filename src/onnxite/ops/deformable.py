@@ -123,6 +123,7 @@ def roi_align(
     require_all(batch_indices, inside, "a region's batch index is out of range", x)
     bins, shifted = (output_height, output_width), transformation == "half_pixel"
     require(min(bins) > 0 and sampling_ratio >= 0, "an output size or sampling_ratio is too small")
+    require(sampling_ratio <= _MOST_SAMPLES, f"sampling_ratio is above {_MOST_SAMPLES:,.0f}")
 
     def corner(r: Expr, column: Dim) -> Expr:
         return rois[r, column] * spatial_scale - 0.5 * shifted
