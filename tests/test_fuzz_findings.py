@@ -9,6 +9,7 @@ from onnx.helper import make_node
 
 import onnxite
 from fuzz.trial import guarded
+from onnxite.api import compile_with
 from onnxite.target import TARGETS, host
 from support import assert_agrees, assert_matches, make_model, random
 
@@ -61,3 +62,11 @@ def test_an_endless_sampling_ratio_is_refused():
     nodes = [make_node("RoiAlign", [*feeds], ["y"], sampling_ratio=2**63 - 1)]
     with pytest.raises(onnxite.ModelError, match="sampling_ratio is above 32,768"):
         onnxite.compile(make_model(nodes, feeds, ["y"]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_checked_choice_of_scalars_reads_no_further_than_they_reach(dtype):
+    feeds = {name: np.array(value, dtype) for value, name in enumerate("abc")}
+    nodes = [make_node("Less", ["a", "b"], ["t"]), make_node("Where", ["t", "c", "a"], ["y"])]
+    model = compile_with(make_model(nodes, feeds, ["y"]), checked=True)
+    assert model(*[guarded(x, at_end=True) for x in feeds.values()]) == 2

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from onnxite.target import Target
+
+_SCALAR_FLOAT_LOAD = re.compile(r"load(?= (float|double), ptr \S+, align 1)")
 
 
 @cache
@@ -37,6 +40,8 @@ def _optimized(text: str, target: Target) -> Any:
 
 def to_object(text: str, target: Target, *, quick: bool = False) -> bytes:
     """A relocatable ELF object. A `quick` one is soon made, and slow to run."""
+    if quick:  # LLVM's fast selector would fold such a load into a blend, which reads 16 bytes
+        text = _SCALAR_FLOAT_LOAD.sub("load volatile", text)
     with _optimized(text, target) as module:
         return bytes(_machine(target, 0 if quick else 2).emit_object(module))
 
