@@ -128,6 +128,7 @@ def fused(g: Draft, x: Value) -> Value:
     x = as_tokens(g, x)
     need(x.dtype == np.float32 and all(a.size for a in x.arrays))
     (batch, length, _), width = x.shape, fixed(x.shape[2])
+    need(max(sizes(length)) <= 5000)  # attention is quadratic, and a slow run counts as a hang
     vector, heads = lambda: g.weight([width], x.dtype), divisor(g, width)
     match g.randrange(6):
         case 0:
