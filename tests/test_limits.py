@@ -246,7 +246,7 @@ def test_a_split_may_list_more_sizes_than_a_shape():
 @pytest.mark.parametrize(("name", "combine"), [("MaxPool", np.max), ("AveragePool", np.mean)])
 def test_a_window_skips_its_endless_padding(name, combine):
     x = random(2, 3, 5, 4)
-    nodes = [node(name, ["x"], ["y"], kernel_shape=[2**40, 1], auto_pad="SAME_UPPER")]
+    nodes = [node(name, ["x"], ["y"], kernel_shape=[2**29, 1], auto_pad="SAME_UPPER")]
     got = onnxite.compile(make_model(nodes, {"x": x}, ["y"], symbolic=["x"]))(x)
     assert_matches(got, np.broadcast_to(combine(x, 2, keepdims=True), x.shape))
 
@@ -271,3 +271,23 @@ def test_a_slice_may_end_beyond_a_billion():
     text = """g (uint8[2000000000] x) => (uint8[] y) <int64[1] a = {0}, int64[1] b = {1500000000}>
         { y = Slice(x, a, b) }"""
     assert onnxite.compile(parsed(text)).outputs[0].shape == (1_500_000_000,)
+
+
+@pytest.mark.parametrize("is_fed", [False, True])
+@pytest.mark.parametrize(
+    ("operator", "sizes"), [("Expand", [2**40, 3]), ("Tile", [2**40, 1]), ("Pad", [2**40, 0, 0, 0])]
+)
+def test_a_huge_tensor_is_out_of_memory_though_only_its_sum_is_stored(operator, sizes, is_fed):
+    feeds, sizes = {"x": random(1, 3)}, {"sizes": np.array(sizes)}
+    feeds |= sizes if is_fed else {}
+    nodes = [node(operator, ["x", "sizes"], ["huge"]), node("ReduceSum", ["huge"], ["y"])]
+    model = onnxite.compile(make_model(nodes, feeds, ["y"], {} if is_fed else sizes))
+    with pytest.raises(RunError, match=f"{operator} 'huge'.*out of memory"):
+        model.run(feeds)
+
+
+def test_a_tensor_that_is_never_stored_may_exceed_a_small_max_memory():
+    feeds = {"x": np.ones(1, np.int64), "shape": np.array([2**20])}
+    nodes = [node("Expand", [*feeds], ["long"]), node("ReduceSum", ["long"], ["y"])]
+    model = onnxite.compile(make_model(nodes, feeds, ["y"]), max_memory=4096)
+    assert model(**feeds) == 2**20

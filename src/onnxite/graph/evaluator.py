@@ -121,7 +121,7 @@ def evaluate_compute(node: nodes.Compute, values: Mapping[Any, Array]) -> Array:
 
 def evaluate(graph: nodes.Graph, inputs: Sequence[Array]) -> list[Array]:
     """The outputs of a graph made of `Compute`, `Concat`, `Bind`, `Check` and `If`."""
-    values: dict[Any, Array] = {}
+    values: dict[Any, Array] = {nodes.MAX_MEMORY: np.array(nodes.MAX_MEMORY.hi)}
 
     def array(tensor: Tensor) -> Array:
         return values[tensor] if tensor.constant is None else tensor.constant

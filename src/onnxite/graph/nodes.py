@@ -9,9 +9,11 @@ from typing import Any, Literal, Self, TypeAlias
 from onnxite.graph.tensor import Read, Tensor
 from onnxite.loops import ir
 from onnxite.runtime.signature import Signature
-from onnxite.symbolic import Expr, Var, find, substitute, symbol
+from onnxite.symbolic import INT_MAX, Expr, Var, find, substitute, symbol
 
 ExprMap: TypeAlias = Callable[[Expr], Expr]
+
+MAX_MEMORY = Var("max_memory", bounds=(1, INT_MAX))  # the run's; every graph may use it
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

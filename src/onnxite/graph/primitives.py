@@ -14,6 +14,7 @@ from onnxite.errors import ShapeError
 from onnxite.graph import nodes
 from onnxite.graph.evaluator import evaluate_compute
 from onnxite.graph.limits import is_unwieldy
+from onnxite.graph.room import require_room
 from onnxite.graph.tensor import Read, Tensor, stored
 from onnxite.graph.tracer import current, require
 from onnxite.symbolic import (
@@ -112,6 +113,7 @@ def compute(shape: Sequence[Dim], element: Callable[..., Scalar]) -> Tensor:
     if earlier is not None:
         return earlier
     tracer.remember(key, result)
+    require_room(node)
     tracer.add(nodes.Compute(outputs=(result,), axes=node.axes, body=body, origins=tracer.origins))
     return result
 

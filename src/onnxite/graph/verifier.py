@@ -47,4 +47,4 @@ def _verify(region: nodes.Region, defined: set[Tensor | Var]) -> None:
 
 def verify(graph: nodes.Graph) -> None:
     """Every tensor and symbol is defined once, before its use, and in scope."""
-    _verify(graph.body, {*graph.inputs, *_symbols(*graph.inputs)})
+    _verify(graph.body, {nodes.MAX_MEMORY, *graph.inputs, *_symbols(*graph.inputs)})

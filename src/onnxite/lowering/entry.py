@@ -51,6 +51,7 @@ class Entry(ControlFlow):
             for node in graph.body.walk()
             if isinstance(node, nodes.Draw) and node.repeatable
         }
+        b.define(nodes.MAX_MEMORY, field(self._context, Context.MAX_MEMORY))
         self._bind_inputs(inputs)
         self._region(graph.body, range(len(graph.outputs)))
         for position, dim in enumerate(dim for x in graph.outputs for dim in x.shape):
