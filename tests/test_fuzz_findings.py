@@ -70,3 +70,13 @@ def test_a_checked_choice_of_scalars_reads_no_further_than_they_reach(dtype):
     nodes = [make_node("Less", ["a", "b"], ["t"]), make_node("Where", ["t", "c", "a"], ["y"])]
     model = compile_with(make_model(nodes, feeds, ["y"]), checked=True)
     assert model(*[guarded(x, at_end=True) for x in feeds.values()]) == 2
+
+
+@pytest.mark.parametrize("symbolic", [[], ["x"]])
+def test_an_empty_result_of_an_impossible_shape_is_a_run_error(symbolic):
+    feeds = {"x": random(0, 1, 1), "shape": np.array([1, 2**40, 2**40])}
+    nodes = [make_node("Expand", [*feeds], ["y"])]
+    model = onnxite.compile(make_model(nodes, feeds, ["y"], symbolic=symbolic))
+    with pytest.raises(onnxite.RunError, match="out of memory"):
+        model.run(feeds)
+    assert model(feeds["x"], [1, 2, 3]).shape == (0, 2, 3)

@@ -33,14 +33,15 @@ _MOST_CANDIDATES = 256  # free slots that one tensor chooses among
 
 
 def size_in_bytes(x: Tensor) -> Expr:
-    """Or the largest integer, which no allocation grants, where the product would overflow."""
-    size = x.size
-    if isinstance(size, int):
-        return as_index(min(size * x.dtype.itemsize, INT_MAX))
-    exact = size * x.dtype.itemsize
-    if exact.hi < 2**62:
-        return exact
-    approximate = math.prod(cast(dim, float64) for dim in x.shape)
+    """Or the largest integer, which no allocation grants, where the product would overflow.
+
+    So it is for an empty tensor whose other dimensions overflow: no array can have that shape.
+    """
+    factors = [maximum(dim, 1) for dim in x.shape]
+    exact = x.size * x.dtype.itemsize
+    if math.prod(factor.hi for factor in factors) * x.dtype.itemsize < 2**62:
+        return as_index(exact)
+    approximate = math.prod(cast(factor, float64) for factor in factors)
     return as_index(select(approximate < 2.0**58, exact, INT_MAX))
 
 
