@@ -80,3 +80,15 @@ def test_an_empty_result_of_an_impossible_shape_is_a_run_error(symbolic):
     with pytest.raises(onnxite.RunError, match="out of memory"):
         model.run(feeds)
     assert model(feeds["x"], [1, 2, 3]).shape == (0, 2, 3)
+
+
+def test_an_empty_slice_of_a_product_is_no_product():
+    feed = {"x": random(1, 76, 20, 12)}
+    constants = {"w": random(5, 76, 1, 1), "from": [1], "to": [3], "axis": [0]}
+    nodes = [
+        make_node("Conv", ["x", "w"], ["all"]),
+        make_node("Slice", ["all", "from", "to", "axis"], ["y"]),
+    ]
+    model = make_model(nodes, feed, ["y"], constants)
+    model.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "height"
+    assert_agrees(model, feed)

@@ -31,6 +31,7 @@ from onnxite.symbolic import (
     as_expr,
     as_index,
     axis,
+    const,
     equal,
     estimate,
     extent_of,
@@ -67,6 +68,8 @@ def define(shape: Sequence[Dim], element: Callable[..., Scalar], name: str = "")
     """A `Compute` node that belongs to no graph yet."""
     axes = axes_of([as_dim(dim) for dim in shape])
     body = as_expr(element(*axes))
+    if 0 in shape:  # so that no pass finds work to schedule
+        body = const(0, body.dtype)
     return nodes.Compute(outputs=(Tensor(body.dtype, shape, name),), axes=axes, body=body)
 
 
