@@ -52,6 +52,17 @@ def _judges_differ(program: Program, build: Build) -> bool:
     return examine(program, build)[0] is None
 
 
+def _reference_refuses(program: Program) -> bool:
+    """Whether it too refuses a Concat. ONNX Runtime does not check the shape of an empty part."""
+    try:
+        reference = peers.load(peers.Peer.REFERENCE, program.model())
+        for run in program.runs:
+            reference(program.feeds(run))
+    except peers.PeerError as error:
+        return "dimensions except for the concatenation axis" in str(error)
+    return False
+
+
 @dataclass(frozen=True)
 class Graphs:
     rules: tuple[str, ...] = ()
@@ -84,9 +95,11 @@ class Graphs:
 
         program, failure = shrink(program, failure, test, self.shrinking)
         text = f"{build}\n{text_of(program)}"
+        if (failure.kind == "mismatch" and _judges_differ(program, build)) or (
+            failure.kind == "false refusal" and _reference_refuses(program)
+        ):
+            return Finding(failure._replace(kind="the judges differ"), text, is_ours=False)
         if failure.kind == "mismatch":
-            if _judges_differ(program, build):
-                return Finding(failure._replace(kind="the judges differ"), text, is_ours=False)
             plain = test(program, build._replace(optimize=False))
             text += f"\nwith no passes: {plain.kind if plain else 'right'}"
         if folder is not None:
