@@ -22,6 +22,9 @@ _ROUNDING = {2: 1e-3, 4: 1e-6, 8: 1e-6}  # ONNX Runtime computes some float64 fu
 _LONG_SUMS = {"Conv": 10, "If": 10, "Loop": 20, "Scan": 20, "LSTM": 5, "GRU": 5, "RNN": 5}
 _LONG_SUMS |= {"Resize": 10, "GridSample": 10, "DFT": 30, "CumSum": 3, "ReduceProd": 10}
 
+# A sum's error grows as the root of its number of terms, even where they cancel.
+_CANCELLING_SUMS, _MANY_TERMS = {"Einsum", "Gemm", "MatMul", "ReduceSum"}, 4096
+
 # These subtract a mean and magnify the rest, so they are as noisy as if their input had rounded.
 _CENTRING = {
     "GroupNormalization", "InstanceNormalization", "LayerNormalization",
@@ -92,6 +95,9 @@ def _noise(
     results = run(feeds)
     noise = dict.fromkeys(results, 0.0)
     need(all(x.size <= MOST_ELEMENTS for x in results.values()))
+    if op == "ReduceProd" and floats:  # whether a part overflows depends on the order
+        large = {operands[0].name: np.asarray(np.maximum(np.abs(floats[0]), 1))}
+        need(all(np.isfinite(x).all() for x in run(feeds | large).values()))
     amounts = {x.name: x.noise[at] for x in operands}
     if op in _CENTRING:
         first = operands[0].name
@@ -110,6 +116,8 @@ def _noise(
             largest = magnitude(result)
             if op not in _EXACT:
                 scale = max([largest, *map(magnitude, floats)]) * _LONG_SUMS.get(op, 1)
+                terms = max((x.size for x in floats), default=0) / max(result.size, 1)
+                scale *= max((terms / _MANY_TERMS) ** 0.5, 1) if op in _CANCELLING_SUMS else 1
                 noise[name] += _ROUNDING[result.itemsize] * scale * bool(result.size)
             else:  # a few elements may all have moved little by chance
                 noise[name] = max([noise[name], *(x.noise[at] for x in operands)])

@@ -92,3 +92,9 @@ def test_an_empty_slice_of_a_product_is_no_product():
     model = make_model(nodes, feed, ["y"], constants)
     model.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "height"
     assert_agrees(model, feed)
+
+
+def test_a_product_whose_parts_leave_the_range_of_float32():
+    x = np.tile(np.float32([2**4, 2**-4]), 200)
+    model = make_model([make_node("ReduceProd", ["x"], ["y"])], {"x": x}, ["y"])
+    assert onnxite.compile(model)(x) == 1

@@ -57,6 +57,12 @@ def _sum_of_squares(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
     return reduce(x * x, "add", axes, keepdims)
 
 
+def _product(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
+    """In float32, one lane's product may overflow while another's vanishes, which makes NaN."""
+    factors = converted(x, float64) if x.dtype.is_float else x
+    return converted(reduce(factors, "mul", axes, keepdims), x.dtype)
+
+
 def _square_root(x: Expr) -> Expr:
     if x.dtype.is_float:
         return sym.apply("sqrt", x)
@@ -128,7 +134,7 @@ reduce_sum = _reduction("ReduceSum", lambda x, axes, keep: reduce(x, "add", axes
 reduce_max = _reduction("ReduceMax", lambda x, axes, keep: reduce(x, "max", axes, keep))
 reduce_min = _reduction("ReduceMin", lambda x, axes, keep: reduce(x, "min", axes, keep))
 reduce_mean = _reduction("ReduceMean", average)
-reduce_prod = _reduction("ReduceProd", lambda x, axes, keep: reduce(x, "mul", axes, keep))
+reduce_prod = _reduction("ReduceProd", _product)
 reduce_l1 = _reduction(
     "ReduceL1", lambda x, axes, keep: reduce(operate("abs", x), "add", axes, keep)
 )
