@@ -5,12 +5,10 @@ Otherwise one wild size, given to an Expand or a Pad before a sum, makes a kerne
 
 from __future__ import annotations
 
-import math
-
 from onnxite.dtypes import float64
 from onnxite.graph import nodes
 from onnxite.graph.tracer import current, require
-from onnxite.symbolic import Dim, Expr, cast, estimate, follows_from_shapes, maximum
+from onnxite.symbolic import Dim, Expr, cast, estimate, follows_from_shapes, maximum, rough_product
 
 _WILD_LENGTH = 1 << 30
 _HARMLESS_BYTES = 1 << 32  # a kernel gets through this many in seconds, whatever `max_memory` is
@@ -31,6 +29,6 @@ def require_room(node: nodes.Compute) -> None:
     wild = set(filter(_may_be_wild, new))
     if not wild or any(wild <= set(y.shape) or y.size == x.size for y in node.inputs()):
         return
-    size = math.prod(cast(dim, float64) for dim in x.shape) * x.dtype.itemsize
+    size = rough_product(x.shape) * x.dtype.itemsize
     room = cast(maximum(nodes.MAX_MEMORY, _HARMLESS_BYTES), float64)
     require(size <= room, "out of memory: its result would not fit in max_memory", x)

@@ -10,7 +10,7 @@ from itertools import islice
 
 import numpy as np
 
-from onnxite.dtypes import Array, float64
+from onnxite.dtypes import Array
 from onnxite.graph import Graph, Tensor, nodes
 from onnxite.runtime.abi import ALIGNMENT
 from onnxite.runtime.program import allocate_weights
@@ -20,10 +20,10 @@ from onnxite.symbolic import (
     Expr,
     Shape,
     as_index,
-    cast,
     dense_strides,
     estimate,
     maximum,
+    rough_product,
     select,
     show,
 )
@@ -41,8 +41,7 @@ def size_in_bytes(x: Tensor) -> Expr:
     exact = x.size * x.dtype.itemsize
     if math.prod(factor.hi for factor in factors) * x.dtype.itemsize < 2**62:
         return as_index(exact)
-    approximate = math.prod(cast(factor, float64) for factor in factors)
-    return as_index(select(approximate < 2.0**58, exact, INT_MAX))
+    return as_index(select(rough_product(factors) < 2.0**58, exact, INT_MAX))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from onnxite import graph
 from onnxite import symbolic as sym
-from onnxite.dtypes import Array, float64
+from onnxite.dtypes import Array
 from onnxite.graph import Tensor, assume, bind, compute, require
 from onnxite.graph.tensor import stored
 from onnxite.ops.operands import Integers, integers, normalize_axis, vector, with_axes
@@ -184,8 +183,7 @@ def tile(x: Tensor, repeats: Integers) -> Tensor:
 
 def require_countable(factors: Sequence[Dim], *about: Tensor) -> None:
     """Require that a product of sizes does not overflow."""
-    approximate = math.prod(sym.cast(factor, float64) for factor in factors)
-    require(approximate <= 2.0**62, "the result is too large", *about)
+    require(sym.rough_product(factors) <= 2.0**62, "the result is too large", *about)
 
 
 def _require_blocks(x: Tensor, blocksize: int, mode: str) -> None:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
+from onnxite.dtypes import float64
 from onnxite.symbolic.expr import MAX_SIZE, Const, Dim, Expr, Var
 from onnxite.symbolic.polynomial import Monomial, from_terms, terms_of
 from onnxite.symbolic.rewrite import substitute
-from onnxite.symbolic.scalar import as_dim, as_index
+from onnxite.symbolic.scalar import as_dim, as_expr, as_index, cast
 
 Shape: TypeAlias = tuple[Dim, ...]
 
@@ -46,6 +48,11 @@ def product(dims: Iterable[Dim]) -> Dim:
     for dim in dims:
         total = total * dim
     return as_dim(total)
+
+
+def rough_product(dims: Iterable[Dim]) -> Expr:
+    """In float64, so that it shows where `product` would overflow."""
+    return math.prod((cast(dim, float64) for dim in dims), start=as_expr(1, float64))
 
 
 def sum_of(dims: Iterable[Dim]) -> Expr:
