@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import traceback
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -22,6 +23,7 @@ from onnxite.tools.compare import difference
 
 _ALLOWED_NOISE = 8
 _MAX_MEMORY = 1 << 30
+_NAN_SECONDS = 1  # a Loop may wait for a NaN to become small
 
 
 class Failure(NamedTuple):
@@ -92,6 +94,45 @@ def raised(error: Exception) -> Failure:
     return Failure(f"{type(error).__name__} in {frames[-1].name}", f"{str(error)[:500]} ({trail})")
 
 
+def _bit_difference(
+    ours: Mapping[str, Array], theirs: Mapping[str, Array], run: str
+) -> Failure | None:
+    for name, x in ours.items():
+        if x.tobytes() != theirs[name].tobytes():
+            detail = difference(theirs[name], x, 0).detail
+            return Failure("bits depend on threads", f"{name} in run {run}: {detail}")
+    return None
+
+
+def with_nans(x: Any, g: np.random.Generator, share: float) -> Any:
+    """A copy in which a share of the floats are NaNs, each with a sign and a payload of its own."""
+    if not isinstance(x, np.ndarray) or x.dtype.kind != "f":
+        return x
+    bits, result = np.dtype(f"u{x.itemsize}"), x.copy()
+    noise = g.integers(0, np.iinfo(bits).max, x.shape, bits)
+    chosen = g.random(x.shape) < share
+    np.copyto(result.view(bits), noise | np.array(np.nan, x.dtype).view(bits), where=chosen)
+    return result
+
+
+def _compare_on_nans(program: Program, model: Model, threaded: Model) -> Failure | None:
+    """No judge says which NaN is right, and a NaN may be refused. But threads must agree."""
+    for run in program.runs:
+        g = np.random.default_rng(run)
+        feeds = {
+            name: with_nans(x, g, g.choice([0.02, 0.5])) for name, x in program.feeds(run).items()
+        }
+        try:
+            got = model.run(feeds, timeout=_NAN_SECONDS)
+        except OnnxiteError as error:
+            if raised(error).kind != "false refusal":
+                raise
+            continue
+        if failure := _bit_difference(got, threaded.run(feeds), f"{run}, with NaNs"):
+            return failure
+    return None
+
+
 def _compare(program: Program, model: Model, threaded: Model) -> Failure | None:
     for run in program.runs:
         feeds = program.feeds(run)
@@ -100,11 +141,9 @@ def _compare(program: Program, model: Model, threaded: Model) -> Failure | None:
             if detail := mismatch(got[name], program.values[name], run):
                 return Failure("mismatch", f"{name} in run {run}: {detail}")
         again = threaded.run({name: guarded(x, at_end=False) for name, x in feeds.items()})
-        for name, x in got.items():
-            if x.tobytes() != again[name].tobytes():
-                detail = difference(again[name], x, 0).detail
-                return Failure("bits depend on threads", f"{name} in run {run}: {detail}")
-    return None
+        if failure := _bit_difference(got, again, str(run)):
+            return failure
+    return _compare_on_nans(program, model, threaded)
 
 
 def warm_up() -> None:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.graph.nodes import FIRST, LAST, Link
 from onnxite.passes.contraction import points
+from onnxite.passes.nans import settle_nans
 from onnxite.symbolic import (
     Const,
     Expr,
@@ -171,7 +172,7 @@ class _Chainer:
                 links.reverse()
                 absorbed.update(link.node for link in links)
                 origins = tuple(dict.fromkeys(o for link in links for o in link.node.origins))
-                node = nodes.Chain(outputs=node.outputs, links=tuple(links), origins=origins)
+                node = nodes.Chain(outputs=node.outputs, links=settle_nans(links), origins=origins)
             body.append(node)
         return nodes.Region(tuple(reversed(body)), region.results)
 
