@@ -194,4 +194,5 @@ def rarities(g: Draft, x: Value) -> Value:
         case 3:
             need(x.rank == 2 and max(sizes(x.shape[1])) < 70)
             return g.op("DFT", g.op("Unsqueeze", x, g.constant([2])), inverse=g.flag())
+    need(not any(x.noise))  # among many rounded values, two may be equal by chance
     return g.choice(g.ops("Unique", 4, x, sorted=g.flag()))
