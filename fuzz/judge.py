@@ -19,7 +19,8 @@ from onnxite.tools import peers
 MOST_ELEMENTS = 300_000
 _MOST_NOISE = {2: 3e-2, 4: 2e-3, 8: 2e-3}  # of the largest element, by a float's size in bytes
 _ROUNDING = {2: 1e-3, 4: 1e-6, 8: 1e-6}  # ONNX Runtime computes some float64 functions in float32
-_LONG_SUMS = {"Conv": 10, "If": 10, "Loop": 20, "Scan": 20, "LSTM": 5, "GRU": 5, "RNN": 5}
+_LONG_SUMS = {"Conv": 10, "ConvTranspose": 10}  # either may use Winograd's algorithm
+_LONG_SUMS |= {"If": 10, "Loop": 20, "Scan": 20, "LSTM": 5, "GRU": 5, "RNN": 5}
 _LONG_SUMS |= {"Resize": 10, "GridSample": 10, "DFT": 30, "CumSum": 3, "ReduceProd": 10}
 
 # A sum's error grows as the root of its number of terms, even where they cancel.
@@ -86,6 +87,19 @@ def _distance(moved: Array, x: Array) -> float:
     return gap
 
 
+def _rounding(op: str, floats: Sequence[Array], result: Array) -> float:
+    """What the node itself may add to the noise of its operands."""
+    if not result.size:
+        return 0
+    operand = max(map(magnitude, floats), default=0)
+    scale = max(magnitude(result), operand) * _LONG_SUMS.get(op, 1)
+    terms = max((x.size for x in floats), default=0) / result.size
+    if op in _CANCELLING_SUMS and terms > _MANY_TERMS:
+        partial_sum = operand * terms**0.5 / 4  # the largest term is some four times a typical one
+        scale = max(scale, partial_sum) * (terms / _MANY_TERMS) ** 0.5
+    return _ROUNDING[result.itemsize] * scale
+
+
 def _noise(
     op: str, run: peers.Run, operands: Sequence[Operand], at: int, rng: np.random.Generator
 ) -> dict[str, tuple[Array, float]]:
@@ -115,10 +129,7 @@ def _noise(
         if result.dtype.kind == "f":
             largest = magnitude(result)
             if op not in _EXACT:
-                scale = max([largest, *map(magnitude, floats)]) * _LONG_SUMS.get(op, 1)
-                terms = max((x.size for x in floats), default=0) / max(result.size, 1)
-                scale *= max((terms / _MANY_TERMS) ** 0.5, 1) if op in _CANCELLING_SUMS else 1
-                noise[name] += _ROUNDING[result.itemsize] * scale * bool(result.size)
+                noise[name] += _rounding(op, floats, result)
             else:  # a few elements may all have moved little by chance
                 noise[name] = max([noise[name], *(x.noise[at] for x in operands)])
             need(largest < 1e4 and noise[name] <= _MOST_NOISE[result.itemsize] * max(largest, 0.1))
