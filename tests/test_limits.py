@@ -12,9 +12,10 @@ import pytest
 from onnx import helper
 
 import onnxite
-from onnxite import RunError
+from onnxite import RunError, ops
 from onnxite.lowering import outlining
 from onnxite.ops import windows
+from onnxite.ops.casting import bit_cast
 from support import assert_agrees, assert_matches, make_model, random
 from texts import parsed
 
@@ -154,6 +155,19 @@ def test_a_deep_formula_needs_little_stack(operator, source):
     nodes += chain(lambda a, b: [node(operator, [a], [b])], 100)
     model = make_model(nodes, {"x": x}, ["y"], symbolic=["x"])
     in_a_thread_with_little_stack(lambda: assert_agrees(model, {"x": x}))
+
+
+def test_a_deep_formula_of_bit_casts_in_a_chain_needs_little_stack():
+    def attention_and_more(q, k, v):
+        y = ops.matmul(ops.softmax(ops.matmul(q, k)), v)
+        for _ in range(78):
+            y = bit_cast(bit_cast(y + 1.5, to="int32"), to="float32")
+        return y
+
+    graph = onnxite.trace(attention_and_more, q="f32[1, s, 16]", k="f32[16, t]", v="f32[t, 16]")
+    feeds = random(1, 9, 16), random(16, 7), np.ones((7, 16), np.float32)
+    got = in_a_thread_with_little_stack(lambda: onnxite.compile(graph)(*feeds))
+    assert_matches(got, np.full((1, 9, 16), 1 + 78 * 1.5, np.float32))
 
 
 def test_the_deepest_nesting_needs_little_stack():

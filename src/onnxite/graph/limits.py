@@ -10,7 +10,7 @@ from onnxite.symbolic.polynomial import Poly
 
 _INSTRUCTIONS = frozenset((
     "add", "sub", "mul", "div", "fma", "neg", "abs", "min", "max", "sqrt", "floor", "ceil",
-    "select", "branch", "bitcast",
+    "select", "branch",
 ))  # fmt: skip
 _DEEPEST_KERNEL = 120
 _DEEPEST_FORMULA = 32
@@ -27,6 +27,8 @@ def _levels(node: Expr) -> int:
     """About how deep it is once lowering has spelled it in instructions."""
     if not isinstance(node, Op):
         return 1
+    if node.kind == "bitcast":
+        return 4 if node.args[0].dtype.is_float else 1  # a chain settles the operand's NaNs
     if node.kind == "cast":
         return 4 if node.dtype.is_narrow or node.args[0].dtype.is_narrow else 1
     return 20 if node.dtype.is_float and node.kind not in _INSTRUCTIONS else 1
