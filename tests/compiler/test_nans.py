@@ -6,8 +6,11 @@ import pytest
 import onnxite
 from fuzz.trial import with_nans
 from onnxite import ops, passes
+from onnxite.dtypes import float64
 from onnxite.graph import nodes
+from onnxite.graph.tensor import stored
 from onnxite.ops.casting import bit_cast
+from onnxite.symbolic import const
 from onnxite.target import host
 from support import random
 
@@ -48,3 +51,28 @@ def test_a_chain_settles_the_nans_it_computes_and_keeps_those_it_moves():
     want = np.where(keep, x, np.where(np.isnan(x + y), np.float32("nan"), x + y))
     for threads in (1, 2, 3):
         assert onnxite.compile(graph, threads=threads)(keep, x, y, [-1]).tobytes() == want.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits"),
+    [("float32", 0x7F80_0001), ("float32", 0xFFC0_0123), ("float16", 0xFE12), ("float64", -1)],
+)
+def test_a_constant_nan_keeps_its_bits(dtype, bits):
+    whole = f"u{np.dtype(dtype).itemsize}"
+    want = np.array(bits).astype(whole)
+
+    def moved(keep, x):
+        nan = stored(want.view(dtype))
+        return bit_cast(nan, to=want.dtype.name), ops.where(keep, nan, x)
+
+    feeds = np.ones(3, bool), np.zeros(3, dtype)
+    graph = onnxite.trace(moved, keep="bool[n]", x=f"{dtype}[n]")
+    folded, chosen = onnxite.compile(graph)(*feeds)
+    assert folded == want
+    assert (chosen.view(whole) == want).all()
+
+
+def test_a_nan_in_a_formula_does_not_depend_on_earlier_ones():
+    earlier = const(-np.nan, float64)
+    assert not np.signbit(const(np.nan, float64).value)
+    assert not np.signbit(earlier.value)

@@ -125,7 +125,9 @@ def read(tensor: Tensor, at: Sequence[Expr]) -> Expr:
             if not all(0 <= i < n for i, n in zip(position, shape, strict=True)):
                 return const(0, tensor.dtype)
             if tensor.constant is not None:
-                return const(tensor.constant[tuple(position)], tensor.dtype)
+                value = tensor.constant[tuple(position)]
+                if value == value:  # a NaN stays in memory, where it keeps its bits
+                    return const(value, tensor.dtype)
             flat = int(np.ravel_multi_index(position, shape)) if shape else 0
             if tensor.known and (known := tensor.known[flat]) is not None:
                 return known

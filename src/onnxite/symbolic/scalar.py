@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any
@@ -39,11 +40,11 @@ _LONGEST_CHAIN = 16
 
 
 def const(value: Any, dtype: DType) -> Const:
-    """The value, rounded or wrapped to the type."""
+    """The value, rounded or wrapped to the type. Any NaN becomes the standard one."""
     if dtype.is_float:
         with np.errstate(over="ignore"):
             value = float(np.array(float(value)).astype(dtype.numpy))
-        return intern(Const, (dtype, repr(value)), value, dtype)
+        return intern(Const, (dtype, repr(value)), math.nan if math.isnan(value) else value, dtype)
     if dtype is bool_:
         value = bool(value)
     else:
