@@ -6,6 +6,7 @@ threshold or near a pole, two right implementations could disagree, and the node
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,9 +20,9 @@ from onnxite.tools import peers
 MOST_ELEMENTS = 300_000
 _MOST_NOISE = {2: 3e-2, 4: 2e-3, 8: 2e-3}  # of the largest element, by a float's size in bytes
 _ROUNDING = {2: 1e-3, 4: 1e-6, 8: 1e-6}  # ONNX Runtime computes some float64 functions in float32
-_LONG_SUMS = {"Conv": 10, "ConvTranspose": 10}  # either may use Winograd's algorithm
-_LONG_SUMS |= {"If": 10, "Loop": 20, "Scan": 20, "LSTM": 5, "GRU": 5, "RNN": 5}
+_LONG_SUMS = {"If": 10, "Loop": 20, "Scan": 20, "LSTM": 5, "GRU": 5, "RNN": 5}
 _LONG_SUMS |= {"Resize": 10, "GridSample": 10, "DFT": 30, "CumSum": 3, "ReduceProd": 10}
+_WINOGRAD = {"Conv": 10, "ConvTranspose": 10}
 
 # A sum's error grows as the root of its number of terms, even where they cancel.
 _CANCELLING_SUMS, _MANY_TERMS = {"Einsum", "Gemm", "MatMul", "ReduceSum"}, 4096
@@ -91,13 +92,14 @@ def _rounding(op: str, floats: Sequence[Array], result: Array) -> float:
     """What the node itself may add to the noise of its operands."""
     if not result.size:
         return 0
-    operand = max(map(magnitude, floats), default=0)
-    scale = max(magnitude(result), operand) * _LONG_SUMS.get(op, 1)
+    operands = [magnitude(x) for x in floats]
+    scale = max([magnitude(result), *operands]) * _LONG_SUMS.get(op, 1)
+    inside = scale * _WINOGRAD.get(op, 1)  # of the values on the way, which are at least float32
     terms = max((x.size for x in floats), default=0) / result.size
     if op in _CANCELLING_SUMS and terms > _MANY_TERMS:
-        partial_sum = operand * terms**0.5 / 4  # the largest term is some four times a typical one
-        scale = max(scale, partial_sum) * (terms / _MANY_TERMS) ** 0.5
-    return _ROUNDING[result.itemsize] * scale
+        term = math.prod(x / 4 for x in operands[:2])  # the largest is some four times the typical
+        inside = max(scale, term * terms**0.5) * (terms / _MANY_TERMS) ** 0.5
+    return max(_ROUNDING[result.itemsize] * scale, _ROUNDING[max(result.itemsize, 4)] * inside)
 
 
 def _noise(

@@ -120,7 +120,8 @@ def _compare_on_nans(program: Program, model: Model, threaded: Model) -> Failure
     for run in program.runs:
         g = np.random.default_rng(run)
         feeds = {
-            name: with_nans(x, g, g.choice([0.02, 0.5])) for name, x in program.feeds(run).items()
+            name: guarded(with_nans(x, g, g.choice([0.02, 0.5])), at_end=True)
+            for name, x in program.feeds(run).items()
         }
         try:
             got = model.run(feeds, timeout=_NAN_SECONDS)
