@@ -33,6 +33,11 @@ _CENTRING = {
     "MeanVarianceNormalization", "SkipLayerNormalization",
 }  # fmt: skip
 
+# Both judges take these variances as E[x^2] - E[x]^2, which cancels. Adding one number to every
+# element leaves the right answer alone, so what it changes is the judge's own error.
+_ONE_PASS_VARIANCE = {"GroupNormalization", "MeanVarianceNormalization"}
+_OFFSETS = (-0.07, 0.03, 0.1)  # as shares of the largest element
+
 _MOVES = {
     "Compress", "Concat", "ConstantOfShape", "DepthToSpace", "Expand", "Flatten", "Gather",
     "GatherElements", "GatherND", "Identity", "OneHot", "Pad", "Reshape", "ReverseSequence",
@@ -115,16 +120,19 @@ def _noise(
         large = {operands[0].name: np.asarray(np.maximum(np.abs(floats[0]), 1))}
         need(all(np.isfinite(x).all() for x in run(feeds | large).values()))
     amounts = {x.name: x.noise[at] for x in operands}
+    first = operands[0].name
     if op in _CENTRING:
-        first = operands[0].name
         amounts[first] += _ROUNDING[max(feeds[first].itemsize, 4)] * magnitude(feeds[first]) / 4
     shifts = {
         name: rng.choice([-1, -0.7, 0.7, 1], feeds[name].shape) * amount
         for name, amount in amounts.items()
         if amount
     }
-    for sign in (1, -1) if shifts else ():
-        moved = {n: np.array(feeds[n] + sign * s, feeds[n].dtype) for n, s in shifts.items()}
+    moves = [{name: sign * s for name, s in shifts.items()} for sign in (1, -1) if shifts]
+    if op in _ONE_PASS_VARIANCE:
+        moves += [{first: share * magnitude(feeds[first])} for share in _OFFSETS]
+    for move in moves:
+        moved = {n: np.array(feeds[n] + s, feeds[n].dtype) for n, s in move.items()}
         for name, result in run(feeds | moved).items():
             noise[name] = max(noise[name], _distance(result, results[name]))
     for name, result in results.items():

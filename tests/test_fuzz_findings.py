@@ -98,3 +98,13 @@ def test_a_product_whose_parts_leave_the_range_of_float32():
     x = np.tile(np.float32([2**4, 2**-4]), 200)
     model = make_model([make_node("ReduceProd", ["x"], ["y"])], {"x": x}, ["y"])
     assert onnxite.compile(model)(x) == 1
+
+
+def test_a_group_of_close_values_keeps_its_variance():
+    """Both judges lose it, by taking E[x^2] - E[x]^2."""
+    x = np.float32([[[2.7368743], [2.7568471]]])
+    feeds = {"x": x, "scale": np.ones(2, np.float32), "bias": np.zeros(2, np.float32)}
+    node = make_node("GroupNormalization", [*feeds], ["y"], num_groups=1)
+    got = onnxite.compile(make_model([node], feeds, ["y"])).run(feeds)["y"]
+    centred = x - x.mean(dtype=float)
+    np.testing.assert_allclose(got, centred / np.sqrt(centred.var() + 1e-5), rtol=5e-5)
