@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fuzz import fences
 from fuzz.judge import magnitude
 from fuzz.program import Program, Value
 from onnxite import Model, OnnxiteError
@@ -156,8 +157,7 @@ def warm_up() -> None:
     compile_with(onnx.parser.parse_model(text), threads=1, cache=False)
 
 
-def examine(program: Program, build: Build) -> tuple[Failure | None, list[str]]:
-    """The first fault, if any; and the schedules of the kernels."""
+def _compile_and_compare(program: Program, build: Build) -> tuple[Failure | None, list[str]]:
     try:
         model = compile_with(
             program.model(),
@@ -173,3 +173,12 @@ def examine(program: Program, build: Build) -> tuple[Failure | None, list[str]]:
         return _compare(program, model, threaded), schedules
     except Exception as error:
         return raised(error), []
+
+
+def examine(program: Program, build: Build) -> tuple[Failure | None, list[str]]:
+    """The first fault, if any; and the schedules of the kernels."""
+    watch = fences.install()
+    failure, schedules = _compile_and_compare(program, build)
+    if sizes := watch.overrun():
+        failure = Failure("out of bounds", f"a store past the end of a block of {sizes[0]} bytes")
+    return failure, schedules

@@ -4,12 +4,16 @@ import os
 import signal
 import time
 
+import numpy as np
 import pytest
+from onnx.helper import make_node
 
-from fuzz import campaign, workers
+import onnxite
+from fuzz import campaign, fences, workers
 from fuzz.files import Artifacts, Models
 from fuzz.graphs import Graphs
 from fuzz.planted import PLANTS
+from support import make_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -50,6 +54,20 @@ def test_a_failure_shrinks_to_its_node(tmp_path):
         report = campaign.run(Graphs(("activation",)), range(50), most_faults=1, folder=tmp_path)
     ((seed, found),) = report.faults.items()
     assert found.text.count(" = ") == 1 and (tmp_path / str(seed) / "model.onnx").exists()
+
+
+def test_a_fence_shows_a_stray_store_of_a_few_bytes():
+    x = np.ones(17, np.float32)
+    model = make_model([make_node("Relu", ["x"], ["y"])], {"x": x}, ["y"])
+
+    def overrun(_):
+        watch = fences.install()
+        onnxite.compile(model, cache=False)(x)
+        return watch.overrun()
+
+    assert workers.isolated(overrun, 60) == []
+    with PLANTS["unmasked_tail"]():
+        assert workers.isolated(overrun, 60) == [x.nbytes]
 
 
 def test_workers_outlive_a_crash_and_a_hang():

@@ -8,6 +8,7 @@ from onnx import helper
 from onnx.helper import make_node
 
 import onnxite
+from fuzz import fences, workers
 from fuzz.trial import guarded
 from onnxite.api import compile_with
 from onnxite.target import TARGETS, host
@@ -55,6 +56,30 @@ def test_padding_that_fills_a_register_is_not_read(dtype, after):
     target = replace(TARGETS["x86-64-v3"], vector_bytes=64)
     got = onnxite.compile(model, target=target)(guarded(x, at_end=True))
     assert_matches(got, np.pad(x, [(2, 0), (1, after)]))
+
+
+@pytest.mark.skipif("avx512f" not in host().features, reason="it runs AVX-512 code")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(
+    ("source", "result", "vector_bytes"),
+    [
+        (np.float32, np.int8, 64),
+        (np.int32, np.int16, 64),
+        (np.int16, np.uint8, 64),
+        (np.int64, np.uint16, 16),
+        (np.int64, np.int32, 16),
+    ],
+)
+def test_a_narrowed_tail_of_one_element_stays_in_its_block(source, result, vector_bytes):
+    x, to = np.arange(17).astype(source), helper.np_dtype_to_tensor_dtype(np.dtype(result))
+    model = make_model([make_node("Cast", ["x"], ["y"], to=to)], {"x": x}, ["y"])
+    target = replace(TARGETS["x86-64-v4"], vector_bytes=vector_bytes)
+
+    def run(_):
+        watch = fences.install()
+        return onnxite.compile(model, target=target)(x).tolist(), watch.overrun()
+
+    assert workers.isolated(run, 60) == (list(range(17)), [])
 
 
 def test_an_endless_sampling_ratio_is_refused():

@@ -206,17 +206,16 @@ class Expressions:
         self.value(buffer.address)
         if buffer.dtype is bool_:
             stored = w.convert("zext", stored, "i8")
-        kind = suffix(stored.element, lanes)
 
         def run(first: Expr) -> Value:
             pointer = self._pointer(buffer, first)
             if where is not TRUE:
-                return w.call(f"llvm.masked.store.{kind}.p0", [stored, pointer, mask], "void")
+                return _masked_store(w, pointer, mask, stored)
             w.do(f"store {stored}, {pointer}, align 1")
             return Value("", "void")
 
         def scattered() -> Value:
-            name = f"llvm.masked.scatter.{kind}.{suffix('ptr', lanes)}"
+            name = f"llvm.masked.scatter.{suffix(stored.element, lanes)}.{suffix('ptr', lanes)}"
             return w.call(name, [stored, self._pointer(buffer, index), mask], "void")
 
         if lanes == 1:
@@ -246,6 +245,21 @@ def _masked_load(w: Writer, pointer: Value, mask: Value, element: str) -> Value:
         for address, start in ((pointer, 0), (further, half))
     )
     return w.shuffle(low, high, [*range(lanes)])
+
+
+def _masked_store(w: Writer, pointer: Value, mask: Value, stored: Value) -> Value:
+    """On AVX-512, an empty `asm` hides the mask wherever an integer may have been narrowed.
+
+    LLVM 22 merges the narrowing into the store. If it then sees that only one lane is set, it
+    stores that lane at its former width, over the neighbours.
+    """
+    if "avx512f" in w.target.features and stored.element in ("i8", "i16", "i32"):
+        bits = w.convert("bitcast", mask, f"i{mask.lanes}", 1)
+        word = w.convert("zext", bits, "i64")
+        hidden = w.emit(f'call i64 asm "", "=r,0"({word}) nounwind memory(none)', "i64")
+        mask = w.convert("bitcast", w.convert("trunc", hidden, bits.element), "i1", mask.lanes)
+    name = f"llvm.masked.store.{suffix(stored.element, stored.lanes)}.p0"
+    return w.call(name, [stored, pointer, mask], "void")
 
 
 def _in_memory(buffer: Buffer) -> str:
