@@ -48,6 +48,7 @@ _EXACT = _MOVES | {
     "Abs", "Ceil", "Clip", "Floor", "GlobalMaxPool", "Max", "MaxPool", "MaxRoiPool", "Min", "Neg",
     "ReduceMax", "ReduceMin", "Relu", "Round", "Sign", "TopK",
 }  # fmt: skip
+_PLAIN_SUMS = {"Add", "ReduceSum", "Sub", "Sum"}
 # With any other, what NaN or infinity gives is open, or ONNX Runtime departs from the text.
 _SETTLED_ON_NAN = _MOVES | {
     "Abs", "Add", "AveragePool", "Ceil", "Conv", "Div", "Equal", "Exp", "Floor", "Gemm",
@@ -138,10 +139,10 @@ def _noise(
     for name, result in results.items():
         if result.dtype.kind == "f":
             largest = magnitude(result)
+            if op in _EXACT | _PLAIN_SUMS:  # by chance, a few moves may all be small, or cancel
+                noise[name] = max([noise[name], *(x.noise[at] for x in operands)])
             if op not in _EXACT:
                 noise[name] += _rounding(op, floats, result)
-            else:  # a few elements may all have moved little by chance
-                noise[name] = max([noise[name], *(x.noise[at] for x in operands)])
             need(largest < 1e4 and noise[name] <= _MOST_NOISE[result.itemsize] * max(largest, 0.1))
         else:  # overflow is undefined
             need(result.itemsize < 4 or magnitude(result) < 2**20)
