@@ -17,7 +17,7 @@ from onnxite.loops import Module
 from onnxite.loops.printer import format_module
 from onnxite.lowering import native
 from onnxite.lowering.checked import checked
-from onnxite.lowering.entry import Entry
+from onnxite.lowering.entry import Entry, in_own_float_mode
 from onnxite.lowering.outlining import outlined
 from onnxite.passes.cleanup import isolate_results
 from onnxite.runtime.program import Program
@@ -95,7 +95,7 @@ def build(
     report("generating machine code")
     module = checked(entry.module) if settings.checked else entry.module
     with _meanwhile(entry.weights.block) as weights:  # LLVM and NumPy's copies release the GIL
-        code = to_object(outlined(module), target, quick=settings.checked)
+        code = to_object(in_own_float_mode(outlined(module)), target, quick=settings.checked)
         shared = _shared_objects(target.arch)
     features = tuple(sorted(target.features))
     return Program(entry.plan, target.arch, features, code, *shared, weights[0])
@@ -111,6 +111,6 @@ def stage_text(graph: Graph, settings: Settings, stage: str) -> str:
     module = Entry(graph, settings.target).module
     if stage == "loops":
         return format_module(module)
-    text = codegen.to_llvm(outlined(module), settings.target)
+    text = codegen.to_llvm(in_own_float_mode(outlined(module)), settings.target)
     with compiling:
         return text if stage == "llvm" else codegen.to_assembly(text, settings.target)

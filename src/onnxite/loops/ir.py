@@ -105,6 +105,8 @@ INTRINSICS = (
     "atomic.compare_swap",  # (address, expected, value)
     "prefetch",  # (address), into the second-level cache
     "pause",
+    "float_mode.enter",  # (whether to flush denormals): the thread's mode before
+    "float_mode.restore",  # (what `float_mode.enter` gave)
     "reach",  # (loads): not evaluated; a checked build tests them, for code that gets an address
 )
 

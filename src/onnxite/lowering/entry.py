@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from onnxite.dtypes import float32, int64
@@ -14,7 +15,13 @@ from onnxite.lowering.control import ControlFlow
 from onnxite.lowering.emitter import Emitter
 from onnxite.lowering.kernels import Kernels, Launch
 from onnxite.lowering.memory import Slots, Views, Weights, size_in_bytes
-from onnxite.lowering.native.records import call_runtime, field, slot_record, words
+from onnxite.lowering.native.records import (
+    call_runtime,
+    enter_float_mode,
+    field,
+    slot_record,
+    words,
+)
 from onnxite.runtime import abi
 from onnxite.runtime.abi import Context, Slot, Status, Table
 from onnxite.runtime.program import CheckInfo, HostCall, KernelInfo, Plan, Port
@@ -25,6 +32,19 @@ from onnxite.target import Target
 
 def _ports(tensors: Sequence[Tensor]) -> tuple[Port, ...]:
     return tuple(Port(x.dtype.name, x.rank) for x in tensors)
+
+
+def in_own_float_mode(module: Module) -> Module:
+    """A model's module, with an entry that sets the run's mode and restores the caller's."""
+    (entry,) = (function for function in module.functions if function.exported)
+    b = Builder()
+    callers = enter_float_mode(b, entry.params[0])
+    status = b.call("run", *entry.params)
+    b.call("float_mode.restore", callers)
+    b.return_if(True, status)
+    others = [function for function in module.functions if function is not entry]
+    run = replace(entry, name="run", exported=False)
+    return replace(module, functions=[*others, run, replace(entry, body=b.body)])
 
 
 class Entry(ControlFlow):

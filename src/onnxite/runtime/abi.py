@@ -7,6 +7,8 @@ Every field is an int64 word, and every function takes and returns such words.
 `inputs` holds two words for each input: the address of its dense row-major data and that of its
 dimensions. On success output `i` is the block in slot `i`, which the caller may take and later
 `free`, and `shapes` holds the dimensions of all outputs, one after another.
+
+The entry computes in a floating-point mode of its own on every thread, and restores the caller's.
 """
 
 from enum import IntEnum
@@ -39,6 +41,7 @@ class Context(IntEnum):
     HOST_DATA = 11  # this and the next two are for the caller's `HOST` and `POLL` functions
     DEADLINE = 12
     POLLED = 13
+    FLUSH_DENORMALS = 14  # nonzero makes denormal operands and results zero
     VALUES = 16  # the numbers that a failed check's message quotes
     SLOTS = VALUES + ERROR_VALUES
 

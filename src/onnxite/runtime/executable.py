@@ -139,8 +139,11 @@ class Frame:
 class Executable:
     """Any number of threads may call it at once: each call borrows a frame of its own."""
 
-    def __init__(self, program: Program, threads: int, max_memory: int) -> None:
+    def __init__(
+        self, program: Program, threads: int, max_memory: int, flush_denormals: bool = False
+    ) -> None:
         self.program, self.threads, self.max_memory = program, threads, max_memory
+        self.flush_denormals = flush_denormals
         plan = program.plan
         for call in plan.host_calls:
             host.lookup(call.name)  # a missing one is better found now than in mid-run
@@ -158,6 +161,7 @@ class Executable:
         frame = Frame(self.program, self._shared, self._image.addresses[abi.ENTRY])
         frame.context[Context.THREADS] = self.threads
         frame.context[Context.MAX_MEMORY] = self.max_memory
+        frame.context[Context.FLUSH_DENORMALS] = self.flush_denormals
         return frame
 
     def attempt(self, arguments: tuple[Any, ...]) -> tuple[Array, ...] | None:

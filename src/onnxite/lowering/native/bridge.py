@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from onnxite.dtypes import int32, int64
 from onnxite.loops import Buffer, Builder, address_of
-from onnxite.lowering.native.records import call_runtime, field, slot_record, words
+from onnxite.lowering.native.records import (
+    call_runtime,
+    enter_float_mode,
+    field,
+    slot_record,
+    words,
+)
 from onnxite.runtime.abi import Call, Context, Slot, Status, Table
 from onnxite.symbolic import Expr, all_of, as_index, equal
 
@@ -23,6 +29,7 @@ def free_block(b: Builder, capsule: Expr) -> None:
 
 # The next two leave a Python exception pending, so that it surfaces when the bridge returns. A
 # ctypes callback would swallow it, and a KeyboardInterrupt can arise outside any `try`.
+# Both put the run's floating-point mode back, since the Python that they call may change it.
 
 
 def host(
@@ -43,6 +50,7 @@ def host(
     for number in numbers:
         b.call("Py_DecRef", number)
     b.call("PyGILState_Release", gil)
+    enter_float_mode(b, context)
     b.return_if(True, status)
 
 
@@ -56,6 +64,7 @@ def poll(b: Builder, context: Expr) -> None:
     gil = b.call("PyGILState_Ensure", returns=int32)
     raised = b.call("PyErr_CheckSignals", returns=int32)
     b.call("PyGILState_Release", gil)
+    enter_float_mode(b, context)
     b.return_if(~equal(raised, 0), 1)
 
 

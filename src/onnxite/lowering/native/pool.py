@@ -42,6 +42,7 @@ class _Job(IntEnum):
     THREADS = 3
     JOINED = 4
     FINISHED = 5
+    FLUSH_DENORMALS = 6
     CURSORS = _LINE_WORDS  # each share's next unit, a line apart
 
 
@@ -97,6 +98,7 @@ def serve(b: Builder, worker: Expr) -> None:
                     _sleep_until_mail(b, worker)
                     b.assign(spins, 0)
         with b.otherwise(), b.when(equal(b.call("atomic.compare_swap", worker, job, _BUSY), job)):
+            b.call("float_mode.enter", field(job, _Job.FLUSH_DENORMALS))
             b.call("take_part", job, b.call("atomic.add", _at(job, _Job.JOINED), 1) + 1)
             b.call("atomic.swap", worker, _IDLE)
             b.call("atomic.add", _at(job, _Job.FINISHED), 1)
@@ -147,7 +149,15 @@ def parallel(b: Builder, context: Expr, task: Expr, closure: Expr, units: Expr) 
         b.call("__register_atfork", 0, 0, address_of("forget_workers"), 0)
 
     job = b.stack(int64, _Job.CURSORS + MAX_THREADS * _LINE_WORDS, "job")
-    fields: list[Dim] = [task, closure, units, threads, 0, 0]
+    fields: list[Dim] = [
+        task,
+        closure,
+        units,
+        threads,
+        0,
+        0,
+        field(context, Context.FLUSH_DENORMALS),
+    ]
     for name, value in zip(_Job, fields, strict=False):
         b.store(job, name, value)
     with b.loop(threads) as share:

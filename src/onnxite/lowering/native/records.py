@@ -26,6 +26,11 @@ def call_runtime(b: Builder, context: Expr, function: Table, *args: Dim) -> Var:
     return b.call(field(field(context, Context.TABLE), function), *args)
 
 
+def enter_float_mode(b: Builder, context: Expr) -> Var:
+    """Put this thread in the run's floating-point mode. Gives the mode that it had."""
+    return b.call("float_mode.enter", field(context, Context.FLUSH_DENORMALS))
+
+
 def define(write: Callable[..., None], name: str = "", *, exported: bool = False) -> Function:
     """The function that `write(builder, *parameters)` spells, its parameters all words."""
     code = write.__code__
