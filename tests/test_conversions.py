@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from onnxite import dtypes
-from onnxite.ops.operands import converted
+from onnxite.graph import elementwise
+from onnxite.symbolic import convert
 from onnxite.symbolic.numeric import calculate
 from onnxite.target import TARGETS, host
 from support import compiled_for
@@ -15,6 +16,10 @@ if host().arch == "x86_64":  # this one has no instruction for float16
     CASES.append((dtypes.float16, TARGETS["x86-64-v2"]))
 
 each_type = pytest.mark.parametrize(("dtype", "target"), CASES, ids=lambda x: x.name)
+
+
+def converted(x, dtype):
+    return elementwise(lambda value: convert(value, dtype), x)
 
 
 def every_value(dtype):

@@ -48,6 +48,11 @@ class DType:
         return self.bits < 32 if self.is_float else self.is_integer and self.bits < 8
 
     @property
+    def is_half(self) -> bool:
+        """Whether it is float16 or bfloat16, whose computed values stay float32 until rounded."""
+        return self.is_float and self.bits == 16
+
+    @property
     def wide(self) -> DType:
         if not self.is_narrow:
             return self

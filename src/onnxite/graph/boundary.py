@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from onnxite.dtypes import DType
 from onnxite.graph import nodes
+from onnxite.graph.primitives import rounded
 from onnxite.graph.tensor import Tensor
 from onnxite.graph.tracer import current
 from onnxite.runtime.signature import Signature, TensorInfo
@@ -45,5 +46,6 @@ class Boundary:
             tuple(describe(name, tensor) for name, tensor in outputs),
             dict(metadata or {}),
         )
-        body = nodes.Region(tuple(tracer.blocks[0].nodes), tuple(tensor for _, tensor in outputs))
+        results = tuple(rounded(tensor) for _, tensor in outputs)
+        body = nodes.Region(tuple(tracer.blocks[0].nodes), results)
         return nodes.Graph(tuple(self.inputs.values()), body, signature, tuple(tracer.strings))

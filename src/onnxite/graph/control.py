@@ -9,8 +9,8 @@ from typing import Generic, TypeVar
 from onnxite.dtypes import bool_
 from onnxite.errors import ShapeError
 from onnxite.graph import nodes
-from onnxite.graph.primitives import compute, fresh_size
-from onnxite.graph.tensor import Tensor
+from onnxite.graph.primitives import carried, compute, fresh_size
+from onnxite.graph.tensor import Tensor, Unrounded, going_by
 from onnxite.graph.tracer import Block, current, literal, require
 from onnxite.symbolic import (
     FALSE,
@@ -98,23 +98,34 @@ def _mentions(dim: Dim, symbols: set[Var]) -> bool:
     return isinstance(dim, Expr) and not dim.free.isdisjoint(symbols)
 
 
+def _going_by(held: Sequence[Tensor], declared: Sequence[Tensor]) -> list[Tensor]:
+    return [going_by(x, y.dtype) for x, y in zip(held, declared, strict=True)]
+
+
 def join(then: Arm[Tensor], otherwise: Arm[Tensor]) -> list[Tensor]:
     """The `If` of two arms. A dimension on which they differ becomes a new symbol."""
     if (survivor := sole_survivor(then, otherwise)) is not None:
         return survivor
-    arms, first, second = (then, otherwise), then.results, otherwise.results
+    first, second = then.results, otherwise.results
     require(len(first) == len(second), "the branches differ in their number of results")
+    is_wide = [any(isinstance(x, Unrounded) for x in xs) for xs in zip(first, second, strict=True)]
+
+    def leaving(arm: Arm[Tensor]) -> Arm[Tensor]:
+        pairs = zip(arm.results, is_wide, strict=True)
+        return arm.then(lambda: [carried(x) if wide else x for x, wide in pairs])
+
+    arms = leaving(then), leaving(otherwise)
     local = _local_symbols(then.block) | _local_symbols(otherwise.block)
     learnt: dict[tuple[Dim, Dim], Var] = {}
     outputs = []
-    for a, b in zip(first, second, strict=True):
+    for a, b, held in zip(first, second, arms[0].results, strict=True):
         require(a.dtype is b.dtype and a.rank == b.rank, "the branches differ in type", a, b)
         shape = []
         for pair in zip(a.shape, b.shape, strict=True):
             if pair not in learnt and (pair[0] != pair[1] or _mentions(pair[0], local)):
                 learnt[pair] = fresh_size(max(map(estimate, pair)))
             shape.append(learnt.get(pair, pair[0]))
-        outputs.append(Tensor(a.dtype, shape))
+        outputs.append(Tensor(held.dtype, shape))
     tracer = current()
     tracer.add(
         nodes.If(
@@ -125,7 +136,7 @@ def join(then: Arm[Tensor], otherwise: Arm[Tensor]) -> list[Tensor]:
             origins=tracer.origins,
         )
     )
-    return outputs
+    return _going_by(outputs, first)
 
 
 def cond(
@@ -157,17 +168,20 @@ def loop(
         symbol = Var("limit", bounds=(most.lo, most.hi))
         tracer.add(nodes.Bind(symbol=symbol, value=most))
         most = symbol
-    shapes = [list(x.shape) for x in initial]
+    shapes, starts = [list(x.shape) for x in initial], [*map(carried, initial)]
     varying: list[Var] = []
     while True:
         counter = Var("trip", bounds=(0, min(max(most.hi - 1, 0), MAX_SIZE)))
-        states = [Tensor(x.dtype, shape) for x, shape in zip(initial, shapes, strict=True)]
+        states = [Tensor(x.dtype, shape) for x, shape in zip(starts, shapes, strict=True)]
+        given = _going_by(states, initial)
         with tracer.block() as block:
-            again, following, stacked = body(counter, states)
+            again, following, stacked = body(counter, given)
             proceed = compute((), lambda again=again: again)
+            items = [*map(carried, stacked)]
+            results = (proceed, *map(carried, following), *items)
         require(len(following) == len(states), "the body returns another number of states")
         known = len(varying)
-        for shape, old, new in zip(shapes, states, following, strict=True):
+        for shape, old, new in zip(shapes, given, following, strict=True):
             require(
                 old.dtype is new.dtype and old.rank == new.rank, "a state changes type", old, new
             )
@@ -192,13 +206,13 @@ def loop(
         Tensor(
             x.dtype, [trips, *[learnt(estimate(n)) if _mentions(n, local) else n for n in x.shape]]
         )
-        for x in stacked
+        for x in items
     ]
     tracer.add(
         nodes.Loop(
             outputs=(Tensor(bool_, ()), *finals, *stacks),
-            operands=(compute((), lambda: start), *initial),
-            regions=(nodes.Region(tuple(block.nodes), (proceed, *following, *stacked)),),
+            operands=(compute((), lambda: start), *starts),
+            regions=(nodes.Region(tuple(block.nodes), results),),
             symbols=tuple(symbols),
             counter=counter,
             limit=most,
@@ -206,4 +220,4 @@ def loop(
             origins=tracer.origins,
         )
     )
-    return finals, stacks
+    return _going_by(finals, initial), _going_by(stacks, stacked)

@@ -6,27 +6,30 @@ from collections.abc import Callable, Sequence
 
 from onnxite.dtypes import DType
 from onnxite.graph import nodes
-from onnxite.graph.tensor import Tensor
+from onnxite.graph.primitives import carried
+from onnxite.graph.tensor import Tensor, going_by
 from onnxite.graph.tracer import current
 from onnxite.loops import Buffer, Builder, parameter
-from onnxite.symbolic import Dim, Expr, Scalar, Var, as_index, ravel
+from onnxite.symbolic import Dim, Expr, Scalar, Var, as_index, cast, ravel
 
 
 class Writable:
     """An output of a kernel: `out[i, j] = value` stores, and `out[i, j]` reads it back."""
 
-    def __init__(self, builder: Builder, tensor: Tensor) -> None:
-        self._builder, self.shape, self.dtype = builder, tensor.shape, tensor.dtype
-        self.buffer = Buffer(parameter("out"), tensor.dtype, as_index(tensor.size))
+    def __init__(self, builder: Builder, dtype: DType, shape: Sequence[Dim]) -> None:
+        self.tensor = Tensor(dtype.wide if dtype.is_half else dtype, shape)
+        self._builder, self.shape, self.dtype = builder, self.tensor.shape, dtype
+        self.buffer = Buffer(parameter("out"), self.tensor.dtype, as_index(self.tensor.size))
 
     def _position(self, at: Dim | Sequence[Dim]) -> Expr:
         return ravel(at if isinstance(at, (tuple, list)) else (at,), self.shape)
 
     def __getitem__(self, at: Dim | Sequence[Dim]) -> Expr:
-        return self.buffer[self._position(at)]
+        return cast(self.buffer[self._position(at)], self.dtype)
 
     def __setitem__(self, at: Dim | Sequence[Dim], value: Scalar) -> None:
-        self._builder.store(self.buffer, self._position(at), value)
+        held = cast(value, self.buffer.dtype) if self.dtype.is_half else value
+        self._builder.store(self.buffer, self._position(at), held)
 
 
 def kernel(
@@ -45,14 +48,14 @@ def kernel(
     """
     copies = tuple(x for x in outputs if isinstance(x, Tensor))
     assert tuple(outputs[: len(copies)]) == copies, "outputs that start as copies come first"
-    results = [Tensor(x.dtype, x.shape) if isinstance(x, Tensor) else Tensor(*x) for x in outputs]
+    types = [(x.dtype, x.shape) if isinstance(x, Tensor) else x for x in outputs]
     builder, task, tracer = Builder(), Var("task", extent=as_index(tasks)), current()
-    handles = [Writable(builder, result) for result in results]
+    handles = [Writable(builder, dtype, shape) for dtype, shape in types]
     write(builder, task, *handles)
     tracer.add(
         nodes.Kernel(
-            outputs=tuple(results),
-            operands=copies,
+            outputs=tuple(handle.tensor for handle in handles),
+            operands=tuple(map(carried, copies)),
             buffers=tuple(handle.buffer for handle in handles),
             task=task,
             work=as_index(work),
@@ -60,4 +63,4 @@ def kernel(
             origins=tracer.origins,
         )
     )
-    return results
+    return [going_by(handle.tensor, handle.dtype) for handle in handles]

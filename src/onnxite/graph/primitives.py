@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from onnxite.graph import nodes
 from onnxite.graph.evaluator import evaluate_compute
 from onnxite.graph.limits import is_unwieldy
 from onnxite.graph.room import require_room
-from onnxite.graph.tensor import Read, Tensor, stored
+from onnxite.graph.tensor import Read, Tensor, Unrounded, going_by, stored
 from onnxite.graph.tracer import current, require
 from onnxite.symbolic import (
     INT_MAX,
@@ -31,12 +32,15 @@ from onnxite.symbolic import (
     as_expr,
     as_index,
     axis,
+    cast,
     const,
+    convert,
     equal,
     estimate,
     extent_of,
     find,
     identity,
+    is_op,
     pick,
     ravel,
     rewriter,
@@ -90,7 +94,35 @@ def is_constant(node: nodes.Compute) -> bool:
 
 def compute(shape: Sequence[Dim], element: Callable[..., Scalar]) -> Tensor:
     """The tensor whose element at `(i, j, ...)` is `element(i, j, ...)`."""
-    node, tracer = define([*map(manageable, shape)], element), current()
+    return traced(define([*map(manageable, shape)], element), _simplified)
+
+
+def traced(node: nodes.Compute, add: Callable[[nodes.Compute], Tensor]) -> Tensor:
+    """What `add` makes of the node; or of its float32 form, if its formula is `unrounded`."""
+    if not is_op(node.body, "unrounded"):
+        return add(node)
+    (body,), x = node.body.args, node.output
+    wide = replace(node, outputs=(Tensor(body.dtype, x.shape),), body=body)
+    return Unrounded(add(wide), x.dtype)
+
+
+def carried(x: Tensor) -> Tensor:
+    """`x` as it passes from node to node, which for half precision is as float32."""
+    if isinstance(x, Unrounded):
+        return x.wide
+    return compute(x.shape, lambda *at: cast(x[at], x.dtype.wide)) if x.dtype.is_half else x
+
+
+def rounded(x: Tensor) -> Tensor:
+    """`x` as it leaves the model, in its own type."""
+    if not isinstance(x, Unrounded):
+        return x
+    return compute(x.shape, lambda *at: convert(x[at], x.dtype))
+
+
+def _simplified(node: nodes.Compute) -> Tensor:
+    """The node's result: a constant, a tensor that exists, or else its own, the node added."""
+    tracer = current()
     result, body, dims = node.output, node.body, static(node.output.shape)
     if any(isinstance(dim, int) and dim < 0 for dim in result.shape):
         raise ShapeError(f"the result would have a negative dimension: {result}")
@@ -163,6 +195,8 @@ def concat(parts: Sequence[Tensor], along: int) -> Tensor:
     parts = [part for part in parts if part.shape[along] != 0]
     if len(parts) <= 1:
         return parts[0] if parts else first
+    if any(isinstance(part, Unrounded) for part in parts):
+        return going_by(concat([*map(carried, parts)], along), first.dtype)
     arrays = [part.constant for part in parts if part.constant is not None]
     tracer, size = current(), sum(array.nbytes for array in arrays)
     if len(arrays) == len(parts) and size <= max(tracer.joinable, _FOLDED_SIZE):
@@ -255,7 +289,7 @@ def host(
     tracer.add(
         nodes.Host(
             outputs=tuple(results),
-            operands=tuple(inputs),
+            operands=tuple(map(rounded, inputs)),
             symbols=tuple(symbols),
             name=name,
             attributes=attributes or {},

@@ -16,6 +16,7 @@ from onnxite.symbolic import (
     Shape,
     as_dim,
     as_index,
+    cast,
     const,
     estimate,
     product,
@@ -98,6 +99,27 @@ class Tensor:
         return self._apply("neg", self)
 
     __radd__, __rmul__ = __add__, __mul__
+
+
+class Unrounded(Tensor):
+    """A computed float16 or bfloat16 tensor, whose elements are those of the float32 `wide`.
+
+    Only operators see one: the graph holds `wide`.
+    """
+
+    __slots__ = ("wide",)
+
+    def __init__(self, wide: Tensor, dtype: DType) -> None:
+        super().__init__(dtype, wide.shape)
+        self.wide = wide
+
+    def __getitem__(self, at: Dim | Sequence[Dim]) -> Expr:
+        return cast(self.wide[at], self.dtype)
+
+
+def going_by(x: Tensor, dtype: DType) -> Tensor:
+    """`x` as operators see it: float32 may stand for a half-precision `dtype`."""
+    return x if x.dtype is dtype else Unrounded(x, dtype)
 
 
 class Read(Expr):

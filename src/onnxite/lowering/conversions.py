@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from onnxite import dtypes
+from onnxite import symbolic as sym
 from onnxite.dtypes import DType, bfloat16, float8_e8m0fnu, float16, float32, float64, int32, uint8
 from onnxite.symbolic import Expr, as_expr, bitcast, cast, equal, maximum, minimum, select
 from onnxite.target import Target
@@ -123,11 +124,11 @@ def _narrow(x: Expr, dtype: DType, target: Target) -> Expr:
         return bitcast(cast(x, uint8) & (1 << dtype.bits) - 1, dtype)
     single = _rounded_to_odd(x)
     if _is_native(dtype, target):
-        return cast(single, dtype)
+        return sym.convert(single, dtype)
     return bitcast(cast(_encode(single, dtype), _container(dtype)), dtype)
 
 
 def convert(x: Expr, dtype: DType, target: Target) -> Expr:
-    """`cast(x, dtype)`, in casts that the target has instructions for."""
+    """`symbolic.convert(x, dtype)`, in casts that the target has instructions for."""
     wide = _widen(x, target) if x.dtype.is_narrow else x
     return _narrow(wide, dtype, target) if dtype.is_narrow else cast(wide, dtype)

@@ -9,6 +9,7 @@ from onnxite import dtypes
 from onnxite import symbolic as sym
 from onnxite.dtypes import DType, as_dtype, float64, int64, string, uint8, uint64
 from onnxite.graph import Tensor, elementwise, host, require
+from onnxite.graph.primitives import rounded
 from onnxite.ops.operands import converted
 from onnxite.ops.registry import onnx_op
 from onnxite.symbolic import Expr
@@ -35,6 +36,11 @@ def _to_power_of_two(value: Expr, saturate: bool, round_mode: str) -> Expr:
     return sym.bitcast(code, dtypes.float8_e8m0fnu)
 
 
+def explicit(value: Expr, dtype: DType) -> Expr:
+    """A cast that the model asks for, and so rounds. One to the value's own type does nothing."""
+    return value if value.dtype is dtype else sym.convert(value, dtype)
+
+
 def saturated(value: Expr, dtype: DType) -> Expr:
     x = sym.cast(value, float64 if value.dtype is float64 else dtypes.float32)
     return sym.cast(sym.clamp(x, -_LARGEST[dtype], _LARGEST[dtype]), dtype)
@@ -57,7 +63,8 @@ def cast(x: Tensor, to: Any, *, saturate: bool = True, round_mode: str = "up") -
     dtype = as_dtype(to)
     require(round_mode in _EXPONENT_ROUNDING, f"unknown round_mode {round_mode!r}")
     if dtype is string and x.dtype is not string:
-        return host("onnx.to_string", [converted(x, _widest(x.dtype))], [(string, x.shape)])[0]
+        numbers = converted(rounded(x), _widest(x.dtype))
+        return host("onnx.to_string", [numbers], [(string, x.shape)])[0]
     if x.dtype is string and dtype is not string:
         wide = _widest(dtype)
         (x,) = host("onnx.from_string", [x], [(wide, x.shape)], {"to": wide.name})
@@ -67,7 +74,7 @@ def cast(x: Tensor, to: Any, *, saturate: bool = True, round_mode: str = "up") -
         return elementwise(lambda value: saturated(value, dtype), x)
     if x.dtype.is_float and dtype.is_integer and dtype.is_narrow:
         return elementwise(lambda value: _zero_if_beyond(value, dtype), x)
-    return converted(x, dtype)
+    return elementwise(lambda value: explicit(value, dtype), x)
 
 
 @onnx_op("CastLike", since=15)

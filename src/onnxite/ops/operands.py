@@ -118,7 +118,7 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
 
 
 def widened(operator: F) -> F:
-    """Compute in float32 where the inputs are narrower floats, and round only the results."""
+    """Compute in float32 where the inputs are narrower floats. The results go by their type."""
 
     def widen(x: Any) -> Any:
         is_float = isinstance(x, Tensor) and x.dtype.is_float

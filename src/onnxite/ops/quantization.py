@@ -20,9 +20,10 @@ from onnxite.graph import (
     require,
     require_broadcasts,
 )
-from onnxite.graph.primitives import TRACKED_SIZE, define
+from onnxite.graph.nodes import Compute
+from onnxite.graph.primitives import TRACKED_SIZE, define, traced
 from onnxite.graph.tracer import current
-from onnxite.ops.casting import saturated
+from onnxite.ops.casting import explicit, saturated
 from onnxite.ops.convolution import add_bias, conv
 from onnxite.ops.linear import matmul
 from onnxite.ops.operands import normalize_axis, scalar
@@ -62,12 +63,15 @@ def _require_same_type(x: Tensor, zero: Tensor | None) -> None:
 
 def unfolded(shape: Sequence[sym.Dim], element: Callable[..., Expr]) -> Tensor:
     """As `compute`, but weights stay quantized however small, for a product to take as they are."""
-    node = define(shape, element)
-    size = node.output.size
+    size = sym.product(shape)
     if len(shape) < 2 or not isinstance(size, int) or size <= TRACKED_SIZE:
         return compute(shape, element)
-    current().add(replace(node, origins=current().origins))
-    return node.output
+
+    def add(node: Compute) -> Tensor:
+        current().add(replace(node, origins=current().origins))
+        return node.output
+
+    return traced(define(shape, element), add)
 
 
 def dequantized(code: Expr, zero: Expr, scale: Expr) -> Expr:
@@ -117,7 +121,8 @@ def quantize(
     require(division.is_float, f"precision is {division}, not a floating-point type")
 
     def element(*at: Expr) -> Expr:
-        steps = sym.cast(sym.cast(x[at], division) / sym.cast(scales(at), division), division.wide)
+        quotient = explicit(x[at], division) / explicit(scales(at), division)
+        steps = sym.cast(sym.convert(quotient, division), division.wide)
         if dtype.is_integer:
             return to_code(steps, zeros(at), dtype)
         offset = sym.cast(zeros(at), steps.dtype)

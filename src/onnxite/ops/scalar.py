@@ -10,6 +10,7 @@ from typing import Any
 
 from onnxite import symbolic as sym
 from onnxite.dtypes import as_dtype
+from onnxite.ops.casting import explicit
 from onnxite.symbolic import (
     Expr,
     Scalar,
@@ -59,4 +60,5 @@ def power(base: Scalar, exponent: Scalar) -> Expr:
 
 
 def cast(x: Scalar, dtype: Any) -> Expr:
-    return sym.cast(x, as_dtype(dtype))
+    element = as_dtype(dtype)
+    return explicit(x, element) if isinstance(x, Expr) else sym.cast(x, element)

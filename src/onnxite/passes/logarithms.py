@@ -18,25 +18,16 @@ def sharpen_logarithms(graph: Graph) -> Graph:
         node.output: node for node in graph.body.walk() if isinstance(node, nodes.Compute)
     }
 
+    def formula(expr: Expr) -> Expr:
+        """What a value is, seen through tensors."""
+        while isinstance(expr, Read) and (made := producers.get(expr.tensor)):
+            expr = made.element(expr.args)
+        return expr
+
     def sharpened(node: nodes.Node) -> nodes.Node:
-        if not isinstance(node, nodes.Compute) or not node.output.dtype.is_float:
+        if not isinstance(node, nodes.Compute) or not is_op(node.body, "log"):
             return node
-        dtype = node.output.dtype
-
-        def formula(expr: Expr) -> Expr:
-            """What a value is, seen through tensors and the roundings of a narrow `dtype`."""
-            while True:
-                if is_op(expr, "cast") and expr.args[0].dtype in (dtype, dtype.wide):
-                    expr = expr.args[0]
-                elif isinstance(expr, Read) and (made := producers.get(expr.tensor)):
-                    expr = made.element(expr.args)
-                else:
-                    return expr
-
-        outer = node.body.args[0] if is_op(node.body, "cast") else node.body
-        if not is_op(outer, "log") or outer.dtype is not dtype.wide:
-            return node
-        total = formula(outer.args[0])
+        total = formula(node.body.args[0])
         if not isinstance(total, Reduce) or total.combiner != "add":
             return node
         term = formula(total.body)
@@ -49,7 +40,7 @@ def sharpen_logarithms(graph: Graph) -> Graph:
         rest = total.rebind(sym.select(is_peak, 0, term), total.axes)
         peaks = total.rebind(sym.cast(is_peak, term.dtype), total.axes)
         result = sym.select(peaks > 0, apply("log1p", rest + (peaks - 1)), apply("log", rest))
-        return replace(node, body=sym.cast(result, dtype))
+        return replace(node, body=result)
 
     body = graph.body.transform(lambda r: nodes.Region(tuple(map(sharpened, r.nodes)), r.results))
     return replace(graph, body=body)

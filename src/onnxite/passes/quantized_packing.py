@@ -12,7 +12,7 @@ from onnxite.graph.evaluator import evaluate_compute
 from onnxite.graph.primitives import is_constant, tabulate
 from onnxite.graph.tensor import stored
 from onnxite.passes.quantized_forms import dequantized, with_uniform_zero
-from onnxite.symbolic import Const, Expr, Var, as_index, cast, is_op, substitute
+from onnxite.symbolic import Const, Expr, Var, as_index, cast, substitute
 
 _BLOCK_SIZES = (256, 128, 64, 32, 16)
 
@@ -29,12 +29,7 @@ def _words(codes: Array, bits: int) -> Array:
 def pack_blocks(
     right: Expr, batch: Sequence[Var], column: Var, summed: Sequence[Var], panel: int
 ) -> tuple[Tensor, nodes.Blocks] | None:
-    """None unless `right` is dequantized, with scales that hold for whole blocks of the run.
-
-    Weights that were to be rounded to half precision are not.
-    """
-    if is_op(right, "cast") and right.dtype.bits == 16 and right.args[0].dtype is float32:
-        right = right.args[0]
+    """None unless `right` is dequantized, with scales that hold for whole blocks of the run."""
     found, (*taps, run) = dequantized(right), summed
     if found is None or right.dtype is not float32 or not isinstance(run.extent, Const):
         return None

@@ -1,6 +1,9 @@
 """Constructors of scalar expressions. Each checks types, folds constants and simplifies.
 
 `numeric.MEANINGS` lists the kinds that `apply` takes. No rule here changes a float's value.
+
+A computed float16 or bfloat16 is `unrounded`: a float32 that goes by the narrow type, and that the
+next operation takes whole. Only `convert` rounds it. That kind exists only while a graph is traced.
 """
 
 from __future__ import annotations
@@ -60,6 +63,8 @@ def as_expr(value: Scalar, dtype: DType | None = None) -> Expr:
     """A Python number as a constant: of `dtype` if given, else bool, int64 or float32."""
     if isinstance(value, Expr):
         return value
+    if dtype is not None and dtype.is_half:
+        return cast(as_expr(value, float32), dtype)
     if isinstance(value, (bool, np.bool_)):
         return const(value, dtype or bool_)
     if isinstance(value, (int, np.integer)):
@@ -196,6 +201,8 @@ def _choose(kind: str, condition: Scalar, then: Scalar, otherwise: Scalar) -> Ex
         raise ShapeError(f"a condition must be bool, got {test.dtype}")
     if isinstance(test, Const) or a is b:
         return a if a is b or test else b
+    if is_op(a, "unrounded") or is_op(b, "unrounded"):
+        return cast(_choose(kind, test, cast(a, float32), cast(b, float32)), a.dtype)
     if not a.reads and not b.reads:
         kind = "select"
         lo, hi = min(a.lo, b.lo), max(a.hi, b.hi)
@@ -215,8 +222,22 @@ def branch(condition: Scalar, then: Scalar, otherwise: Scalar) -> Expr:
 
 
 def cast(value: Scalar, dtype: DType) -> Expr:
-    """The value converted to another type, as `numeric.convert` does."""
+    """The value as another type. A float16 or a bfloat16 keeps the precision of float32."""
     x = as_expr(value, dtype if isinstance(value, float) and dtype.is_float else None)
+    if x.dtype is dtype:
+        return x
+    if not dtype.is_half:
+        return convert(x, dtype)
+    wide = convert(x, float32)
+    narrow = convert(wide, dtype)
+    is_exact = convert(narrow, float32) is wide
+    return narrow if is_exact else make_op("unrounded", dtype, (wide,))
+
+
+def convert(x: Expr, dtype: DType) -> Expr:
+    """The value that `dtype` can really hold, as `numeric.convert` gives it."""
+    if is_op(x, "unrounded"):
+        x = x.args[0]
     if x.dtype is dtype:
         return x
     if "handle" in (x.dtype.kind, dtype.kind):
@@ -232,9 +253,13 @@ def bitcast(x: Expr, dtype: DType) -> Expr:
         raise ShapeError(f"cannot reinterpret {x.dtype} as {dtype}: their sizes differ")
     if x.dtype is dtype:
         return x
+    x = convert(x, x.dtype)
     folded = _evaluated("bitcast", dtype, (x,))
     is_nan = isinstance(folded, Const) and folded.value != folded.value
     return make_op("bitcast", dtype, (x,)) if is_nan else folded  # a constant keeps no payload
+
+
+_CONVERSIONS = {"cast": convert, "unrounded": cast, "bitcast": bitcast}
 
 
 def vector_op(kind: str, dtype: DType, args: Sequence[Expr], lanes: int, detail: Any) -> Expr:
@@ -249,8 +274,8 @@ def reapply(node: Op, args: Sequence[Expr]) -> Expr:
         return vector_op(node.kind, node.dtype, args, node.lanes, node.detail)
     if node.kind in ("select", "branch"):
         return _choose(node.kind, *args)
-    if node.kind in ("cast", "bitcast"):
-        return (cast if node.kind == "cast" else bitcast)(args[0], node.dtype)
+    if node.kind in _CONVERSIONS:
+        return _CONVERSIONS[node.kind](args[0], node.dtype)
     return as_index(args[0]) if node.kind == "index" else apply(node.kind, *args)
 
 
