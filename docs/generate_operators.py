@@ -39,6 +39,10 @@ where none is declared, it may be up to {MAX_UNDECLARED_RANK}.
 Sparse initializers and constants are made dense. Sparse inputs and sequences of sequences are
 refused. Declared output shapes are ignored.
 
+A `float16` or `bfloat16` tensor is `float32` between nodes, also through subgraphs, a `Loop`'s
+states and sequences. It is rounded only at a `Cast` or `CastLike` to its type, at a `BitCast` from
+it, and at the model's outputs. An output that also feeds other nodes feeds them unrounded.
+
 [Reliability](reliability.md#limits) lists the limits on rank, nesting and size.
 
 ## ONNX's backend interface
@@ -47,6 +51,14 @@ refused. Declared output shapes are ignored.
 the classes `Backend` and `BackendRep`. `prepare` compiles, and passes its keywords to
 `onnxite.compile`. `tests/test_onnx_suite.py` runs ONNX's node tests through it, and lists each
 expected failure with its reason.
+"""
+
+WINDOWS = """\
+A pooling window that is larger than its padded input, by less than a stride, has one position and
+covers what is there: a 2x2 `MaxPool` of stride 2 on `[[0, 1, 2, 3]]` is `[[1, 3]]`. Larger by less
+than two strides it has none, and beyond that it is an error. `DeformConv` counts in the same way.
+In every other convolution such a window is an error. So is pooling over an empty spatial axis, and
+a `ConvTranspose` or `MaxUnpool` whose padding leaves nothing.
 """
 
 
@@ -104,6 +116,7 @@ def page() -> str:
         *[domain_section(domain, names) for domain, names in names_by_domain().items()],
         "## Where the spec leaves the answer open",
         "Onnxite follows ONNX Runtime, where that gives an answer.",
+        WINDOWS.rstrip(),
         open_points(),
     ]
     return "\n\n".join(parts) + "\n"

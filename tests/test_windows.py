@@ -1,11 +1,14 @@
 """Convolution and pooling: window arithmetic, empty tensors and omitted inputs."""
 
+from tempfile import TemporaryDirectory
+
 import numpy as np
 import pytest
 
 import onnxite
+from onnxite.tools import peers
 from single_node import Fixed, check, run, single
-from support import assert_agrees, random, run_reference
+from support import assert_agrees, assert_matches, random, run_reference
 
 
 @pytest.mark.parametrize(
@@ -125,10 +128,100 @@ def test_an_empty_batch_gives_an_empty_result(op, weights, attributes, shape, sy
     assert run(op, *operands, symbolic=symbolic, **attributes).shape == shape
 
 
-@pytest.mark.parametrize("symbolic", [False, True])
-def test_a_window_that_does_not_fit_is_an_error(symbolic):
-    with pytest.raises(onnxite.OnnxiteError, match="window is larger"):
-        run("MaxPool", random(1, 1, 2), kernel_shape=[5], symbolic=symbolic)
+def agrees_at_each_size(op, operands, sizes, **options):
+    """ONNX Runtime's answer, or an error where it has one. `operands` makes them for a size.
+
+    The symbolic model is saved and loaded, so it cannot compile again for a freakish size.
+    """
+    symbolic, _ = single(op, operands(sizes[-1]), symbolic=True, **options)
+    with TemporaryDirectory() as folder:
+        onnxite.compile(symbolic).save(f"{folder}/model.oxt")
+        loaded = onnxite.load(f"{folder}/model.oxt")
+        for size in sizes:
+            static, feed = single(op, operands(size), **options)
+            try:
+                want = peers.load(peers.Peer.ONNXRUNTIME, symbolic)(feed)
+            except peers.PeerError:
+                want = None
+            for run_it in (loaded.run, lambda feed, model=static: onnxite.compile(model).run(feed)):
+                if want is None:
+                    with pytest.raises(onnxite.OnnxiteError, match=r"larger|empty|nothing"):
+                        run_it(feed)
+                else:
+                    for name, got in run_it(feed).items():
+                        assert_matches(got, want[name], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        ("MaxPool", {"outputs": 2}),
+        ("MaxPool", {"ceil_mode": 1}),
+        ("AveragePool", {}),
+        ("AveragePool", {"count_include_pad": 1}),
+        ("AveragePool", {"count_include_pad": 1, "opset": 18}),
+        ("AveragePool", {"count_include_pad": 1, "opset": 18, "ceil_mode": 1}),
+        ("LpPool", {}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"kernel_shape": [3], "strides": [3]},
+        {"kernel_shape": [7], "strides": [2], "pads": [1, 0]},
+    ],
+    ids=["overhang", "none-or-error"],
+)
+def test_a_pooling_window_larger_than_its_input(op, options, window):
+    agrees_at_each_size(op, lambda n: [random(2, 3, n)], [0, 2, 4, 5, 7], **window, **options)
+
+
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"kernel_shape": [2, 2], "strides": [2, 2], "auto_pad": "VALID"},
+        {"kernel_shape": [2, 3], "strides": [3, 3], "dilations": [2, 2], "storage_order": 1},
+    ],
+)
+def test_a_window_may_overhang_along_one_axis_or_both(window):
+    agrees_at_each_size("MaxPool", lambda n: [random(1, 2, 1, n)], [1, 4, 8], outputs=2, **window)
+
+
+def test_a_quantized_window_larger_than_its_input():
+    scale, zero = Fixed(np.array(1, np.float32)), Fixed(np.array(0, np.uint8))
+    operands = np.array([[[40, 80]]], np.uint8), scale, zero, scale, zero
+    window = {"kernel_shape": [3], "strides": [3]}
+    assert run("com.microsoft:QLinearAveragePool", *operands, **window) == [[[60]]]
+    assert run("com.microsoft:QLinearAveragePool", *operands, count_include_pad=1, **window) == 40
+
+
+@pytest.mark.parametrize("op", ["Conv", "ConvInteger", "QLinearConv"])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_convolution_refuses_a_window_larger_than_its_input(op, stride):
+    def operands(n):
+        x, w = (np.ones((1, 1, m, m), "f4" if op == "Conv" else "u1") for m in (n, 3))
+        codes = [Fixed(np.array(1, np.float32)), Fixed(np.array(0, np.uint8))]
+        return [x, *codes, Fixed(w), *codes, *codes] if op == "QLinearConv" else [x, Fixed(w)]
+
+    agrees_at_each_size(op, operands, [2, 3], strides=[stride, stride])
+
+
+def test_a_deformable_window_may_overhang():
+    operands = random(1, 2, 2, 2), Fixed(random(3, 2, 3, 3)), random(1, 18, 1, 1)
+    check("DeformConv", *operands, strides=[2, 2])
+
+
+def test_padding_that_leaves_nothing_is_an_error():
+    weights = Fixed(random(1, 1, 2))
+    agrees_at_each_size("ConvTranspose", lambda n: [random(1, 1, n), weights], [1, 2], pads=[1, 1])
+    unpooled = lambda n: [random(1, 1, n), np.zeros((1, 1, n), np.int64)]
+    agrees_at_each_size("MaxUnpool", unpooled, [0, 1], kernel_shape=[2], strides=[2])
+
+
+@pytest.mark.parametrize("op", ["GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool"])
+def test_a_global_pool_refuses_an_empty_image(op):
+    agrees_at_each_size(op, lambda n: [random(1, 2, 3, n)], [0, 1])
 
 
 @pytest.mark.parametrize("masked", [False, True])

@@ -47,7 +47,9 @@ def deform_conv(
     (batch, channels), extents = x.shape[:2], x.shape[2:]
     fits = offset_group > 0 and sym.equal(channels % offset_group, 0)
     require(fits, f"the channels do not fit {offset_group} offset group(s)", x)
-    windows = sliding_windows(x, kernel, strides=strides, dilations=dilations, pads=pads)
+    windows = sliding_windows(
+        x, kernel, strides=strides, dilations=dilations, pads=pads, may_overhang=True
+    )
     limit_cases(2 ** len(windows), "cells around each point")
     positions, taps = [w.positions for w in windows], sym.product(kernel)
     require_shape(offset, "offset", batch, offset_group * taps * len(kernel), *positions)

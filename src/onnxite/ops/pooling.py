@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from onnxite import symbolic as sym
 from onnxite.graph import Tensor, bind, compute, operate, require
@@ -11,8 +12,15 @@ from onnxite.ops.reduction import average, reduce
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.reshaping import require_countable, view
 from onnxite.ops.scatter import scatter_elements
-from onnxite.ops.windows import Window, padded, sliding_windows, sources, window_attributes
-from onnxite.symbolic import Combiner, Expr
+from onnxite.ops.windows import (
+    Window,
+    padded,
+    require_cells,
+    sliding_windows,
+    sources,
+    window_attributes,
+)
+from onnxite.symbolic import Combiner, Dim, Expr
 
 
 def _over_window(
@@ -38,7 +46,37 @@ def pool(x: Tensor, windows: Sequence[Window], combiner: Combiner) -> Tensor:
     return compute((*x.shape[:2], *[w.positions for w in windows]), element)
 
 
-@onnx_op("AveragePool")
+def _pool_windows(x: Tensor, kernel_shape: Sequence[int], **attributes: Any) -> list[Window]:
+    return sliding_windows(x, kernel_shape, may_overhang=True, **attributes)
+
+
+def mean_of_windows(
+    x: Tensor,
+    kernel_shape: Sequence[int],
+    *,
+    count_include_pad: bool = False,
+    overhang_is_padding: bool,
+    **attributes: Any,
+) -> Tensor:
+    """The overhang is the part of a window that lies past the end of the padding."""
+    windows = _pool_windows(x, kernel_shape, **attributes)
+    total = pool(x, windows, "add")
+
+    def counted(w: Window, position: Expr) -> Dim:
+        if not count_include_pad:
+            return w.taps_within(position, w.before, w.before + w.size)[1]
+        if overhang_is_padding:
+            return w.kernel
+        return w.taps_within(position, 0, w.before + w.size + w.after)[1]
+
+    def element(*at: Expr) -> Expr:
+        count = sym.product(map(counted, windows, at[2:]))
+        return total[at] / sym.cast(sym.maximum(count, 1), x.dtype)
+
+    return compute(total.shape, element)
+
+
+@onnx_op("AveragePool", since=19)
 @widened
 def average_pool(
     x: Tensor,
@@ -51,8 +89,8 @@ def average_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = False,
 ) -> Tensor:
-    """The mean of each window. What `ceil_mode` lets hang past the padding is never counted."""
-    windows = sliding_windows(
+    """The mean of each window. What hangs past the padding is never counted."""
+    return mean_of_windows(
         x,
         kernel_shape,
         strides=strides,
@@ -60,19 +98,18 @@ def average_pool(
         pads=pads,
         auto_pad=auto_pad,
         ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+        overhang_is_padding=False,
     )
-    total = pool(x, windows, "add")
 
-    def counted(w: Window, position: Expr) -> Expr:
-        if count_include_pad:
-            return w.taps_within(position, 0, w.before + w.size + w.after)[1]
-        return w.taps_within(position, w.before, w.before + w.size)[1]
 
-    def element(*at: Expr) -> Expr:
-        count = sym.product(map(counted, windows, at[2:]))
-        return total[at] / sym.cast(sym.maximum(count, 1), x.dtype)
-
-    return compute(total.shape, element)
+@onnx_op("AveragePool")
+@widened
+def _average_pool_before_19(x: Tensor, *, ceil_mode: bool = False, **attributes: Any) -> Tensor:
+    """Open in the spec: before opset 19 and without `ceil_mode`, `count_include_pad` also counts
+    the part of a window that hangs past the padding.
+    """
+    return mean_of_windows(x, ceil_mode=ceil_mode, overhang_is_padding=not ceil_mode, **attributes)
 
 
 def _first_maximum(
@@ -117,7 +154,7 @@ def _max_pool_with_indices(
 ) -> tuple[Tensor, ...]:
     """Open in the spec: of equal maxima the first is indexed. A NaN is the maximum."""
     require(storage_order in (0, 1), f"storage_order is {storage_order}, not 0 or 1")
-    windows = sliding_windows(
+    windows = _pool_windows(
         x,
         kernel_shape,
         strides=strides,
@@ -171,6 +208,8 @@ def max_unpool(
             (size - 1) * strides[i] + kernel_shape[i] - pads[i] - pads[rank + i]
             for i, size in enumerate(x.shape[2:])
         ]
+        left = sym.all_of(size > 0 for size in grown)
+        require(left, "nothing of the result is left after its padding", x)
         output_shape = [*x.shape[:2], *grown]
     shape = [bind(dim, x) for dim in integers(output_shape)]
     require(len(shape) == x.rank, "output_shape has the wrong length", x)
@@ -204,7 +243,7 @@ def lp_pool(
     auto_pad: str = "NOTSET",
     ceil_mode: bool = False,
 ) -> Tensor:
-    windows = sliding_windows(
+    windows = _pool_windows(
         x,
         kernel_shape,
         strides=strides,
@@ -218,6 +257,7 @@ def lp_pool(
 
 def _spatial_axes(x: Tensor) -> range:
     require(x.rank >= 2, "expected batch and channel axes", x)
+    require_cells(x)
     return range(2, x.rank)
 
 

@@ -157,7 +157,7 @@ def conv_transpose(
         if output_shape or auto_pad.startswith("SAME"):
             length = output_shape[i - rank] if output_shape else size * strides[i]
             cropped = as_dim((sym.maximum(full - length, 0) + (auto_pad != "SAME_UPPER")) // 2)
-        require(length >= 0, "the padding is larger than the result", x)
+        require(length > 0, "nothing of the result is left after its padding", x)
         axes.append(_Axis(size, kernel[i], strides[i], dilations[i], cropped, as_dim(length)))
     groups = [axis.groups() for axis in axes]
     limit_cases(math.prod(map(len, groups)), "phases")

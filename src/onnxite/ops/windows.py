@@ -67,6 +67,26 @@ def window_attributes(
     return strides, dilations, pads
 
 
+def require_cells(x: Tensor) -> None:
+    """Require something to pool in each image, if there are any."""
+    filled = sym.all_of(size > 0 for size in x.shape[2:])
+    require(filled | sym.equal(x.shape[0], 0), "a spatial axis is empty", x)
+
+
+def _truncated_positions(size: Dim, needed: Dim, stride: int) -> Dim:
+    """`(size - needed) / stride + 1`, where the division rounds toward zero as in C.
+
+    So a window that overhangs by less than a stride still has one position. Each formula is the
+    simplest that is right for every `size` from 1, since all later shapes are built on it.
+    """
+    fitting = (size - needed) // stride + 1
+    if stride == 1 or sym.apply("le", needed, 1) is sym.TRUE:
+        return fitting
+    if sym.apply("le", needed, stride) is sym.TRUE:
+        return sym.maximum(fitting, 1)
+    return sym.maximum(fitting, sym.minimum(ceil_div(size - needed, stride) + 1, 1))
+
+
 def sliding_windows(
     x: Tensor,
     kernel: Sequence[Dim],
@@ -76,9 +96,15 @@ def sliding_windows(
     pads: Sequence[int] | None = None,
     auto_pad: str = "NOTSET",
     ceil_mode: bool = False,
+    may_overhang: bool = False,
 ) -> list[Window]:
-    """A window for each axis of `x` after batch and channel, from ONNX's attributes."""
+    """A window for each axis of `x` after batch and channel, from ONNX's attributes.
+
+    A window that is larger than the padded input is an error, unless it `may_overhang`.
+    """
     strides, dilations, pads = window_attributes(x, kernel, strides, dilations, pads, auto_pad)
+    if may_overhang:
+        require_cells(x)
     windows = []
     for i, (size, taps) in enumerate(zip(x.shape[2:], kernel, strict=True)):
         stride, span = strides[i], (taps - 1) * dilations[i] + 1
@@ -93,9 +119,12 @@ def sliding_windows(
             # A window that would start in the end padding is dropped.
             positions = ceil_div(size + before + after - span, stride) + 1
             positions = sym.minimum(positions, ceil_div(size + before, stride))
+        elif may_overhang:
+            positions = _truncated_positions(size, span - before - after, stride)
         else:
             positions = (size + before + after - span) // stride + 1
-        require(positions >= 0, "the window is larger than the padded input", x)
+        fewest = 0 if may_overhang else 1
+        require(positions >= fewest, "the window is larger than the padded input", x)
         windows.append(Window(size, taps, stride, dilations[i], before, after, as_dim(positions)))
     return windows
 
