@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from fuzz.judge import need
+from fuzz.narrow import BFLOAT16
 from fuzz.program import Dim, Draft, Program
 from fuzz.rules import RULES
 from onnxite.tools.divergence import reads
@@ -12,9 +14,11 @@ _TRIES = 60
 _STARTS = {"image": 6, "large image": 2, "tokens": 5, "deep": 0.7, "any": 5}
 _VISION = ("conv", "conv_block", "pool", "conv_transpose", "resize", "channel_norm", "regions")
 _VISION += ("blocks", "grid_sample", "detections", "quantized_layer", "pad", "concat")
+_VISION += ("overhanging_pool",)
 _LANGUAGE = ("matmul", "attention", "layer_norm", "softmax", "gated", "recurrent", "gemm", "fused")
 _LANGUAGE += ("packed_weights", "quantized_layer", "contraction", "transpose", "reshape")
 _SUITED = {"image": _VISION, "large image": _VISION, "tokens": _LANGUAGE, "deep": _LANGUAGE}
+_TYPES = {"f4": 58, "f8": 5, "f2": 13, "bfloat16": 4, "i4": 4, "i8": 4, "u1": 3, "i1": 3, "b1": 2}
 
 
 def _first_shape(g: Draft, kind: str) -> list[Dim]:
@@ -32,6 +36,15 @@ def _first_shape(g: Draft, kind: str) -> list[Dim]:
     return [g.dim([0, 300, 70, 20, 12, 7][rank]) for _ in range(rank)]
 
 
+def _filter_raster(g: Draft, dtype: np.dtype) -> None:
+    """Begin with a convolution for which Winograd's method pays: it mixes neighbouring windows."""
+    channels, filters = (g.choice([16, 24, 32, 64]) for _ in range(2))
+    x = g.fresh([g.dim(2, 1), channels, g.dim(30, 8), g.dim(30, 8)], dtype)
+    need(x.is_float)
+    weights = g.weight([filters, channels, 3, 3], dtype, (9 * channels) ** -0.5)
+    g.op("Conv", x, weights, pads=[g.choice([0, 1, 1])] * 4)
+
+
 def generate(seed: int, only: tuple[str, ...] = ()) -> Program:
     """Each graph favours a few of the rules, which repeats them and brings them together."""
     g = Draft(seed)
@@ -39,12 +52,17 @@ def generate(seed: int, only: tuple[str, ...] = ()) -> Program:
     rules = [RULES[name] for name in names]
     favour = lambda name: g.choice([0.2, 0.2, 1, 5]) * (5 if name in _SUITED.get(kind, ()) else 1)
     weights = [RULES[name].weight * favour(name) for name in names]
-    dtype = g.choices(["f4", "f8", "f2", "i4", "i8", "u1", "i1", "b1"], [70, 5, 5, 4, 4, 3, 3, 2])
+    dtype = np.dtype(g.choices([*_TYPES], [*_TYPES.values()])[0])
+    if dtype == BFLOAT16:
+        g.opset = 23  # before 22, few operators take it
+    if g.has_outliers and not only and g.chance(0.4):
+        with g.attempt():
+            _filter_raster(g, dtype)
     while not g.pool:
         with g.attempt():
             make = g.weight if g.chance(0.12) else g.fresh  # a constant is folded
-            g.pool.append(make(_first_shape(g, kind), np.dtype(dtype[0])))
-    latest, steps = g.pool[0], g.randint(2, 10)
+            g.pool.append(make(_first_shape(g, kind), dtype))
+    latest, steps = g.pool[-1], g.randint(2, 10)
     for _ in range(_TRIES):
         with g.attempt():
             source = latest if g.chance(0.8) else g.choice(g.pool)

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import onnx
 
-from fuzz import workers
+from fuzz import narrow, workers
 from fuzz.campaign import JUDGING, Finding, Outcome
 from fuzz.generate import generate
 from fuzz.program import Program
 from fuzz.shrink import shrink
 from fuzz.trial import Build, Failure, examine, mismatch
+from onnxite.dtypes import Array
 from onnxite.tools import peers
 from onnxite.tools.divergence import Case
 from onnxite.tools.facts import operator_names
@@ -29,6 +30,13 @@ def _schedule_names(note: str) -> Iterator[str]:
         yield "+".join([words, *[name for sign, name in _TRAITS.items() if re.search(sign, line)]])
 
 
+def _kinds_of_values(program: Program) -> Iterator[str]:
+    for value in (program.values[name] for node in program.nodes for name in node.output):
+        yield value.dtype.name
+        if value.has_outliers:
+            yield "outliers"
+
+
 def text_of(program: Program) -> str:
     model = program.model()
     for tensor in model.graph.initializer:
@@ -37,17 +45,26 @@ def text_of(program: Program) -> str:
     return onnx.printer.to_text(model.graph)
 
 
+def _reference_answers(program: Program) -> dict[int, dict[str, Array]]:
+    model = program.model()
+    model.graph.CopyFrom(narrow.twin(model.graph))
+    reference = peers.load(peers.Peer.REFERENCE, model)
+    return {
+        run: reference({name: program.values[name].arrays[run] for name in program.feeds(run)})
+        for run in program.runs
+    }
+
+
 def _judges_differ(program: Program, build: Build) -> bool:
     """Whether the reference evaluator sides with us, against ONNX Runtime."""
     try:
-        reference = peers.load(peers.Peer.REFERENCE, program.model())
-        answers = {run: reference(program.feeds(run)) for run in program.runs}
+        answers = _reference_answers(program)
     except peers.PeerError:
         return False
     for name in program.outputs:
         value = program.values[name]
         for run, answer in answers.items():
-            if mismatch(answer[name], value, run):
+            if mismatch(narrow.rounded(answer[name], value.dtype), value, run):
                 value.arrays[run] = answer[name]
     return examine(program, build)[0] is None
 
@@ -55,9 +72,7 @@ def _judges_differ(program: Program, build: Build) -> bool:
 def _reference_refuses(program: Program) -> bool:
     """Whether it too refuses a Concat. ONNX Runtime does not check the shape of an empty part."""
     try:
-        reference = peers.load(peers.Peer.REFERENCE, program.model())
-        for run in program.runs:
-            reference(program.feeds(run))
+        _reference_answers(program)
     except peers.PeerError as error:
         return "dimensions except for the concatenation axis" in str(error)
     return False
@@ -83,6 +98,7 @@ class Graphs:
             "operators": set(operator_names(program.nodes)),
             "schedules": {name for note in notes for name in _schedule_names(note)},
             "builds": {build.target, *["checked"] * build.checked},
+            "values": set(_kinds_of_values(program)),
         }
         return Outcome(failure, reached)
 
@@ -104,6 +120,6 @@ class Graphs:
             text += f"\nwith no passes: {plain.kind if plain else 'right'}"
         if folder is not None:
             run = program.runs[0]
-            outputs = {name: program.values[name].arrays[run] for name in program.outputs}
+            outputs = {name: program.values[name].stored(run) for name in program.outputs}
             Case(program.model(), program.feeds(run), outputs).save(folder)
         return Finding(failure, text)

@@ -2,24 +2,28 @@
 
 A node is run again on inputs moved by their own noise. If that moves its result much, as across a
 threshold or near a pole, two right implementations could disagree, and the node is rejected.
+The elements that depend on an outlier have a noise of their own, so that it excuses no others.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import helper
 
+from fuzz import narrow
 from onnxite.dtypes import Array
 from onnxite.tools import peers
 
 MOST_ELEMENTS = 300_000
-_MOST_NOISE = {2: 3e-2, 4: 2e-3, 8: 2e-3}  # of the largest element, by a float's size in bytes
-_ROUNDING = {2: 1e-3, 4: 1e-6, 8: 1e-6}  # ONNX Runtime computes some float64 functions in float32
+_LARGEST, _LARGEST_SWAYED = 1e4, 1e34  # the second leaves a sum's parts room not to overflow
+_MOST_NOISE, _MOST_NARROW_NOISE = 2e-3, 3e-2  # of the largest element
+_ROUNDING = 1e-6  # of float64 too: ONNX Runtime computes some of its functions in float32
 _LONG_SUMS = {"If": 10, "Loop": 20, "Scan": 20, "LSTM": 5, "GRU": 5, "RNN": 5}
 _LONG_SUMS |= {"Resize": 10, "GridSample": 10, "DFT": 30, "CumSum": 3, "ReduceProd": 10}
 _WINOGRAD = {"Conv": 10, "ConvTranspose": 10}
@@ -56,6 +60,13 @@ _SETTLED_ON_NAN = _MOVES | {
     "LessOrEqual", "Log", "MatMul", "Max", "Mean", "Min", "Mul", "Neg", "Reciprocal", "ReduceMean",
     "ReduceSum", "Relu", "Round", "Sigmoid", "Sign", "Sqrt", "Sub", "Sum", "Tanh",
 }  # fmt: skip
+_SUMS = _PLAIN_SUMS | {
+    "AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "Einsum", "Gemm",
+    "GlobalAveragePool", "Mean", "MatMul", "ReduceMean",
+}  # fmt: skip
+# With any other, an outlier may overflow on the way, in one right implementation and not another.
+_SETTLED_ON_OUTLIERS = _SETTLED_ON_NAN | _EXACT - {"TopK"} | _SUMS
+_SETTLED_ON_OUTLIERS |= {"Cast", "Erf", "HardSigmoid", "LogSoftmax", "PRelu", "Pow", "Softmax"}
 
 
 class Rejected(Exception):
@@ -67,10 +78,29 @@ def need(condition: object) -> None:
         raise Rejected
 
 
+class Noise(NamedTuple):
+    """How far rounding may have moved the elements of one array."""
+
+    plain: float = 0
+    swayed: Array | None = None  # which elements depend on an outlier, if any does
+    of_swayed: float = 0
+
+    @property
+    def each(self) -> Any:
+        """For each element, or one number for all."""
+        if self.swayed is None:
+            return self.plain
+        return np.where(self.swayed, self.of_swayed, self.plain)
+
+    def unswayed(self, x: Array) -> Array:
+        return x if self.swayed is None else np.where(self.swayed, 0, x)
+
+
 class Operand(NamedTuple):
     name: str
+    dtype: np.dtype[Any]  # as declared: the arrays of a narrow float are float32
     arrays: list[Array]
-    noise: list[float]
+    noise: list[Noise]
 
 
 def model_of(graph: onnx.GraphProto, opset: int) -> onnx.ModelProto:
@@ -84,14 +114,18 @@ def magnitude(x: Array) -> float:
     return float(np.abs(x[np.isfinite(x)]).max(initial=0))
 
 
-def _distance(moved: Array, x: Array) -> float:
+def _differs(moved: Array, x: Array) -> Array:
     need(moved.shape == x.shape)
-    differs = (moved != x) & ~(np.isnan(moved) & np.isnan(x))
+    return np.asarray((moved != x) & ~(np.isnan(moved) & np.isnan(x)))
+
+
+def _distances(moved: Array, x: Array) -> Array:
+    differs = _differs(moved, x)
     if not differs.any():
-        return 0
-    gap = float(np.abs(moved[differs].astype(float) - x[differs]).max())
-    need(x.dtype.kind == "f" and np.isfinite(gap))
-    return gap
+        return np.zeros(x.shape)
+    gaps = np.where(differs, np.abs(moved.astype(float) - x), 0)
+    need(x.dtype.kind == "f" and np.isfinite(gaps).all())
+    return gaps
 
 
 def _rounding(op: str, floats: Sequence[Array], result: Array) -> float:
@@ -100,53 +134,108 @@ def _rounding(op: str, floats: Sequence[Array], result: Array) -> float:
         return 0
     operands = [magnitude(x) for x in floats]
     scale = max([magnitude(result), *operands]) * _LONG_SUMS.get(op, 1)
-    inside = scale * _WINOGRAD.get(op, 1)  # of the values on the way, which are at least float32
+    inside = scale * _WINOGRAD.get(op, 1)  # of the values on the way
     terms = max((x.size for x in floats), default=0) / result.size
     if op in _CANCELLING_SUMS and terms > _MANY_TERMS:
         term = math.prod(x / 4 for x in operands[:2])  # the largest is some four times the typical
         inside = max(scale, term * terms**0.5) * (terms / _MANY_TERMS) ** 0.5
-    return max(_ROUNDING[result.itemsize] * scale, _ROUNDING[max(result.itemsize, 4)] * inside)
+    return _ROUNDING * max(scale, inside)
 
 
-def _noise(
-    op: str, run: peers.Run, operands: Sequence[Operand], at: int, rng: np.random.Generator
-) -> dict[str, tuple[Array, float]]:
-    feeds = {x.name: x.arrays[at] for x in operands}
-    floats = [x for x in feeds.values() if x.dtype.kind == "f"]
-    need(op in _SETTLED_ON_NAN or all(np.isfinite(x).all() for x in floats))
-    results = run(feeds)
-    noise = dict.fromkeys(results, 0.0)
-    need(all(x.size <= MOST_ELEMENTS for x in results.values()))
-    if op == "ReduceProd" and floats:  # whether a part overflows depends on the order
-        large = {operands[0].name: np.asarray(np.maximum(np.abs(floats[0]), 1))}
-        need(all(np.isfinite(x).all() for x in run(feeds | large).values()))
-    amounts = {x.name: x.noise[at] for x in operands}
-    first = operands[0].name
-    if op in _CENTRING:
-        amounts[first] += _ROUNDING[max(feeds[first].itemsize, 4)] * magnitude(feeds[first]) / 4
-    shifts = {
-        name: rng.choice([-1, -0.7, 0.7, 1], feeds[name].shape) * amount
-        for name, amount in amounts.items()
-        if amount
-    }
-    moves = [{name: sign * s for name, s in shifts.items()} for sign in (1, -1) if shifts]
-    if op in _ONE_PASS_VARIANCE:
-        moves += [{first: share * magnitude(feeds[first])} for share in _OFFSETS]
-    for move in moves:
-        moved = {n: np.array(feeds[n] + s, feeds[n].dtype) for n, s in move.items()}
-        for name, result in run(feeds | moved).items():
-            noise[name] = max(noise[name], _distance(result, results[name]))
-    for name, result in results.items():
-        if result.dtype.kind == "f":
-            largest = magnitude(result)
-            if op in _EXACT | _PLAIN_SUMS:  # by chance, a few moves may all be small, or cancel
-                noise[name] = max([noise[name], *(x.noise[at] for x in operands)])
-            if op not in _EXACT:
-                noise[name] += _rounding(op, floats, result)
-            need(largest < 1e4 and noise[name] <= _MOST_NOISE[result.itemsize] * max(largest, 0.1))
-        else:  # overflow is undefined
+def _result_type(node: onnx.NodeProto, operands: Sequence[Operand], result: Array) -> np.dtype[Any]:
+    """As declared, where `result` is the twin's."""
+    if (to := narrow.cast_type(node)) is not None:
+        return to
+    alike = (x.dtype for x in operands if narrow.wide(x.dtype) == result.dtype)
+    return next(alike, result.dtype)
+
+
+class _Trial:
+    """One node on one run's operands."""
+
+    def __init__(
+        self, node: onnx.NodeProto, run: peers.Run, operands: Sequence[Operand], at: int
+    ) -> None:
+        self._node, self._op, self._run, self._operands = node, node.op_type, run, operands
+        self._feeds = {x.name: x.arrays[at] for x in operands}
+        self._noise = {x.name: x.noise[at] for x in operands}
+        self._floats = {name: x for name, x in self._feeds.items() if x.dtype.kind == "f"}
+        self._masks = {n: x.swayed for n, x in self._noise.items() if x.swayed is not None}
+        need(self._op in _SETTLED_ON_OUTLIERS or not self._masks)
+        need(
+            self._op in _SETTLED_ON_NAN or all(np.isfinite(x).all() for x in self._floats.values())
+        )
+        self.results = run(self._feeds)
+        need(all(x.size <= MOST_ELEMENTS for x in self.results.values()))
+        if self._op == "ReduceProd":  # whether a part overflows depends on the order
+            large = {name: np.maximum(np.abs(x), 1) for name, x in self._floats.items()}
+            need(all(np.isfinite(x).all() for x in self._rerun(large).values()))
+
+    def _rerun(self, changed: Mapping[str, Any]) -> dict[str, Array]:
+        typed = {name: np.array(x, self._feeds[name].dtype) for name, x in changed.items()}
+        return self._run(self._feeds | typed)
+
+    def _movements(self, rng: np.random.Generator) -> dict[str, Array]:
+        """How far each element of the results moves, when the operands do by their noise."""
+        feeds, first = self._feeds, self._operands[0].name
+        amounts = {name: noise.each for name, noise in self._noise.items()}
+        if self._op in _CENTRING:
+            amounts[first] += _ROUNDING * magnitude(feeds[first]) / 4
+        shifts = {
+            name: rng.choice([-1, -0.7, 0.7, 1], feeds[name].shape) * amount
+            for name, amount in amounts.items()
+            if np.any(amount)
+        }
+        moves = [{name: sign * s for name, s in shifts.items()} for sign in (1, -1) if shifts]
+        if self._op in _ONE_PASS_VARIANCE:
+            moves += [{first: share * magnitude(feeds[first])} for share in _OFFSETS]
+        found = {name: np.zeros(x.shape) for name, x in self.results.items()}
+        for move in moves:
+            for name, moved in self._rerun({n: feeds[n] + s for n, s in move.items()}).items():
+                found[name] = np.maximum(found[name], _distances(moved, self.results[name]))
+        return found
+
+    def _swayed(self) -> dict[str, Array]:
+        """The elements of the results that can tell what the swayed ones of the operands hold."""
+        found = {name: np.zeros(x.shape, bool) for name, x in self.results.items()}
+        for probe in (np.nan, np.inf, -np.inf) if self._masks else ():
+            probed = {n: np.where(mask, probe, self._feeds[n]) for n, mask in self._masks.items()}
+            for name, moved in self._rerun(probed).items():
+                found[name] |= _differs(moved, self.results[name])
+        return found
+
+    def _total(self, result: Array, moved: Array, floats: list[Array], inherited: float) -> float:
+        """The noise of some of a result's elements. The rest are 0 in the arguments."""
+        dtype, largest = _result_type(self._node, self._operands, result), magnitude(result)
+        is_narrow, noise = dtype in narrow.NARROW, float(moved.max(initial=0))
+        if self._op in _EXACT | _PLAIN_SUMS:  # by chance, a few moves may all be small, or cancel
+            noise = max(noise, inherited)
+        if self._op == "Cast" and is_narrow:  # noise may tip an element to the next value
+            noise += inherited and inherited + float(ml_dtypes.finfo(dtype).eps) * largest
+        elif self._op not in _EXACT:
+            noise += _rounding(self._op, floats, result)
+        need(noise <= (_MOST_NARROW_NOISE if is_narrow else _MOST_NOISE) * max(largest, 0.1))
+        return noise
+
+    def _noise_of(self, result: Array, moved: Array, swayed: Array) -> Noise:
+        if result.dtype.kind != "f":  # overflow is undefined
             need(result.itemsize < 4 or magnitude(result) < 2**20)
-    return {name: (results[name], noise[name]) for name in results}
+            return Noise()
+        noise = Noise(swayed=swayed if swayed.any() else None)
+        floats = [self._noise[name].unswayed(x) for name, x in self._floats.items()]
+        inherited, plain = max(x.plain for x in self._noise.values()), noise.unswayed(result)
+        need(magnitude(plain) < _LARGEST)
+        noise = noise._replace(plain=self._total(plain, noise.unswayed(moved), floats, inherited))
+        if noise.swayed is None:
+            return noise
+        need((np.abs(result[swayed], dtype=float) < _LARGEST_SWAYED).all())
+        floats = list(self._floats.values()) if self._op in _SUMS else floats  # these may cancel
+        inherited = max(inherited, *(x.of_swayed for x in self._noise.values()))
+        return noise._replace(of_swayed=self._total(result, moved, floats, inherited))
+
+    def noise(self, rng: np.random.Generator) -> dict[str, Noise]:
+        moved, swayed = self._movements(rng), self._swayed()
+        return {n: self._noise_of(x, moved[n], swayed[n]) for n, x in self.results.items()}
 
 
 def evaluate(
@@ -159,16 +248,18 @@ def evaluate(
         for x in operands
     ]
     outputs = [helper.make_empty_tensor_value_info(name) for name in node.output]
-    model = model_of(helper.make_graph([node], "node", inputs, outputs), opset)
+    model = model_of(narrow.twin(helper.make_graph([node], "node", inputs, outputs)), opset)
     try:
         run = peers.load(peers.Peer.ONNXRUNTIME, model)
         with np.errstate(all="ignore"):
-            runs = [
-                _noise(node.op_type, run, operands, at, rng)
-                for at in range(len(operands[0].arrays))
-            ]
+            trials = [_Trial(node, run, operands, at) for at in range(len(operands[0].arrays))]
+            noise = [trial.noise(rng) for trial in trials]
     except peers.PeerError:
         raise Rejected from None
-    results = [Operand(n, [r[n][0] for r in runs], [r[n][1] for r in runs]) for n in node.output]
+    results = []
+    for name in node.output:
+        arrays = [trial.results[name] for trial in trials]
+        dtype = _result_type(node, operands, arrays[0])
+        results.append(Operand(name, dtype, arrays, [each[name] for each in noise]))
     need(all(len({x.ndim for x in result.arrays}) == 1 for result in results))
     return results

@@ -16,13 +16,14 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from fuzz import judge
-from fuzz.judge import MOST_ELEMENTS, Rejected, need
+from fuzz import judge, narrow
+from fuzz.judge import MOST_ELEMENTS, Noise, Rejected, need
 from onnxite.dtypes import Array
 from onnxite.tools.divergence import needed_for, reads
 
 RUNS = 6  # sets of inputs for each graph: a run costs far less than a compile
-
+EXACT = [Noise()] * RUNS
+_NO_DATA = (-9999, -32768, 65504, 1e20, -1e30)  # what rasters hold where nothing was measured
 
 Dim = int | tuple[int, ...]  # a symbolic dimension is its size in each run
 
@@ -38,13 +39,10 @@ def as_dim(each: Sequence[int]) -> Dim:
 @dataclass(eq=False)
 class Value:
     name: str
+    dtype: np.dtype[Any]  # as declared: the arrays of a narrow float are float32
     arrays: list[Array]
-    noise: list[float]  # how far rounding may have moved an element, in each run
+    noise: list[Noise]
     is_constant: bool = False
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.arrays[0].dtype
 
     @property
     def rank(self) -> int:
@@ -56,7 +54,20 @@ class Value:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.kind == "f"
+        return self.arrays[0].dtype.kind == "f"
+
+    @property
+    def is_single(self) -> bool:
+        """Whether it is float32 between nodes."""
+        return self.arrays[0].dtype == np.float32
+
+    @property
+    def has_outliers(self) -> bool:
+        return any(noise.swayed is not None for noise in self.noise)
+
+    def stored(self, run: int) -> Array:
+        """As an input, a weight or an output holds it."""
+        return narrow.rounded(self.arrays[run], self.dtype)
 
     def declared(self) -> onnx.ValueInfoProto:
         dims = [d if isinstance(d, int) else "n" + "_".join(map(str, d)) for d in self.shape]
@@ -86,12 +97,22 @@ class Program:
             "fuzzed",
             [x.declared() for x in sources if not x.is_constant],
             [self.values[name].declared() for name in self.outputs],
-            [numpy_helper.from_array(x.arrays[0], x.name) for x in sources if x.is_constant],
+            [numpy_helper.from_array(x.stored(0), x.name) for x in sources if x.is_constant],
         )
         return judge.model_of(graph, self.opset)
 
     def feeds(self, run: int) -> dict[str, Array]:
-        return {x.name: x.arrays[run] for x in self._sources() if not x.is_constant}
+        return {x.name: x.stored(run) for x in self._sources() if not x.is_constant}
+
+    @property
+    def is_faithful(self) -> bool:
+        """Whether its inputs and weights can hold their values, as a narrow node's may not."""
+        return all(
+            np.array_equal(x.stored(run).astype(np.float32), x.arrays[run], equal_nan=True)
+            for x in self._sources()
+            if x.dtype in narrow.NARROW
+            for run in self.runs
+        )
 
     def keeping(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> Program:
         return replace(self, nodes=needed_for(nodes, outputs), outputs=list(outputs))
@@ -107,6 +128,7 @@ class Draft(Random):
         self.values: dict[str, Value] = {}
         self.pool: list[Value] = []  # what later nodes may use
         self.is_symbolic, self.is_poisoned = self.chance(0.5), self.chance(0.12)
+        self.has_outliers = not self.is_poisoned and self.chance(0.15)
         self.opset = self.choice([19, 21, 21, 23])
         self._late_operands = self.choice([0, 0, 0.1, 0.6])
         self._count = 0
@@ -142,11 +164,16 @@ class Draft(Random):
         self.values[value.name] = value
         return value
 
+    def _source(self, prefix: str, data: Sequence[Any], dtype: Any) -> Value:
+        arrays = [narrow.rounded(x, dtype).astype(narrow.wide(dtype), copy=False) for x in data]
+        arrays *= RUNS // len(arrays)
+        return self._add(Value(self.name(prefix), np.dtype(dtype), arrays, EXACT, prefix == "c"))
+
     def constant(self, data: Any, dtype: Any = np.int64) -> Value:
-        return self._add(Value(self.name("c"), [np.array(data, dtype)] * RUNS, [0] * RUNS, True))
+        return self._source("c", [data], dtype)
 
     def input(self, arrays: Sequence[Any], dtype: Any = np.int64) -> Value:
-        return self._add(Value(self.name("x"), [np.array(x, dtype) for x in arrays], [0] * RUNS))
+        return self._source("x", arrays, dtype)
 
     def operand(self, data: Any, dtype: Any = np.int64) -> Value:
         """Mostly a constant; sometimes the same numbers, but fed at run time."""
@@ -155,11 +182,29 @@ class Draft(Random):
 
     def _data(self, shape: Sequence[int], dtype: Any, scale: float) -> Array:
         need(np.prod(shape) <= MOST_ELEMENTS)
-        kind = np.dtype(dtype).kind
+        dtype = narrow.wide(dtype)
+        kind = dtype.kind
         if kind == "f":
             return np.array(self.rng.standard_normal(shape) * scale, dtype)
         limit = 2 if kind == "b" else self.choice([3, 20, 120])
         return np.array(self.rng.integers(-limit * (kind == "i"), limit, shape), dtype)
+
+    def _plant_outliers(self, x: Array, dtype: Any) -> Noise:
+        """A few huge elements, or a patch of no data through all of the leading axes."""
+        if not x.size:
+            return Noise()
+        swayed, most = np.zeros(x.shape, bool), 65504 if dtype == narrow.FLOAT16 else 1e30
+        if x.ndim > 1 and self.chance(0.3):
+            corner = [self.randrange(n) for n in x.shape[-2:]]
+            swayed[..., *[slice(i, i + self.randint(1, 9)) for i in corner]] = True
+            x[swayed] = np.clip(self.choice(_NO_DATA), -most, most)
+        else:
+            swayed.flat[self.rng.integers(x.size, size=self.randint(1, 3))] = True
+            size = 10 ** self.uniform(4, self.choice([6, 12, 30]))
+            x[swayed] = (
+                min(size, most) * self.rng.uniform(0.5, 1, swayed.sum()) * self.choice([-1, 1])
+            )
+        return Noise(swayed=swayed)
 
     def fresh(self, shape: Sequence[Dim], dtype: Any, scale: float = 1) -> Value:
         """A new input."""
@@ -168,7 +213,14 @@ class Draft(Random):
             if self.is_poisoned and x.dtype.kind == "f" and x.size:
                 for _ in range(self.randrange(3)):
                     x.flat[self.randrange(x.size)] = self.choice([np.nan, np.inf, -np.inf, 0, -0.0])
-        return self.input(arrays, dtype)
+        noise = EXACT
+        if self.has_outliers and arrays[0].dtype.kind == "f" and (not self.pool or self.flag()):
+            noise = [self._plant_outliers(x, dtype) for x in arrays[: RUNS // 2]] + EXACT[
+                RUNS // 2 :
+            ]
+        value = self.input(arrays, dtype)
+        value.noise = noise
+        return value
 
     def weight(self, shape: Sequence[Dim], dtype: Any, scale: float = 1) -> Value:
         """Mostly a constant, where the shape allows."""
@@ -194,11 +246,11 @@ class Draft(Random):
             given.pop()
         node = helper.make_node(op, given, names, domain=domain or None, **attributes)
         used = [self.values[name] for name in dict.fromkeys(reads(node)) if name in self.values]
-        operands = [judge.Operand(x.name, x.arrays, x.noise) for x in used]
+        operands = [judge.Operand(x.name, x.dtype, x.arrays, x.noise) for x in used]
         is_constant = all(x.is_constant for x in used)
         results = [
-            self._add(Value(name, arrays, noise, is_constant))
-            for name, arrays, noise in judge.evaluate(node, operands, self.opset, self.rng)
+            self._add(Value(*result, is_constant))
+            for result in judge.evaluate(node, operands, self.opset, self.rng)
         ]
         self.nodes.append(node)
         self.pool += results

@@ -39,7 +39,7 @@ def shrink(
                 *candidate.outputs,
                 candidate.runs,
             )
-            if key not in tried:
+            if key not in tried and candidate.is_faithful:
                 tried.add(key)
                 if (found := test(candidate)) is not None and found.kind == failure.kind:
                     program, failure = candidate, found

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuzz import fences
-from fuzz.judge import magnitude
+from fuzz import fences, narrow
 from fuzz.program import Program, Value
 from onnxite import Model, OnnxiteError
 from onnxite.api import compile_with
@@ -79,10 +78,14 @@ def guarded(x: Any, *, at_end: bool) -> Any:
 
 
 def mismatch(got: Array, want: Value, run: int) -> str:
-    """Empty if there is none."""
-    expected, noise = want.arrays[run], want.noise[run]
-    tolerance = _ALLOWED_NOISE * noise / (magnitude(expected) or 1) if noise else 0
-    return difference(got, expected, tolerance).detail
+    """Empty if there is none. A narrow float must be the rounding of a value within the noise."""
+    expected, slack = want.stored(run), _ALLOWED_NOISE * want.noise[run].each
+    if np.any(slack) and (got.dtype, got.shape) == (expected.dtype, expected.shape):
+        exact = want.arrays[run]
+        low, high = (narrow.rounded(exact + side * slack, want.dtype) for side in (-1, 1))
+        with np.errstate(invalid="ignore"):
+            got = np.where((low <= got) & (got <= high), expected, got)
+    return difference(got, expected, 0).detail
 
 
 def raised(error: Exception) -> Failure:
@@ -107,7 +110,7 @@ def _bit_difference(
 
 def with_nans(x: Any, g: np.random.Generator, share: float) -> Any:
     """A copy in which a share of the floats are NaNs, each with a sign and a payload of its own."""
-    if not isinstance(x, np.ndarray) or x.dtype.kind != "f":
+    if not isinstance(x, np.ndarray) or narrow.wide(x.dtype).kind != "f":
         return x
     bits, result = np.dtype(f"u{x.itemsize}"), x.copy()
     noise = g.integers(0, np.iinfo(bits).max, x.shape, bits)

@@ -13,6 +13,8 @@ from fuzz import campaign, fences, workers
 from fuzz.files import Artifacts, Models
 from fuzz.graphs import Graphs
 from fuzz.planted import PLANTS
+from fuzz.program import Draft
+from fuzz.trial import mismatch
 from support import make_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -31,6 +33,42 @@ def test_random_graphs_are_right():
     report = campaign.run(Graphs(), range(20))
     assert not report.faults
     assert len(report.reached["operators"]) > 40 and "tiles" in report.reached["schedules"]
+
+
+@pytest.mark.parametrize(
+    ("rules", "seeds", "reaches"),
+    [
+        ((), [1025, 1036, 1062], {"float16", "bfloat16"}),
+        ((), [1014, 1034, 1054], {"outliers", "winograd F"}),
+        (("overhanging_pool",), range(8), {"AveragePool", "MaxPool"}),
+    ],
+    ids=["narrow floats", "outliers", "large windows"],
+)
+def test_graphs_of_each_special_kind_are_right(rules, seeds, reaches):
+    report = campaign.run(Graphs(rules, shrinking=0), seeds)
+    assert not report.faults
+    assert reaches <= {name for names in report.reached.values() for name in names}
+
+
+def test_an_outlier_excuses_only_the_elements_that_depend_on_it():
+    g = Draft(0)
+    g.is_poisoned, g.has_outliers = False, True
+    x = g.fresh([1, 1, 200], np.float32)
+    y = g.op("Conv", x, g.constant([[[0.3, 0.7, -0.4]]], np.float32))
+    sees = np.convolve(np.abs(x.arrays[0][0, 0]) > 1e3, np.ones(3), "valid") > 0
+    assert np.array_equal(y.noise[0].swayed[0, 0], sees)
+    assert not mismatch((y.arrays[0] + 0.01 * sees).astype(np.float32), y, 0)
+    assert mismatch((y.arrays[0] + 0.01 * ~sees).astype(np.float32), y, 0)
+
+
+def test_a_narrow_result_is_judged_as_if_it_rounded_once():
+    g = Draft(0)
+    g.is_poisoned = g.has_outliers = False
+    x, a = (g.fresh([500], np.float16) for _ in range(2))
+    y = g.op("Add", g.op("Mul", x, a), x)
+    x, a = x.stored(0), a.stored(0)
+    assert not mismatch((x.astype(np.float64) * a + x).astype(np.float16), y, 0)
+    assert mismatch(x * a + x, y, 0)
 
 
 @pytest.mark.parametrize(("subject", "count"), [(Models(), 75), (Artifacts(), 200)])

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from onnx import GraphProto, NodeProto, helper
 
-from fuzz.judge import need
-from fuzz.program import RUNS, Draft, Value
+from fuzz.judge import Noise, need
+from fuzz.program import EXACT, RUNS, Draft, Value
 from fuzz.rules.registry import RULES, least, rule
 
 # No thresholds: the judge cannot see what rounding does inside a body.
@@ -30,10 +30,10 @@ def _graph(nodes: list[NodeProto], inputs: list[Value], outputs: list[Value]) ->
     return helper.make_graph(nodes, "body", [*map(declared, inputs)], [*map(declared, outputs)])
 
 
-def _parameter(g: Draft, arrays: list, noise: list[float]) -> Value:
+def _parameter(g: Draft, dtype: np.dtype, arrays: list, noise: list[Noise]) -> Value:
     """An input of a body, with the values that it has on the first trip."""
     name = g.name()
-    g.values[name] = Value(name, arrays, noise)
+    g.values[name] = Value(name, dtype, arrays, noise)
     return g.values[name]
 
 
@@ -49,8 +49,8 @@ def branch(g: Draft, x: Value) -> Value:
 @rule(2)
 def loop(g: Draft, x: Value) -> Value:
     with g.subgraph() as nodes:
-        trip, going = (_parameter(g, [np.array(v)] * RUNS, [0] * RUNS) for v in (0, True))
-        state = _parameter(g, x.arrays, x.noise)
+        trip, going = (_parameter(g, v.dtype, [v] * RUNS, EXACT) for v in map(np.array, (0, True)))
+        state = _parameter(g, x.dtype, x.arrays, x.noise)
         going_on = g.op("Less", trip, g.constant(2)) if g.flag() else g.op("Identity", going)
         results = [g.op("Identity", _grown(g, state)) for _ in range(g.randint(1, 2))]
         need(len(results) == 1 or results[0].shape == x.shape)  # a scan output keeps its shape
@@ -62,9 +62,9 @@ def loop(g: Draft, x: Value) -> Value:
 
 @rule()
 def scan(g: Draft, x: Value) -> Value:
-    need(x.rank > 1 and x.is_float and least(x.shape[0]) > 0)
+    need(x.rank > 1 and x.is_float and least(x.shape[0]) > 0 and not x.has_outliers)
     with g.subgraph() as nodes:
-        state, item = (_parameter(g, [a[0] for a in x.arrays], x.noise) for _ in range(2))
+        state, item = (_parameter(g, x.dtype, [a[0] for a in x.arrays], x.noise) for _ in range(2))
         total = g.op("Tanh", g.op("Add", state, item))
         body = _graph(nodes, [state, item], [total, g.op("Identity", _grown(g, total))])
     ways = {f"scan_{side}_directions": [g.flag()] for side in ("input", "output")}

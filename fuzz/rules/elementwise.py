@@ -15,7 +15,7 @@ _FUNCTIONS = (
     "Sinh Softplus Softsign Sqrt Tan Tanh ThresholdedRelu"
 )
 _REDUCTIONS = "Sum Sum Mean Mean Max Max Min Prod L1 L2 LogSum LogSumExp SumSquare"
-_TYPES = "f4 f4 f4 f4 f8 f2 i8 i4 i4 i2 i1 u1 u2 u4 u8 b1"
+_TYPES = "f4 f4 f4 f4 f8 f2 f2 bfloat16 i8 i4 i4 i2 i1 u1 u2 u4 u8 b1"
 
 
 @rule(5)

@@ -98,6 +98,29 @@ def pool(g: Draft, x: Value) -> Value:
     return g.op(op, x, count_include_pad=g.flag() if op == "AveragePool" else None, **window)
 
 
+@rule(2)
+def overhanging_pool(g: Draft, x: Value) -> Value:
+    """A window that is larger than the padded input, in some run and along some axis."""
+    need(x.is_float and 3 <= x.rank <= 5 and all(least(dim) > 0 for dim in x.shape[1:]))
+    axes, large = [], g.randrange(x.rank - 2)
+    for axis, size in enumerate(map(least, x.shape[2:])):
+        dilation, pads = min(g.choice([1, 1, 1, 2]), size), [g.choice([0, 0, 1]) for _ in range(2)]
+        if axis == large or g.chance(0.3):
+            need(size < 20)
+            kernel = (size + sum(pads) + g.randrange(3) - 1) // dilation + 2
+            overhang = (kernel - 1) * dilation + 1 - size - sum(pads)
+            axes.append((kernel, overhang + g.choice([0, 1, 1, 1, 2, 5]), dilation, *pads))
+        else:
+            axes.append((min(2, size), g.randint(1, 2), 1, 0, 0))
+    kernel, strides, dilations, before, after = zip(*axes, strict=True)
+    window = {"kernel_shape": kernel, "strides": strides, "dilations": dilations}
+    op = g.choice(["MaxPool", "AveragePool", "LpPool"])
+    window |= {"pads": before + after, "ceil_mode": g.flag()}
+    if op == "MaxPool":
+        return g.ops(op, g.choice([1, 1, 2]), x, **window)[0]
+    return g.op(op, x, count_include_pad=g.flag() if op == "AveragePool" else None, **window)
+
+
 @rule(10)
 def matmul(g: Draft, x: Value) -> Value:
     need(x.rank > 0 and (x.is_float or x.dtype.itemsize >= 4))

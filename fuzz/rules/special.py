@@ -10,7 +10,7 @@ from fuzz.rules.registry import as_tokens, divisor, fixed, least, rule
 
 
 def _is_image(x: Value) -> bool:
-    return x.rank == 4 and x.dtype == np.float32 and all(a.size for a in x.arrays)
+    return x.rank == 4 and x.is_single and all(a.size for a in x.arrays)
 
 
 @rule(2)
@@ -53,7 +53,7 @@ def regions(g: Draft, x: Value) -> Value:
 @rule(2)
 def recurrent(g: Draft, x: Value) -> Value:
     x = as_tokens(g, x)
-    need(x.dtype == np.float32 and all(a.size for a in x.arrays))
+    need(x.is_single and all(a.size for a in x.arrays))
     op, gates = g.choice([("LSTM", 4), ("GRU", 3), ("RNN", 1)])
     direction = g.choice(["forward", "reverse", "bidirectional"])
     ways, hidden, width = 1 + (direction == "bidirectional"), g.size(35), fixed(x.shape[2])
@@ -71,7 +71,7 @@ def recurrent(g: Draft, x: Value) -> Value:
 
 def _quantized(g: Draft, x: Value) -> tuple[Value, Value, Value]:
     """Codes, their scale and their zero point. A power of two divides exactly."""
-    need(x.dtype == np.float32)
+    need(x.is_single)
     dtype = g.choice([np.uint8, np.int8])
     scale = g.constant(2.0 ** -g.randint(2, 5), x.dtype)
     zero = g.constant(g.choice([0, 3, 100]), dtype)
@@ -110,7 +110,7 @@ def quantized_layer(g: Draft, x: Value) -> Value:
 
 @rule()
 def packed_weights(g: Draft, x: Value) -> Value:
-    need(x.rank > 1 and x.dtype == np.float32 and all(a.size for a in x.arrays))
+    need(x.rank > 1 and x.is_single and all(a.size for a in x.arrays))
     depth, columns, block = fixed(x.shape[-1]), g.size(70), g.choice([16, 32, 64])
     count = -(-depth // block)
     codes = g.constant(g.rng.integers(0, 256, (columns, count, block // 2)), np.uint8)
@@ -126,7 +126,7 @@ def packed_weights(g: Draft, x: Value) -> Value:
 def fused(g: Draft, x: Value) -> Value:
     """What later opsets and ONNX Runtime's own optimizer make of a transformer's parts."""
     x = as_tokens(g, x)
-    need(x.dtype == np.float32 and all(a.size for a in x.arrays))
+    need(x.is_single and all(a.size for a in x.arrays))
     (batch, length, _), width = x.shape, fixed(x.shape[2])
     need(max(sizes(length)) <= 5000)  # attention is quadratic, and a slow run counts as a hang
     vector, heads = lambda: g.weight([width], x.dtype), divisor(g, width)
@@ -194,5 +194,7 @@ def rarities(g: Draft, x: Value) -> Value:
         case 3:
             need(x.rank == 2 and max(sizes(x.shape[1])) < 70)
             return g.op("DFT", g.op("Unsqueeze", x, g.constant([2])), inverse=g.flag())
-    need(not any(x.noise))  # among many rounded values, two may be equal by chance
+    need(
+        not any(noise.plain for noise in x.noise)
+    )  # among many rounded values, two may be equal by chance
     return g.choice(g.ops("Unique", 4, x, sorted=g.flag()))
