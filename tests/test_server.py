@@ -22,18 +22,33 @@ def groups(tmp_path, monkeypatch):
     """Puts the process in mock control groups, on a machine of 64 cores."""
     monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
     monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(resources, "_MOUNTS", tmp_path / "mounts", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
 
     def write(files):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text)
+            (tmp_path / name).write_text(text.replace("$HERE", str(tmp_path)))
 
     return write
 
 
 NESTED = {"membership": "0::/a/b\n", "cpu.max": "max 100000", "other/cpu.max": "1 100000"}
 LEGACY = {"membership": "5:memory:/m\n4:cpu,cpuacct:/a\n", "cpu/a/cpu.cfs_period_us": "100000"}
+# A container's own group is the root of each mount, and the process is in a group below it.
+CONTAINED = {
+    "membership": "5:memory:/pod/box/job\n4:cpu,cpuacct:/pod/box/job\n0::/pod/box/job\n",
+    "mounts": (
+        "21 20 0:19 / /proc rw,nosuid shared:5 - proc proc rw\n"
+        "31 30 0:26 /pod/box $HERE/memory ro master:9 - cgroup cgroup rw,memory\n"
+        "32 30 0:27 /pod/box $HERE/cpu,cpuacct ro - cgroup cgroup rw,cpu,cpuacct\n"
+        "33 30 0:28 /pod/box $HERE/version\\0402 ro - cgroup2 cgroup2 rw\n"
+        "34 30 0:28 /pod/other $HERE/other ro - cgroup2 cgroup2 rw\n"
+    ),
+    "cpu,cpuacct/job/cpu.cfs_period_us": "100000",
+    "other/cpu.max": "1 100000",
+    "memory/pod/memory.limit_in_bytes": "5",  # a group of the container's, not the pod
+}
 
 
 @pytest.mark.parametrize(
@@ -48,6 +63,9 @@ LEGACY = {"membership": "5:memory:/m\n4:cpu,cpuacct:/a\n", "cpu/a/cpu.cfs_period
         (NESTED | {"a/b/cpu.max": "400000 100000", "a/cpu.max": "200000 100000"}, 2),
         (LEGACY | {"cpu/a/cpu.cfs_quota_us": "300000"}, 3),
         (LEGACY | {"cpu/a/cpu.cfs_quota_us": "-1"}, 64),
+        (CONTAINED, 64),
+        (CONTAINED | {"cpu,cpuacct/job/cpu.cfs_quota_us": "300000"}, 3),
+        (CONTAINED | {"version 2/job/cpu.max": "500000 100000"}, 5),
     ],
 )
 def test_threads_follow_the_tightest_quota(groups, files, threads):
@@ -60,6 +78,9 @@ def test_threads_follow_the_tightest_quota(groups, files, threads):
     [
         NESTED | {"a/memory.max": "1000000", "a/b/memory.max": "max"},
         LEGACY | {"memory/m/memory.limit_in_bytes": "1000000"},
+        LEGACY | {"memory/memory.stat": "cache 7\nhierarchical_memory_limit 1000000\nrss 9\n"},
+        CONTAINED | {"memory/job/memory.limit_in_bytes": "1000000"},
+        CONTAINED | {"version 2/job/memory.max": "1000000"},
     ],
 )
 def test_a_run_s_memory_follows_the_tightest_limit(groups, files):
