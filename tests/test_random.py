@@ -1,6 +1,8 @@
 """Random operators, judged by their distributions."""
 
+import ctypes
 import math
+import os
 
 import numpy as np
 import pytest
@@ -127,3 +129,29 @@ def test_the_trips_of_a_loop_differ(seed):
     y = model()
     assert len(np.unique(y, axis=0)) == 5
     assert np.array_equal(model(), y) == (seed is not None)
+
+
+def draws_of_forks(model, fork):
+    """The next draw in each of three children, and then in the parent."""
+    draws = []
+    for _ in range(3):
+        reading, writing = os.pipe()
+        if not (child := fork()):
+            try:
+                os.write(writing, model().tobytes())
+            finally:
+                os._exit(0)
+        os.close(writing)
+        with open(reading, "rb") as pipe:
+            draws.append(np.frombuffer(pipe.read(), np.float32))
+        os.waitpid(child, 0)
+    return [*draws, model()]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("fork", [os.fork, ctypes.PyDLL(None).fork], ids=["Python's", "libc's"])
+@pytest.mark.parametrize(("seed", "distinct"), [({}, 4 * 2), ({"seed": 1.0}, 2)])
+def test_forked_workers_draw_their_own_numbers_unless_seeded(fork, seed, distinct):
+    model = generator("RandomUniform", shape=[2], **seed)
+    model()
+    assert len(set(np.concatenate(draws_of_forks(model, fork)))) == distinct

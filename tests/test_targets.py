@@ -6,9 +6,11 @@ import re
 import shutil
 import struct
 import subprocess
+import sys
 from itertools import count, takewhile
 from string import Template
 
+import llvmlite.binding
 import numpy as np
 import onnx.parser
 import pytest
@@ -19,11 +21,12 @@ from benchmarks.c_driver import Driver, DriverError, emulator
 from onnxite import compiler, ops
 from onnxite.api import to_graph
 from onnxite.errors import UnsupportedError
-from onnxite.export.sources import CPU_TESTS
+from onnxite.export import export
 from onnxite.export.toolchain import Toolchain
 from onnxite.runtime import abi, loader
 from onnxite.runtime.abi import Context
-from onnxite.target import _OPTIONAL, TARGETS, host
+from onnxite.target import _OPTIONAL, TARGETS, host, host_features
+from onnxite.target.features import FEATURES
 from support import assert_matches, random, run_onnxruntime
 
 TEXT = """
@@ -145,8 +148,8 @@ def test_an_export_refuses_a_cpu_that_is_too_old(tmp_path):
         Driver(build(double, "x86-64-v3"), tmp_path).run({"x": x}, old)
 
 
-def test_c_can_test_for_every_feature_that_a_target_may_have():
-    assert _OPTIONAL.union(*(target.features for target in TARGETS.values())) <= CPU_TESTS.keys()
+def test_a_cpu_can_be_asked_for_every_feature_that_a_target_may_have():
+    assert _OPTIONAL.union(*(target.features for target in TARGETS.values())) <= FEATURES.keys()
 
 
 # Maps an image that the loader laid out, points its stubs at this process, and calls into it.
@@ -210,3 +213,106 @@ def test_the_loader_relocates_aarch64_code(for_arm, tmp_path, monkeypatch):
     Toolchain.find("aarch64").cc(tmp_path, "-O1", "mapper.c", "-o", "mapper", "-ldl")
     said = io.BytesIO(subprocess.check_output([*prefix, "./mapper"], cwd=tmp_path))
     assert_right(np.frombuffer(said.read(x.nbytes), x.dtype).reshape(x.shape) for x in wanted)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "level"),
+    [("Nehalem", "x86-64-v2"), ("Haswell", "x86-64-v3"), ("Haswell,-xsave", "x86-64-v2")],
+)
+def test_python_asks_the_cpu_and_not_an_emulators_host(cpu, level):
+    if host().arch != "x86_64" or not shutil.which("qemu-x86_64"):
+        pytest.skip("another CPU is emulated by qemu-user")
+    script = "from onnxite.target import host; print(*host().features)"
+    command = "qemu-x86_64", "-cpu", cpu, sys.executable, "-c", script
+    said = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+    assert set(said.split()) == TARGETS[level].features
+
+
+def test_the_cpu_tells_us_what_it_tells_llvm():
+    told = llvmlite.binding.get_host_cpu_features()
+    assert host_features() == {name for name in FEATURES if told.get(name)}
+
+
+def test_the_cpu_is_known_without_proc_or_sys():
+    script = """
+import sys, numpy
+def hide(event, arguments):
+    if event == "open" and str(arguments[0]).startswith(("/proc", "/sys")):
+        raise FileNotFoundError
+sys.addaudithook(hide)
+import onnxite
+print(onnxite.compile(onnxite.trace(lambda x: x + x, x="i32[]"))(2))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "4\n"
+
+
+# Its argument names the promise to test.
+CALLER = """
+#include <assert.h>
+#include <unistd.h>
+#include "model.h"
+#ifdef __x86_64__
+#include <xmmintrin.h>
+static const unsigned long odd = 0xffc0; /* flush, and round toward zero */
+static unsigned long mode(void) { return _mm_getcsr() & ~0x3f; }
+static void enter(void) { _mm_setcsr(odd); }
+#else
+static const unsigned long odd = 7 << 22;
+static unsigned long mode(void) { long m; __asm__ volatile("mrs %0, fpcr" : "=r"(m)); return m; }
+static void enter(void) { __asm__ volatile("msr fpcr, %0" : : "r"(odd)); }
+#endif
+enum { COUNT = 1 << 18 };
+static union { float value; int bits; } x[COUNT];
+static model_model *model;
+static model_outputs out;
+
+static void run(void) {
+    model_inputs in = {{&x->value, {COUNT}}};
+    assert(!model_run(model, &in, &out));
+}
+
+static void keeps_denormals(void) {
+    for (int i = 0; i < COUNT; i++) x[i].bits = 21;
+    enter();
+    run();
+    assert(mode() == odd);
+    for (int i = 0; i < COUNT; i++) assert(((int *)out.twice.data)[i] == 42);
+}
+
+static void draws_anew_in_a_child(void) {
+    int ends[2];
+    double childs;
+    run();
+    assert(!pipe(ends));
+    int child = fork();
+    run();
+    if (!child) _exit(write(ends[1], out.drawn.data, sizeof childs) < 0);
+    close(ends[1]);
+    assert(read(ends[0], &childs, sizeof childs) == sizeof childs && childs != *out.drawn.data);
+}
+
+int main(int argc, char **argv) {
+    int forks = *argv[1] == 'd';
+    model = model_create("model.weights", forks ? 1 : 3);
+    forks ? draws_anew_in_a_child() : keeps_denormals();
+}
+"""
+CALLED = """
+<ir_version: 10, opset_import: ["" : 21]>
+called (float[n] x) => (float[n] twice, double[1] drawn) {
+    twice = Add(x, x)
+    drawn = RandomUniform<shape = [1], dtype = 11>()
+}
+"""
+
+
+@pytest.mark.parametrize("target", ["x86-64-v2", "aarch64"])
+@pytest.mark.parametrize("promise", ["keeps denormals", "draws anew in a child"])
+def test_an_export_keeps_nothing_of_its_callers_state(target, promise, tmp_path):
+    arch = TARGETS[target].arch
+    prefix = needs_to_run(arch)
+    export(build(to_graph(onnx.parser.parse_model(CALLED)), target), tmp_path, "model")
+    (tmp_path / "caller.c").write_text(CALLER)
+    linking = "libmodel.a", "-lm", "-pthread"
+    Toolchain.find(arch).cc(tmp_path, "-UNDEBUG", "caller.c", "-o", "caller", *linking)
+    subprocess.run([*prefix, "./caller", promise], cwd=tmp_path, check=True)

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from threading import Thread
 
-from onnxite import codegen, passes
-from onnxite.dtypes import Array
-from onnxite.graph import Graph
-from onnxite.graph.verifier import verify
-from onnxite.locks import compiling
-from onnxite.loops import Module
-from onnxite.loops.printer import format_module
-from onnxite.lowering import native
-from onnxite.lowering.checked import checked
-from onnxite.lowering.entry import Entry, in_own_float_mode
-from onnxite.lowering.outlining import outlined
-from onnxite.passes.cleanup import isolate_results
-from onnxite.runtime.program import Program
-from onnxite.target import TARGETS, Target
+from onnxite.locks import compiling, default_float_mode, meanwhile
+
+with default_float_mode():  # Python rounds a module's constants as it imports it
+    from onnxite import codegen, passes
+    from onnxite.graph import Graph
+    from onnxite.graph.verifier import verify
+    from onnxite.loops import Module
+    from onnxite.loops.printer import format_module
+    from onnxite.lowering import native
+    from onnxite.lowering.checked import checked
+    from onnxite.lowering.entry import Entry, in_own_float_mode
+    from onnxite.lowering.outlining import outlined
+    from onnxite.passes.cleanup import isolate_results
+    from onnxite.runtime.program import Program
+    from onnxite.target import TARGETS, Target
 
 
 @dataclass(frozen=True)
@@ -44,49 +43,28 @@ def _optimized(graph: Graph, settings: Settings) -> Graph:
 
 
 def to_object(module: Module, target: Target, *, quick: bool = False) -> bytes:
-    text = codegen.to_llvm(module, target)
-    with compiling:
-        return codegen.to_object(text, target, quick=quick)
+    return compiling.run(
+        lambda: codegen.to_object(codegen.to_llvm(module, target), target, quick=quick)
+    )
 
 
 @cache
 def _shared_objects(arch: str) -> tuple[bytes, bytes]:
     """The runtime and the bridge serve every model in a process, so they ask least of the CPU."""
     target = min((t for t in TARGETS.values() if t.arch == arch), key=lambda t: len(t.features))
-    modules = native.runtime_module(), native.bridge_module()
+    modules = native.runtime_module(arch), native.bridge_module()
     runtime, bridge = (to_object(module, target) for module in modules)
     return runtime, bridge
-
-
-@contextmanager
-def _meanwhile(work: Callable[[], Array]) -> Iterator[list[Array]]:
-    """Run `work` on a thread during the block. Afterwards the list holds its result.
-
-    An executor would not do: it takes a lock that a fork holds while waiting for this compile, and
-    it refuses work once the main thread has ended.
-    """
-    results: list[Array] = []
-
-    def attempt() -> None:
-        with suppress(Exception):  # the caller meets it again below
-            results.append(work())
-
-    thread = Thread(target=attempt)
-    with suppress(RuntimeError):  # the process may start no more threads
-        thread.start()
-    try:
-        yield results
-    finally:
-        if thread.is_alive():
-            thread.join()
-    if not results:
-        results.append(work())
 
 
 def build(
     graph: Graph, settings: Settings, report: Callable[[str], None] = lambda _: None
 ) -> Program:
     """`report` hears of each step as it starts."""
+    return compiling.run(lambda: _build(graph, settings, report))
+
+
+def _build(graph: Graph, settings: Settings, report: Callable[[str], None]) -> Program:
     target = settings.target
     report("optimizing the graph")
     graph = _optimized(graph, settings)
@@ -94,7 +72,7 @@ def build(
     entry = Entry(graph, target)
     report("generating machine code")
     module = checked(entry.module) if settings.checked else entry.module
-    with _meanwhile(entry.weights.block) as weights:  # LLVM and NumPy's copies release the GIL
+    with meanwhile(entry.weights.block) as weights:  # LLVM and NumPy's copies release the GIL
         code = to_object(in_own_float_mode(outlined(module)), target, quick=settings.checked)
         shared = _shared_objects(target.arch)
     features = tuple(sorted(target.features))
@@ -103,6 +81,10 @@ def build(
 
 def stage_text(graph: Graph, settings: Settings, stage: str) -> str:
     """The graph as it stands after a stage: graph, optimized, loops, llvm or asm."""
+    return compiling.run(lambda: _stage_text(graph, settings, stage))
+
+
+def _stage_text(graph: Graph, settings: Settings, stage: str) -> str:
     if stage == "graph":
         return str(graph)
     graph = _optimized(graph, settings)
@@ -112,5 +94,4 @@ def stage_text(graph: Graph, settings: Settings, stage: str) -> str:
     if stage == "loops":
         return format_module(module)
     text = codegen.to_llvm(in_own_float_mode(outlined(module)), settings.target)
-    with compiling:
-        return text if stage == "llvm" else codegen.to_assembly(text, settings.target)
+    return text if stage == "llvm" else codegen.to_assembly(text, settings.target)

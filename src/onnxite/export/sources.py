@@ -11,35 +11,9 @@ from onnxite.errors import UnsupportedError
 from onnxite.export.interface import Interface, Member, distinct
 from onnxite.runtime import abi
 from onnxite.runtime.program import Program
+from onnxite.target.features import FEATURES, Cpuid
 
 _EXAMPLE_SIZE = "argc > 2 ? atoll(argv[2]) : 256"  # 256 suits the strides of most networks
-
-# How C asks whether the CPU has a feature; glue.c.in defines the macros.
-CPU_TESTS = {
-    "sse3": "CPUID(1, 0, ECX, 0)",
-    "ssse3": "CPUID(1, 0, ECX, 9)",
-    "fma": "CPUID(1, 0, ECX, 12)",
-    "cx16": "CPUID(1, 0, ECX, 13)",
-    "sse4.1": "CPUID(1, 0, ECX, 19)",
-    "sse4.2": "CPUID(1, 0, ECX, 20)",
-    "movbe": "CPUID(1, 0, ECX, 22)",
-    "popcnt": "CPUID(1, 0, ECX, 23)",
-    "avx": "CPUID(1, 0, ECX, 28) && OS_SAVES(0x06)",
-    "f16c": "CPUID(1, 0, ECX, 29)",
-    "bmi": "CPUID(7, 0, EBX, 3)",
-    "avx2": "CPUID(7, 0, EBX, 5)",
-    "bmi2": "CPUID(7, 0, EBX, 8)",
-    "avx512f": "CPUID(7, 0, EBX, 16) && OS_SAVES(0xe6)",
-    "avx512dq": "CPUID(7, 0, EBX, 17)",
-    "avx512cd": "CPUID(7, 0, EBX, 28)",
-    "avx512bw": "CPUID(7, 0, EBX, 30)",
-    "avx512vl": "CPUID(7, 0, EBX, 31)",
-    "avx512vnni": "CPUID(7, 0, ECX, 11)",
-    "avxvnni": "CPUID(7, 1, EAX, 4)",
-    "lzcnt": "CPUID(0x80000001, 0, ECX, 5)",
-    "neon": "HWCAP(1)",
-    "dotprod": "HWCAP(20)",
-}
 
 
 def _filled(template: str, **values: object) -> str:
@@ -101,8 +75,14 @@ def _ports(struct: str, members: Sequence[Member]) -> str:
     return _lines(map(port, members))
 
 
+def _cpu_test(feature: str) -> str:
+    test = FEATURES[feature]
+    function = "hasCpuid" if isinstance(test, Cpuid) else "hasHwcap"
+    return f'if (!{function}({", ".join(map(hex, test))})) return "{feature}";'
+
+
 def glue(interface: Interface, program: Program, *, entry: str, runtime: str, stamp: str) -> str:
-    if unknown := set(program.features) - CPU_TESTS.keys():
+    if unknown := set(program.features) - FEATURES.keys():
         raise UnsupportedError(f"a C library cannot test a CPU for {', '.join(sorted(unknown))}")
     name, records = interface.name, (abi.Context, abi.Slot, abi.Table, abi.Status)
     return _filled(
@@ -120,7 +100,7 @@ def glue(interface: Interface, program: Program, *, entry: str, runtime: str, st
         inputs=_ports(f"{name}_inputs", interface.inputs),
         outputs=_ports(f"{name}_outputs", interface.outputs),
         checks=_lines(f"{_message(check.message)}," for check in program.plan.checks),
-        cpu_tests=_lines(f'if (!({CPU_TESTS[f]})) return "{f}";' for f in program.features),
+        cpu_tests=_lines(map(_cpu_test, program.features)),
     )
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from onnxite.dtypes import DType
+from onnxite.runtime.abi import ALIGNMENT
 from onnxite.symbolic import TRUE, Dim, Expr, Var, as_index
 from onnxite.symbolic.expr import intern, next_serial
 
@@ -86,6 +87,14 @@ class Allocate:
 
     address: Var
     size: int
+
+    @property
+    def padded_size(self) -> int:
+        return -(-self.size // ALIGNMENT) * ALIGNMENT
+
+
+# Bytes that a kernel or an entry allocates on its caller's stack, which may be as small as 32 kB.
+MOST_STACK = 4096
 
 
 @dataclass(slots=True)
@@ -185,6 +194,11 @@ def statements(body: Sequence[Stmt]) -> Iterator[Stmt]:
             yield from statements(stmt.body)
         if isinstance(stmt, If):
             yield from statements(stmt.otherwise)
+
+
+def stack_bytes(body: Sequence[Stmt]) -> int:
+    """What the statements allocate."""
+    return sum(stmt.padded_size for stmt in statements(body) if isinstance(stmt, Allocate))
 
 
 def operands(stmt: Stmt) -> tuple[Expr, ...]:

@@ -66,11 +66,10 @@ class Entry(ControlFlow):
 
         b, inputs, shapes = self._b, parameter("inputs"), parameter("shapes")
         self._weights_address = b.let(field(self._context, Context.WEIGHTS), "weights")
-        self._draws = {
-            node: b.variable(0, "draws")
-            for node in graph.body.walk()
-            if isinstance(node, nodes.Draw) and node.repeatable
-        }
+        draws = [node for node in graph.body.walk() if isinstance(node, nodes.Draw)]
+        self._draws = {node: b.variable(0, "draws") for node in draws if node.repeatable}
+        if not all(node.repeatable for node in draws):
+            call_runtime(b, self._context, Table.RESEED, self._context)
         b.define(nodes.MAX_MEMORY, field(self._context, Context.MAX_MEMORY))
         self._bind_inputs(inputs)
         self._region(graph.body, range(len(graph.outputs)))

@@ -1,8 +1,8 @@
 """Cut a long entry function into parts, since LLVM's time grows faster than a function's length.
 
 Variables that several parts mention live in a frame on the heap: each is stored wherever it is
-assigned, and loaded where a part begins. The entry returns early only to fail, so a part's
-non-zero status is passed on.
+assigned, and loaded where a part begins. What the entry allocates lives there too. The entry
+returns early only to fail, so a part's non-zero status is passed on.
 """
 
 from __future__ import annotations
@@ -132,7 +132,7 @@ class _Outliner:
 
     def _copy(self, b: Builder, body: Sequence[ir.Stmt]) -> None:
         for stmt in body:
-            if isinstance(stmt, ir.Allocate) and stmt.address in self._cells:
+            if isinstance(stmt, ir.Allocate):
                 b.define(stmt.address, self._frame + self._take(stmt.size, ALIGNMENT))
             else:
                 for block in b.reopen(stmt):
@@ -141,9 +141,11 @@ class _Outliner:
 
 
 def outlined(module: Module) -> Module:
-    """A model's module, with its entry in parts if it is long."""
+    """A model's module, with its entry in parts if it is long, or would take much stack."""
     functions = []
     for function in module.functions:
-        is_long = function.exported and _length(function.body) > LONGEST_WHOLE
+        is_long = function.exported and (
+            _length(function.body) > LONGEST_WHOLE or ir.stack_bytes(function.body) > ir.MOST_STACK
+        )
         functions += _Outliner(function).functions if is_long else [function]
     return replace(module, functions=functions)

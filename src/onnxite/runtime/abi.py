@@ -34,7 +34,7 @@ class Context(IntEnum):
     HOST = 4  # status = host(context, operator, inputs, output slots, output shapes)
     PROFILE = 5  # 0, or a count and a capacity followed by room for that many `Event`s
     CANCEL = 6  # nonzero stops the run at a loop's next trip
-    SEED = 7  # of random operators that name none
+    SEED = 7  # of random operators that name none; a run starts from a new one
     MEMORY = 8  # bytes that the slots hold
     FAULT = 9  # set by a checked build at an access out of bounds
     POLL = 10  # 0, or poll(context), called at each trip of a loop: nonzero stops the run
@@ -63,7 +63,8 @@ class Table(IntEnum):
     CLOCK = 3  # (): nanoseconds
     RECORD = 4  # (context, kernel, start, flops, bytes)
     STOP = 5  # (): end the pool's idle threads
-    WORDS = 6
+    RESEED = 6  # (context): a new `Context.SEED`, from the kernel
+    WORDS = 7
 
 
 class Event(IntEnum):

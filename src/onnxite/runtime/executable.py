@@ -98,6 +98,19 @@ class Control:
         context[Context.DEADLINE] = context[Context.PROFILE] = 0
 
 
+# Code from before `Table.RESEED` counts on from its frame's seed, which a child must not share.
+_frames: weakref.WeakSet[Frame] = weakref.WeakSet()
+
+
+def _reseed_frames() -> None:
+    for frame in _frames:
+        frame.reseed()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reseed_frames)
+
+
 class Frame:
     """One call's context and working memory. It serves one call at a time, and is reused."""
 
@@ -108,7 +121,8 @@ class Frame:
         self.context[Context.WEIGHTS] = program.weights.ctypes.data
         self.context[Context.HOST] = shared.host
         self.context[Context.POLL] = shared.poll
-        self.context[Context.SEED] = int.from_bytes(os.urandom(7))
+        self.reseed()
+        _frames.add(self)
         self._inputs = np.zeros(2 * len(plan.inputs), np.int64)
         self._shapes = np.zeros(sum(port.rank for port in plan.outputs), np.int64)
         ports = (*plan.inputs, *plan.outputs)
@@ -131,6 +145,9 @@ class Frame:
         free = lambda context: release(context.ctypes.data, plan.slots)
         self.release = weakref.finalize(self, free, self.context)
         self.release.atexit = False
+
+    def reseed(self) -> None:
+        self.context[Context.SEED] = int.from_bytes(os.urandom(7))
 
     def reserve(self, slot: int, size: int) -> int:
         return self._reserve(self.context.ctypes.data, slot, size, 0)

@@ -12,6 +12,7 @@ from functools import cache
 from typing import NamedTuple
 
 from onnxite.errors import UnsupportedError
+from onnxite.target.features import make_executable
 
 _X86_64 = 62
 SECTION, SYMBOL = struct.Struct("<IIQQQQIIQQ"), struct.Struct("<IBBHQQ")
@@ -109,11 +110,7 @@ class Image:
                         kind, places[section.info] + at, offsets[symbol] + addend, entry + addend
                     )
 
-        protection = mmap.PROT_READ | mmap.PROT_EXEC
-        if _libraries()[0].mprotect(
-            ctypes.c_void_p(self._base), ctypes.c_size_t(code_end), protection
-        ):
-            raise UnsupportedError("this system does not let the process make memory executable")
+        make_executable(self._base, code_end)
 
     def _relocate_x86(self, kind: int, at: int, to: int, got_entry: int) -> None:
         if kind in (2, 4):  # PC32, PLT32

@@ -11,15 +11,16 @@ from onnxite.runtime import abi
 
 
 def _table(b: Builder) -> None:
-    names = "parallel", "reserve", "release", "clock_ns", "record", "stop_workers"
+    names = "parallel", "reserve", "release", "clock_ns", "record", "stop_workers", "reseed"
     for position, name in enumerate(names):
         b.store(words(address_of("table")), position, address_of(name))
     b.return_if(True, address_of("table"))
 
 
-def runtime_module() -> Module:
+def runtime_module(arch: str) -> Module:
     """The pool, the arena and the clock. It needs only libc and POSIX threads."""
-    functions = [define(write) for write in (*pool.FUNCTIONS, *services.FUNCTIONS)]
+    writers = (*pool.FUNCTIONS, *services.FUNCTIONS, services.reseed_on(arch))
+    functions = [define(write) for write in writers]
     functions.append(define(_table, abi.RUNTIME_TABLE, exported=True))
     return Module(functions, {**pool.GLOBALS, "table": abi.Table.WORDS * abi.WORD})
 

@@ -1,4 +1,4 @@
-"""The native runtime's working memory and clock."""
+"""The native runtime's working memory, clock and seeds."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ from onnxite.dtypes import int32, int64
 from onnxite.loops import Builder
 from onnxite.lowering.native.records import field, slot_record, words
 from onnxite.runtime.abi import ALIGNMENT, HUGE_PAGE, Context, Event, Slot
-from onnxite.symbolic import Expr, equal, maximum, select
+from onnxite.symbolic import Expr, as_index, equal, maximum, select
 
 _MADV_DONTNEED, _MADV_HUGEPAGE = 4, 14
 _CLOCK_MONOTONIC = 1
+_GETRANDOM = {"x86_64": 318, "aarch64": 278}  # by number, since glibc before 2.25 has no wrapper
+_GRND_NONBLOCK = 1
+_SEED_BYTES = 7  # so that counting on from it cannot overflow
 
 
 def _drop(b: Builder, context: Expr, slot: Expr) -> None:
@@ -72,6 +75,19 @@ def record(b: Builder, context: Expr, kernel: Expr, start: Expr, flops: Expr, mo
         ):
             b.store(log, 2 + count * int(Event.WORDS) + name, value)
     b.store(log, 0, count + 1)
+
+
+def reseed_on(arch: str) -> Callable[..., None]:
+    def reseed(b: Builder, context: Expr) -> None:
+        """It relies on no state, which a fork, or a snapshot of the machine, would copy."""
+        seed = words(context).address_of(Context.SEED)
+        got = b.call("syscall", _GETRANDOM[arch], seed, _SEED_BYTES, _GRND_NONBLOCK)
+        with b.when(~equal(got, _SEED_BYTES)):  # a sandbox may refuse it
+            process = as_index(b.call("getpid", returns=int32))
+            stirred = field(context, Context.SEED) + b.call("clock_ns") + process * 2**34
+            b.store(words(context), Context.SEED, stirred % 256**_SEED_BYTES)
+
+    return reseed
 
 
 FUNCTIONS: tuple[Callable[..., None], ...] = (reserve, release, clock_ns, record)

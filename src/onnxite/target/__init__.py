@@ -10,6 +10,9 @@ from pathlib import Path
 
 from onnxite.dtypes import DType, int8, int16, uint8
 from onnxite.errors import InputError, UnsupportedError
+from onnxite.target.features import host_features
+
+__all__ = ["TARGETS", "Target", "host", "host_features", "resolve"]
 
 KIB = 1024
 
@@ -65,36 +68,15 @@ TARGETS = {
 }
 
 _OPTIONAL = frozenset({"avx512vnni", "avxvnni", "dotprod"})
-_LLVM_NAMES = {
-    "pni": "sse3",
-    "sse4_1": "sse4.1",
-    "sse4_2": "sse4.2",
-    "bmi1": "bmi",
-    "abm": "lzcnt",
-    "avx512_vnni": "avx512vnni",
-    "avx_vnni": "avxvnni",
-    "asimd": "neon",
-    "asimddp": "dotprod",
-}
-
-
-@cache
-def host_features() -> frozenset[str]:
-    """What this CPU can run, as the kernel reports it: asking LLVM would slow every start."""
-    with Path("/proc/cpuinfo").open() as lines:
-        for line in lines:
-            key, _, flags = line.partition(":")
-            if key.strip() in ("flags", "Features"):
-                return frozenset(_LLVM_NAMES.get(flag, flag) for flag in flags.split())
-    return frozenset()
 
 
 def _cache_bytes(level: int, default: int) -> int:
+    """It only chooses between right answers, so an emulator's host's size does no harm."""
     for entry in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
         try:
             found, kind, size = ((entry / n).read_text().strip() for n in ("level", "type", "size"))
             if int(found) == level and kind != "Instruction":
-                return int(size.removesuffix("K")) * KIB
+                return int(size.removesuffix("K")) * KIB or default
         except (OSError, ValueError):
             continue
     return default
