@@ -13,6 +13,7 @@ import pytest
 import onnxite
 from onnxite import ops
 from onnxite.dtypes import float16
+from onnxite.export import export
 from onnxite.runtime import artifact, encoding
 from onnxite.runtime.program import HostCall, Port
 from support import assert_matches, compiled, random
@@ -80,6 +81,24 @@ def test_damaged_weights_are_found_on_request(content, saved):
     onnxite.load(saved)
     with pytest.raises(onnxite.ModelError, match="weights fail the checksum"):
         onnxite.load(saved, verify=True)
+
+
+def test_damaged_weights_are_not_passed_on(content, saved, tmp_path):
+    saved.write_bytes(flipped(content, len(content) - 9))
+    model = onnxite.load(saved)
+    for write in (
+        lambda: model.save(tmp_path / "new.oxt"),
+        lambda: pickle.dumps(model),
+        lambda: export(model._program, tmp_path / "library", "model"),
+    ):
+        with pytest.raises(onnxite.ModelError, match=r"model\.oxt' is damaged"):
+            write()
+    assert os.listdir(tmp_path) == [saved.name]
+
+
+def test_a_loaded_model_can_be_saved_over_its_file(content, saved):
+    onnxite.load(saved).save(saved)
+    assert saved.read_bytes() == content
 
 
 def test_a_newer_format_is_refused(content, saved):

@@ -3,7 +3,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,7 +13,7 @@ import pytest
 from onnx import helper
 
 import onnxite
-from onnxite import cache, compiler
+from onnxite import cache, compiler, contents
 from support import assert_matches, make_model, random
 
 X = random(512)
@@ -53,7 +55,7 @@ def path(tmp_path):
 def _ages(request, monkeypatch):
     """A recent file is read each time, and an old one is known by its identity."""
     if request.param == "old files":
-        monkeypatch.setattr(cache, "_CLOCK_STEP", -(10**12))
+        monkeypatch.setattr(contents, "_CLOCK_STEP", -(10**12))
 
 
 def added(source, **options):
@@ -121,6 +123,47 @@ def test_an_edit_to_external_data_is_seen(path, builds, form):
         added(path)
 
 
+@pytest.fixture(params=["a disk", "tmpfs"])
+def anywhere(request, tmp_path):
+    if request.param == "a disk":
+        yield tmp_path
+    elif not os.access("/dev/shm", os.W_OK):
+        pytest.skip("needs /dev/shm")
+    else:
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+            yield Path(folder)
+
+
+@pytest.mark.usefixtures("_ages")
+def test_weights_edited_through_a_mapping_are_seen(anywhere, builds):
+    """Only the first write to a page that is mapped changes the file's times."""
+    path = anywhere / "model.onnx"
+    onnx.save(adding(1), path, save_as_external_data=True, location="data", size_threshold=0)
+    weights = np.memmap(anywhere / "data", np.float32, "r+")
+    for value in (2, 3, 4):
+        weights[0] = value
+        time.sleep(0.02)
+        assert [added(path), added(path)] == [value, value]
+    assert len(builds) == 3
+
+
+def test_a_hit_does_not_read_an_old_file_on_a_disk(path, builds, monkeypatch):
+    if not contents._make_writes_show(path):
+        pytest.skip("the temporary folder is on no disk")
+    monkeypatch.setattr(contents, "_CLOCK_STEP", 0)
+    added(path)
+    monkeypatch.setattr("hashlib.file_digest", None)
+    assert (added(path), len(builds)) == (1, 1)
+
+
+def test_data_edited_during_its_compile_is_reported(path, builds, monkeypatch):
+    onnx.save(adding(1), path, save_as_external_data=True, location="data", size_threshold=0)
+    build, edit = compiler.build, lambda: rewrite(path.with_name("data"), bytes(2048))
+    monkeypatch.setattr(compiler, "build", lambda *args: edit() or build(*args))
+    with pytest.raises(onnxite.ModelError, match="changed while it was being compiled"):
+        added(path)
+
+
 @pytest.mark.usefixtures("_ages")
 def test_options_and_the_compilers_code_are_in_the_key(path, tmp_path, builds):
     for options in [{}, {"shapes": {"x": ["n"]}}, {"fast_conv": False}, {"threads": 1}]:
@@ -169,6 +212,26 @@ def test_the_least_recently_used_entry_goes(builds, monkeypatch):
     assert (len(builds), cache.usage().models) == (3, 2)
     cache.clear()
     assert cache.usage().size == 0
+
+
+def test_only_the_caches_own_files_are_trimmed_and_cleared(folder, builds, monkeypatch):
+    added(adding(1))
+    theirs = {folder / name for name in ("mine.oxt", "to-do.note", "download.partial")}
+    for file in theirs:
+        file.write_text("mine")
+        os.utime(file, (0, 0))
+    monkeypatch.setenv("ONNXITE_CACHE_BYTES", str(cache.usage().size * 3 // 2))
+    assert (added(adding(2)), cache.usage().models) == (2, 1)
+    cache.clear()
+    assert set(folder.iterdir()) == theirs
+
+
+def test_a_folder_that_it_refuses_is_not_cleared(folder):
+    folder.mkdir(parents=True)
+    folder.chmod(0o755)
+    (theirs := folder / f"{'0' * 64}.oxt").write_text("named by its hash")
+    cache.clear()
+    assert (theirs.exists(), cache.usage().models) == (True, 0)
 
 
 def test_a_folder_that_others_can_write_is_not_used(path, folder, builds):

@@ -1,14 +1,14 @@
-"""Users' own operators, and their fingerprints."""
+"""Users' own operators."""
 
-import functools
-import os
+import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 import onnxite
-from onnxite import compiler, host, ops
-from onnxite.fingerprint import fingerprint
+from onnxite import compiler, custom, host, ops
 from onnxite.ops import scalar
 from support import assert_matches, compiled, random
 from texts import parsed
@@ -18,7 +18,10 @@ CALL = parsed("""g (float[n] x) => (float[m] y) {
     u = example.Mine<k = 3.0>(t)
     y = Abs(u)
 }""")
-SCALE = 2.0
+TWO_SIZES = parsed("""g (float[n] a, float[n] b) => (float[m] y) {
+    both = Concat<axis = 0>(a, b)
+    y = example.Mine(both)
+}""")
 
 
 def test_an_operator_of_expressions_fuses_with_its_neighbours():
@@ -81,60 +84,97 @@ def test_an_exception_in_a_numpy_operator_names_the_node():
     assert isinstance(caught.value.__cause__, KeyError)
 
 
-def scaled(x, k):
-    return x * SCALE
-
-
-def test_the_cache_follows_a_global_that_an_operator_reads(monkeypatch):
+@pytest.fixture
+def _caching(monkeypatch, tmp_path):
+    monkeypatch.setenv("ONNXITE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr("onnxite.cache._IMPORTED", 1 << 62)  # however new the sources are
-    onnxite.custom_op("example", "Mine")(lambda x, k: scaled(x, k=0))
-    assert onnxite.compile(CALL)([1]) == 2
+
+
+@pytest.mark.usefixtures("_caching")
+@pytest.mark.parametrize("wrap", [np.vectorize, lambda f: np.frompyfunc(f, 1, 1)])
+def test_the_cache_does_not_hide_an_edit_to_a_helper(wrap):
+    def register(helper):
+        onnxite.custom_op("example", "Mine")(lambda x, k: x * float(helper(k)))
+
+    for edited, want in [(lambda k: k + 1, 4), (lambda k: k + 2, 5)]:
+        register(wrap(edited))
+        assert onnxite.compile(CALL)([1]) == want
+
+
+@pytest.mark.usefixtures("_caching")
+def test_the_cache_does_not_hide_an_edit_to_a_file_that_an_operator_reads(tmp_path):
+    path = str(tmp_path / "scale")
+    onnxite.custom_op("example", "Mine")(
+        lambda x, k: x * np.fromregex(path, r"\d", "f4,").item()[0]
+    )
+    for scale in (2, 5):
+        (tmp_path / "scale").write_text(str(scale))
+        assert onnxite.compile(CALL)([1]) == scale
+
+
+@pytest.mark.usefixtures("_caching")
+def test_a_model_is_cached_unless_it_meets_a_custom_operator(monkeypatch):
+    model = parsed("g (float[1] x) => (float[1] y) { y = Neg(x) }")
+    assert onnxite.compile(model)([1]) == -1
+    onnxite.custom_op("example", "Other")(np.random.default_rng().normal)
     with monkeypatch.context() as patch:
         patch.setattr(compiler, "build", None)
-        assert onnxite.compile(CALL)([1]) == 2
-    monkeypatch.setitem(globals(), "SCALE", 5.0)
-    assert onnxite.compile(CALL)([1]) == 5
+        assert onnxite.compile(model)([1]) == -1
+    onnxite.custom_op("", "Neg")(lambda x: x + 1.0)
+    assert onnxite.compile(model)([1]) == 2
+    del custom.CUSTOM["", "Neg"]
+    assert onnxite.compile(model)([1]) == -1
 
 
-def test_fingerprints_tell_meanings_apart():
-    def closing(value):
-        return lambda x: ops.exp(x) * value
-
-    def recursive(x):
-        return recursive(x)
-
-    functions = [
-        *map(closing, (1, 1.0, 2, [1], np.ones(2), np.zeros(2), np.ones((1, 2)), np.float32)),
-        *map(closing, (ops.exp, ops.log, scalar.exp, scalar.log, np.add, np.subtract)),
-        lambda x: -ops.exp(x),
-        lambda x: -ops.log(x),
-        lambda x, k=1: x * k,
-        lambda x, k=2: x * k,
-        functools.partial(scaled, k=1),
-        functools.partial(scaled, k=2),
-        recursive,
-    ]
-    prints = [fingerprint(function) for function in functions]
-    assert None not in prints
-    assert len(set(prints)) == len(prints)
-    assert fingerprint(closing(np.ones(2))) == fingerprint(closing(np.ones(2)))
+@pytest.mark.usefixtures("_caching")
+def test_a_custom_operator_hides_the_function_of_a_cached_model():
+    model = parsed("""g (float[1] x) => (float[1] y) { y = example.Mine(x) }
+        <domain: "example", opset_import: ["": 21]> Mine (x) => (y) { y = Neg(x) }""")
+    assert onnxite.compile(model)([1]) == -1
+    onnxite.custom_op("example", "Mine")(lambda x: x + 1.0)
+    assert onnxite.compile(model)([1]) == 2
 
 
-def test_what_could_change_unseen_has_no_fingerprint():
-    generator, read = np.random.default_rng(), np.load
+@pytest.mark.parametrize("register", [onnxite.custom_op, onnxite.numpy_op])
+def test_a_model_keeps_the_operators_that_it_was_made_with(register):
+    register("example", "Mine")(lambda x: x * 2.0)
+    model = onnxite.compile(TWO_SIZES)
+    register("example", "Mine")(lambda x: x * 3.0)
+    onnxite.custom_op("", "Concat")(lambda a, b, axis: a)
+    assert (model([1], [2]).tolist(), model([1], [2, 3]).tolist()) == ([2, 4], [2, 4, 6])
 
-    def imports(x):
-        import time
 
-        return x * time.time()
+def test_a_loaded_model_keeps_its_numpy_operator(tmp_path):
+    onnxite.numpy_op("example", "Mine")(lambda x, k: x * k)
+    onnxite.compile(CALL).save(tmp_path / "model.oxt")
+    model = onnxite.load(tmp_path / "model.oxt")
+    onnxite.numpy_op("example", "Mine")(lambda x, k: x)
+    assert model([1]) == 3
 
-    for function in (
-        lambda x: x * float(os.environ["SCALE"]),
-        lambda x: x * np.load("scale.npy"),
-        lambda x: x * read("scale.npy"),
-        lambda x: x * np.random.rand(),
-        lambda x: x * generator.normal(),
-        generator.normal,
-        imports,
-    ):
-        assert fingerprint(function) is None
+
+def test_a_model_says_that_what_its_operator_reads_has_changed():
+    scale = np.array([2], np.float32)
+    onnxite.custom_op("example", "Mine")(lambda x: x * ops.constant(scale))
+    model = onnxite.compile(TWO_SIZES)
+    scale[0] = np.nextafter(scale[0], 3)
+    with pytest.raises(onnxite.ModelError, match=r"a custom operator.* has changed"):
+        model([1], [2, 3])
+    scale[0] = 2
+    assert model([1], [2, 3]).tolist() == [2, 4, 6]
+
+
+def test_in_another_process_a_pickle_compiles_again_only_with_the_same_operator():
+    onnxite.custom_op("example", "Mine")(lambda x: ops.slice(x, [0], [5]) * 2.0)
+    script = """import pickle, sys, onnxite
+model = pickle.load(sys.stdin.buffer)
+for scale in (None, 3.0, 2.0):
+    if scale:
+        onnxite.custom_op("example", "Mine")(lambda x: onnxite.ops.slice(x, [0], [5]) * scale)
+    try:
+        print(model([1], [2, 3]))
+    except onnxite.OnnxiteError as error:
+        print(error)"""
+    sent = pickle.dumps(onnxite.compile(TWO_SIZES))
+    said = subprocess.check_output([sys.executable, "-c", script], input=sent).decode().splitlines()
+    assert "'example.Mine': register it" in said[0] and "has changed" in said[1]
+    assert said[2] == "[2. 4. 6.]"

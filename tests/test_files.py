@@ -140,6 +140,47 @@ def test_a_hugging_face_caches_links_are_followed(tmp_path):
     assert_matches(onnxite.compile(snapshot / "model.onnx")([5]), WEIGHTS[[5]])
 
 
+def hub_snapshot(cache, shared):
+    """As `huggingface_hub` lays out a repository, with the `shared` files in the common store."""
+    repository = cache / "models--owner--name"
+    snapshot = repository / "snapshots" / "0a1b" / "onnx"
+    with_external(snapshot)
+    WEIGHTS.tofile(snapshot / "weights.bin")
+    (repository / "blobs").mkdir()
+    for name, digest in [("model.onnx", "ab" * 32), ("weights.bin", "cd" * 32)]:
+        blob = (snapshot / name).rename(repository / "blobs" / digest[::-1])
+        (snapshot / name).symlink_to(f"../../../blobs/{blob.name}")
+        if name in shared:
+            (cache / "blobs" / digest[:2]).mkdir(parents=True)
+            blob.rename(cache / "blobs" / digest[:2] / digest)
+            blob.symlink_to(f"../../blobs/{digest[:2]}/{digest}")
+    return snapshot
+
+
+@pytest.mark.parametrize("shared", [["model.onnx"], ["weights.bin"], ["model.onnx", "weights.bin"]])
+def test_the_hubs_shared_store_is_followed(shared, tmp_path):
+    snapshot = hub_snapshot(tmp_path, shared)
+    assert_matches(onnxite.compile(snapshot / "model.onnx", cache=False)([5]), WEIGHTS[[5]])
+
+
+@pytest.mark.parametrize("where", ["token", "hub/token", "hub/blobs/cd/token", "blobs/cd/cdcd"])
+def test_a_link_in_the_hubs_cache_may_lead_nowhere_else(where, tmp_path):
+    snapshot = hub_snapshot(tmp_path / "hub", ["weights.bin"])
+    (tmp_path / where).parent.mkdir(parents=True, exist_ok=True)
+    stored = (snapshot / "weights.bin").resolve()
+    stored.symlink_to(stored.rename(tmp_path / where))
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        onnxite.compile(snapshot / "model.onnx", cache=False)
+
+
+def test_a_model_outside_the_hubs_cache_may_not_link_into_its_store(tmp_path):
+    stored = hub_snapshot(tmp_path, ["weights.bin"]) / "weights.bin"
+    path = with_external(tmp_path / "downloads")
+    path.with_name("weights.bin").symlink_to(stored.resolve())
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        onnxite.compile(path, cache=False)
+
+
 @pytest.mark.parametrize(
     ("entries", "cause"),
     [

@@ -1,7 +1,9 @@
 """Pickled models, those that the first release wrote above all."""
 
+import io
 import pickle
 import platform
+from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +71,34 @@ def test_one_from_an_artifact_runs(released):
     assert model([1], [2]).tolist() == [2, 4]
     with pytest.raises(onnxite.InputError, match="cannot be compiled again"):
         model([1], [2, 3])
+
+
+class Moved(pickle.Unpickler):
+    """As if the private classes were gone, and left only their names."""
+
+    def find_class(self, module, name):
+        if name == "Uncompiled":
+            return namedtuple(name, "a b c")
+        is_private = module in ("onnxite.recipe", "onnxite.target")
+        return type(name, (), {}) if is_private else super().find_class(module, name)
+
+
+def test_the_released_ones_need_nothing_of_the_classes_that_they_name():
+    assert Moved(io.BytesIO(content_of("path"))).load()([1], [2, 3]).tolist() == [2, 4, 6]
+    assert Moved(io.BytesIO(content_of("proto"))).load()([1]) == 3
+
+
+@pytest.mark.parametrize("name", ["path", "bytes", "proto", "artifact"])
+def test_a_new_one_names_one_function_and_no_class(name):
+    named = []
+
+    class Watching(pickle.Unpickler):
+        def find_class(self, *place):
+            named.append(place)
+            return super().find_class(*place)
+
+    Watching(io.BytesIO(pickle.dumps(pickle.loads(content_of(name))))).load()
+    assert named == [("onnxite.model", "_from_plain")]
 
 
 def test_a_session_runs_and_compiles_again(released):

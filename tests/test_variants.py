@@ -1,5 +1,6 @@
 """Inputs for which a model is compiled again."""
 
+import os
 import pickle
 
 import numpy as np
@@ -7,7 +8,7 @@ import onnx
 import pytest
 
 import onnxite
-from onnxite import InputError, compiler, variants
+from onnxite import InputError, compiler, ops, ort, variants
 from onnxite import symbolic as sym
 from onnxite.graph import assume
 from support import assert_agrees, assert_matches, compiled, random
@@ -125,3 +126,55 @@ def test_a_variant_is_of_the_model_as_it_was_compiled(tmp_path, monkeypatch):
     onnx.save(proto, tmp_path / "model.onnx")
     with pytest.raises(onnxite.ModelError, match="has changed or gone"):
         changed([1], [2, 3])
+
+
+@pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.parametrize("travel", [lambda x: x, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_variant_is_of_the_same_external_data(tmp_path, cache, travel):
+    proto = parsed("g (float[n] a, float[n] b) => (float[m] y) { y = Concat<axis = 0>(a, b, w) }")
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(1, np.float32), "w"))
+    path = tmp_path / "model.onnx"
+    onnx.save(proto, path, save_as_external_data=True, location="data", size_threshold=0)
+    model = travel(onnxite.compile(path, cache=cache))
+    weights = np.memmap(tmp_path / "data", np.float32, "r+")
+    weights[0] = 7
+    with pytest.raises(onnxite.ModelError, match="external data has changed"):
+        model([1], [2, 3])
+    weights[0] = 1
+    os.utime(path, (0, 0))  # it is the content that counts
+    assert model([1], [2, 3]).tolist() == [1, 2, 3, 1]
+
+
+def test_a_variant_is_of_what_a_traced_function_captured():
+    scale = np.full(40, 2, np.float32)
+
+    def graph(x):
+        if not isinstance(x.shape[0], int):
+            assume(sym.equal(x.shape[0], 1), "one row")
+        return x * ops.constant(scale)
+
+    model = compiled(graph, x="f32[n, 40]")
+    assert_matches(model(random(2, 40)), random(2, 40) * 2)
+    scale[-1] = 3
+    with pytest.raises(onnxite.ModelError, match=r"traced function.* has changed"):
+        model(random(3, 40))
+
+
+SCALAR = "g (float x, float[n] v) => (float y) { y = Neg(x) }"
+VECTOR = {"x": np.ones(1, np.float32), "v": np.ones(2, np.float32)}
+
+
+def test_a_session_says_that_its_file_has_changed(tmp_path):
+    onnx.save(parsed(SCALAR), tmp_path / "model.onnx")
+    session = ort.InferenceSession(tmp_path / "model.onnx")
+    onnx.save(parsed(SCALAR.replace("Neg", "Abs")), tmp_path / "model.onnx")
+    assert session.run(None, VECTOR | {"x": np.array(1, np.float32)}) == [-1]
+    with pytest.raises(ort.InvalidGraph, match="has changed"):
+        session.run(None, VECTOR)
+
+
+def test_a_session_keeps_the_options_that_it_was_made_with():
+    options = ort.SessionOptions()
+    session = ort.InferenceSession(parsed(SCALAR).SerializeToString(), options)
+    options.add_free_dimension_override_by_name("n", 5)
+    assert session.run(None, VECTOR)[0].tolist() == [-1]

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from onnxite.errors import InputError
 from onnxite.model import Model
-from onnxite.recipe import Options, RanksNeededError, Recipe, import_source, is_graph
+from onnxite.recipe import Options, Recipe, Uncompiled, import_source, is_graph
 from onnxite.runtime import artifact
+from onnxite.runtime.program import Program
 from onnxite.target import Target, resolve
 
 if TYPE_CHECKING:
@@ -65,6 +66,13 @@ def to_graph(
     return import_source(model, _options(model, shapes, outputs, "host"))[0]
 
 
+def _serves_all_inputs(first: Program | Uncompiled) -> bool:
+    if isinstance(first, Uncompiled) or first.plan.assumes:
+        return False
+    fed = {info.name for info in first.plan.signature.inputs}
+    return all(info.name in fed for info in first.declared.overridable)
+
+
 def compile_with(
     model: Source | Graph,
     *,
@@ -74,15 +82,18 @@ def compile_with(
     target: str | Target = "host",
     max_memory: int | None = None,
     cache: bool = True,
+    keep_recipe: bool = False,
     **flags: Any,
 ) -> Model:
-    """`compile`, taking the private fields of `Options` too, such as `optimize` and `checked`."""
+    """`compile`, taking the private fields of `Options` too, such as `optimize` and `checked`.
+
+    With `keep_recipe`, the model holds on to its source even if no input of its own can need that.
+    """
     limits = _count("threads", threads), _count("max_memory", max_memory)
     recipe = Recipe(model, _options(model, shapes, outputs, target, **flags), cache)
-    try:
-        return Model(recipe.build(), recipe, *limits)
-    except RanksNeededError as error:
-        return Model(error.model, recipe, *limits)
+    first = recipe.first_form()
+    kept = recipe.kept() if keep_recipe or not _serves_all_inputs(first) else None
+    return Model(first, kept, *limits, paths=recipe.paths)
 
 
 def compile(

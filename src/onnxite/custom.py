@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from onnxite.dtypes import as_dtype
-from onnxite.errors import InputError
+from onnxite.errors import InputError, UnsupportedError
 from onnxite.host import USER_PREFIX, host_op
 
 if TYPE_CHECKING:
@@ -15,17 +17,56 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 TypeRule: TypeAlias = Callable[..., Sequence[tuple[Any, Sequence[Any]]]]
+Key: TypeAlias = tuple[str, str]  # a domain and a name
 
 
 class Custom(NamedTuple):
     build: Callable[..., Any]  # as an ONNX operator's function
-    meaning: Any  # the user's code that decides what is compiled
 
 
-CUSTOM: dict[tuple[str, str], Custom] = {}  # by domain and name; these hide built-in operators
+class _Import(NamedTuple):
+    operators: Mapping[Key, Custom | None] | None
+    asked: dict[Key, None]
 
 
-def _key(domain: str, name: str) -> tuple[str, str]:
+_import: ContextVar[_Import] = ContextVar("import")
+
+
+class _Registry(dict[Key, Custom]):
+    def get(self, key: Key) -> Custom | None:  # type: ignore[override]
+        """Within `using`, the operator that the model being imported was made with."""
+        registered, current = super().get(key), _import.get(None)
+        if current is None:
+            return registered
+        current.asked[key] = None
+        if current.operators is None:
+            return registered
+        if key not in current.operators:
+            return None
+        if found := current.operators[key] or registered:
+            return found
+        name = ".".join(filter(None, key))
+        raise UnsupportedError(f"the model was made with the custom operator {name!r}: register it")
+
+
+CUSTOM = _Registry()  # these hide built-in operators
+
+
+@contextmanager
+def using(operators: Mapping[Key, Custom | None] | None) -> Iterator[dict[Key, None]]:
+    """Import with these operators alone, or for None with all that are registered now.
+
+    It gives the names that are looked up meanwhile, whether they are a custom operator's or not.
+    """
+    current = _Import(operators, {})
+    token = _import.set(current)
+    try:
+        yield current.asked
+    finally:
+        _import.reset(token)
+
+
+def _key(domain: str, name: str) -> Key:
     if not isinstance(domain, str) or not isinstance(name, str) or not name:
         raise InputError(f"expected an operator's domain and name, got {domain!r} and {name!r}")
     return "" if domain == "ai.onnx" else domain, name
@@ -50,7 +91,7 @@ def custom_op(domain: str, name: str) -> Callable[[F], F]:
                 raise InputError(f"a custom operator must return tensors, not {strays[0]!r}")
             return results
 
-        CUSTOM[key] = Custom(build, function)
+        CUSTOM[key] = Custom(build)
         return function
 
     return register
@@ -88,15 +129,7 @@ def numpy_op(domain: str, name: str, *, types: TypeRule = _like_first_input) -> 
                 *[next(remaining) if is_given else None for is_given in given], **attributes
             )
 
-        # The function itself is looked up at each call, so it is no part of what is compiled.
-        CUSTOM[key] = Custom(build, (USER_PREFIX, types))
+        CUSTOM[key] = Custom(build)
         return function
 
     return register
-
-
-def registered_fingerprint() -> str | None:
-    """Text that changes whenever the custom operators do; None if that cannot be promised."""
-    from onnxite.fingerprint import fingerprint  # `load` starts sooner without hashlib
-
-    return fingerprint([(key, custom.meaning) for key, custom in sorted(CUSTOM.items())])

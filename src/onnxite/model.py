@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from onnxite.dtypes import Array
 from onnxite.errors import InputError
+from onnxite.guard import Output, check_outputs
 from onnxite.recipe import Recipe, Uncompiled
 from onnxite.runtime import artifact
 from onnxite.runtime.arguments import as_input, check_destination
+from onnxite.runtime.encoding import decode, encode
 from onnxite.runtime.executable import Control, Executable
 from onnxite.runtime.program import Plan, Program
-from onnxite.runtime.resources import default_memory, default_threads
-from onnxite.tracing import Traceable
-from onnxite.variants import Overrides, Variants
+from onnxite.variants import Functions, Overrides, RunSettings, Variants
 
 if TYPE_CHECKING:
     from onnxite.profiling.profile import Profile
@@ -26,8 +27,22 @@ def _no_shortcut(arguments: tuple[Any, ...]) -> None:
     return None
 
 
-def _unpickle(saved: bytes | Uncompiled, *rest: Any) -> Model:
-    return Model(artifact.loads(saved) if isinstance(saved, bytes) else saved, *rest)
+def _from_plain(state: Mapping[str, Any]) -> Model:
+    """Pickles name this function, and nothing else of ours, so it can never move."""
+    saved, recipe = state["first"], state["recipe"]
+    return Model(
+        artifact.loads(saved) if isinstance(saved, bytes) else Uncompiled(*decode(*saved)),
+        None if recipe is None else Recipe.from_plain(recipe),
+        **state["settings"],
+        paths=state["paths"],
+    )
+
+
+def _unpickle(*parts: Any) -> Model:
+    """Pickles of release 0.1.0 name this one."""
+    from onnxite import released
+
+    return _from_plain(released.model_state(*parts))
 
 
 class Model:
@@ -42,11 +57,17 @@ class Model:
         recipe: Recipe | None = None,
         threads: int | None = None,
         max_memory: int | None = None,
+        *,
+        paths: Sequence[str] = (),
+        functions: Functions | None = None,
     ) -> None:
+        """`paths` are the files that it was compiled from. `functions` are its NumPy operators, by
+        default those that are registered now.
+        """
         signature = first.plan.signature if isinstance(first, Program) else first.signature
-        self._first, self._limits = first, (threads, max_memory)
+        self._first, self._paths = first, tuple(paths)
+        self._settings = RunSettings(threads, max_memory)
         self._declared = first.declared
-        self.threads = threads or default_threads()
         self.overridable = first.declared.overridable
         optional = {info.name for info in self.overridable}
         self.inputs = tuple(info for info in signature.inputs if info.name not in optional)
@@ -59,13 +80,8 @@ class Model:
         self._required = {info.name for info in self.inputs if not info.optional}
         self._folded = optional - {info.name for info in signature.inputs}
         program = first if isinstance(first, Program) else None
-        is_final = program is not None and not self._folded and not program.plan.assumes
-        self._variants = Variants(
-            program,
-            None if is_final or recipe is None else recipe.kept(),
-            self.threads,
-            max_memory or default_memory(),
-        )
+        self._variants = Variants(program, recipe, self._settings, functions)
+        self.threads = self._variants.threads
         executable = self._variants.first
         self._shortcut: Callable[[tuple[Any, ...]], tuple[Array, ...] | None] = _no_shortcut
         is_plain = all(info.is_plain for info in (*signature.inputs, *self.outputs))
@@ -117,6 +133,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an artifact, which `onnxite.load` opens with no compiler."""
+        check_outputs([Output(path)], self._paths)
         artifact.write(self._program, path)
 
     def profile(self, feeds: Mapping[str, Any]) -> Profile:
@@ -125,10 +142,13 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         first, recipe = self._first, self._variants.recipe
-        if recipe is not None and isinstance(recipe.source, Traceable):
-            recipe = None  # a function may well not pickle
-        saved = artifact.dumps(first) if isinstance(first, Program) else first
-        return _unpickle, (saved, recipe, *self._limits)
+        state = {
+            "first": artifact.dumps(first) if isinstance(first, Program) else encode(tuple(first)),
+            "recipe": recipe and recipe.to_plain(),
+            "settings": self._settings._asdict(),
+            "paths": self._paths,
+        }
+        return _from_plain, (state,)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(repr, infos)) for infos in (self.inputs, self.outputs))
@@ -139,6 +159,13 @@ class Model:
         if isinstance(self._first, Uncompiled):
             raise InputError(self._first.reason)
         return self._first
+
+    def _with_shapes(self, shapes: Overrides) -> Model:
+        """The same version of the model, for other shapes. It must have kept its recipe."""
+        assert self._variants.recipe is not None
+        recipe = replace(self._variants.recipe, options=self._variants.recipe.options_for(shapes))
+        first, functions = recipe.first_form(), self._variants.functions
+        return Model(first, recipe, *self._settings, paths=self._paths, functions=functions)
 
     def _results(self, feeds: Mapping[str, Any]) -> tuple[Any, ...]:
         if type(feeds) is dict and len(feeds) == len(self._input_names):

@@ -7,9 +7,11 @@ gave them one name, and for exact shapes that break some other assumption.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
 
+from onnxite import host
 from onnxite.dtypes import Array
 from onnxite.errors import InputError, RunError, ShapeError, UnsupportedError
 from onnxite.locks import compiling
@@ -18,11 +20,20 @@ from onnxite.runtime import artifact
 from onnxite.runtime.containers import flatten, unflatten
 from onnxite.runtime.executable import AssumptionError, Control, Executable
 from onnxite.runtime.program import Program
+from onnxite.runtime.resources import default_memory, default_threads
 from onnxite.runtime.signature import TensorInfo
 
 Overrides: TypeAlias = dict[str, tuple[int | str | None, ...]]
+Functions: TypeAlias = Mapping[str, Callable[..., Any]]
 
 _KEPT = 8  # each holds its own packed weights
+
+
+class RunSettings(NamedTuple):
+    """How a model runs, as the user chose. None is whatever the machine allows."""
+
+    threads: int | None = None
+    max_memory: int | None = None
 
 
 def _tensors(executable: Executable) -> list[TensorInfo]:
@@ -49,10 +60,16 @@ class Variants:
     """`program` is None if an input's rank is open, and `recipe` if the model was loaded."""
 
     def __init__(
-        self, program: Program | None, recipe: Recipe | None, threads: int, max_memory: int
+        self,
+        program: Program | None,
+        recipe: Recipe | None,
+        settings: RunSettings,
+        functions: Functions | None,
     ) -> None:
         self.program, self.recipe = program, recipe
-        self._limits = threads, max_memory
+        self.functions = host.users_operators() if functions is None else dict(functions)
+        self.threads = settings.threads or default_threads()
+        self._limits = self.threads, settings.max_memory or default_memory()
         self._others: dict[Any, Executable] = {}  # from the least recently used to the most
         self.first: Executable | None = None
         if program is not None:
@@ -79,7 +96,14 @@ class Variants:
 
     def _load(self, program: Program) -> Executable:
         artifact.check_cpu(program, "the model")
-        return Executable(program, *self._limits)
+        for call in program.plan.host_calls:
+            if call.name not in self.functions:
+                self.functions[call.name] = host.lookup(call.name)
+        bound = replace(program, plan=replace(program.plan, functions=self.functions))
+        return Executable(bound, *self._limits)
+
+    def overrides_of(self, executable: Executable) -> Overrides:
+        return next((dict(key) for key, x in self._others.items() if x is executable), {})
 
     def _build(self, overrides: Overrides) -> Executable:
         if self.recipe is None:

@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +16,9 @@ import numpy as np
 import typer
 
 import onnxite
+from onnxite.api import compile_with
 from onnxite.errors import InputError
+from onnxite.guard import Output, check_outputs
 from onnxite.tools import feeds, sources, tensors
 
 
@@ -102,6 +105,12 @@ def parse_shapes(specs: Sequence[str] | None) -> dict[str, list[int | str | None
     return {n: [dim(d) for d in re.findall(r"[-\w?]+", text)] for n, text in pairs.items()} or None
 
 
+def check_named(outputs: Sequence[Path | None], model: Path, inputs: Sequence[str] | None) -> None:
+    """Refuse any of these options' files that must not be written."""
+    reads = chain(sources.files_of(model), tensors.files_of(inputs or ()))
+    check_outputs([Output(path) for path in outputs if path is not None], reads)
+
+
 def open_model(
     path: Path,
     threads: int | None = None,
@@ -109,8 +118,12 @@ def open_model(
     outputs: Sequence[str] | None = None,
 ) -> onnxite.Model:
     if not sources.is_artifact(path):
-        return onnxite.compile(
-            path, threads=threads, shapes=parse_shapes(shapes), outputs=outputs or None
+        return compile_with(
+            path,
+            threads=threads,
+            shapes=parse_shapes(shapes),
+            outputs=outputs or None,
+            keep_recipe=True,
         )
     if shapes or outputs:
         raise InputError("an artifact is compiled already: its shapes and outputs cannot change")

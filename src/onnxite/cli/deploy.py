@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ import typer
 from onnxite import cache
 from onnxite.cli import common
 from onnxite.errors import InputError
+from onnxite.guard import Output, check_outputs
 from onnxite.recipe import Options, Recipe
 from onnxite.runtime import artifact
 from onnxite.runtime.program import Program
@@ -52,9 +54,9 @@ def compile(
       onnxite compile model.onnx --target x86-64-v3 --shape x=1,3,224,224
     """
     path = sources.locate(source)
-    output = output or Path(f"{path.stem}.oxt")
-    if output.exists() and path.exists() and output.samefile(path):
-        raise InputError(f"{output} is the model itself: choose another file with -o")
+    is_named, output = output is not None, output or Path(f"{path.stem}.oxt")
+    is_ours = None if is_named else partial(sources.has_magic, output)
+    check_outputs([Output(output, is_ours)], sources.files_of(path))
     artifact.write(_program(path, target, shapes), output)
     _announce(output)
 
@@ -78,13 +80,17 @@ def export(
       onnxite export model.onnx -o build --name vad
       onnxite export model.onnx -o build --target aarch64
     """
-    from onnxite.export import export
+    from onnxite.export import destinations, export
     from onnxite.export.interface import library_name
 
     path = sources.locate(source)
     chosen = library_name(path.stem) if name is None else name
-    for file in export(_program(path, target, shapes), output, chosen):
+    destinations(output, chosen, sources.files_of(path))
+    written = export(_program(path, target, shapes), output, chosen)
+    for file in written:
         _announce(file)
+    if (example := output / "example.c") not in written:
+        common.say(f"{example} has been edited, and is left as it is")
 
 
 def cache_info(as_json: common.Json = False) -> None:

@@ -22,7 +22,7 @@ class Stage(StrEnum):
     ASM = "asm"
 
 
-def stage_text(path: Path, shapes: list[str] | None, stage: Stage, target: str = "host") -> str:
+def _stage_text(path: Path, shapes: list[str] | None, stage: Stage, target: str) -> str:
     from onnxite import api, compiler
     from onnxite.target import resolve
 
@@ -57,7 +57,7 @@ def inspect(
     """
     path = sources.locate(source)
     if stage is not None:
-        text = stage_text(path, shapes, stage, target)
+        text = _stage_text(path, shapes, stage, target)
         common.say_json({"stage": stage, "text": text}) if as_json else common.say(text)
         return
     if target != "host":

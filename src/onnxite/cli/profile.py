@@ -4,15 +4,26 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from onnxite.cli import common
-from onnxite.cli.inspect import Stage, stage_text
+from onnxite.model import Model
 from onnxite.profiling.report import html_report, loops_by_kernel
 from onnxite.runtime.artifact import write_atomically
 from onnxite.tools import sources
+
+
+def _loops(model: Model, feeds: dict[str, Any]) -> str:
+    """The loops of the very code that serves these feeds. An artifact has none."""
+    from onnxite import compiler
+
+    variants = model._variants
+    if variants.recipe is None:
+        return ""
+    graph = variants.recipe.graph(variants.overrides_of(model._execute(feeds, None)[0]))
+    return compiler.stage_text(graph, compiler.Settings(variants.recipe.options.target), "loops")
 
 
 def profile(
@@ -42,12 +53,14 @@ def profile(
       onnxite profile model.onnx --dim sequence=128 --trace trace.json
     """
     path = sources.locate(source)
+    common.check_named([trace, html], path, inputs)
     model = common.open_model(path, threads, shapes)
-    found = model._profile(common.run_once(model, inputs, dims, seed)[0], seconds)
+    feeds = common.run_once(model, inputs, dims, seed)[0]
+    loops = "" if html is None else _loops(model, feeds)
+    found = model._profile(feeds, seconds)
     if trace is not None:
         write_atomically(trace, [json.dumps(found.chrome_trace()).encode()])
     if html is not None:
-        loops = "" if sources.is_artifact(path) else stage_text(path, shapes, Stage.LOOPS)
         page = html_report(found, source, loops_by_kernel(loops))
         write_atomically(html, [page.encode(errors="replace")])
     common.say_json(found.to_json()) if as_json else common.say(found.table(top))

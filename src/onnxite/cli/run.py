@@ -70,7 +70,9 @@ def run(
       onnxite run model.onnx -i x=image.npy -o out.npz
       onnxite run model.onnx --dim sequence=16 --tensor hidden --json
     """
-    model = common.open_model(sources.locate(source), threads, shapes, only)
+    path = sources.locate(source)
+    common.check_named([output], path, inputs)
+    model = common.open_model(path, threads, shapes, only)
     if output is not None:
         tensors.check_destination(output, len(model.outputs))
     _, results = common.run_once(model, inputs, dims, seed)

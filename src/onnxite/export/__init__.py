@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import hashlib
 import os
+import shutil
 import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from onnxite.errors import InputError
-from onnxite.export import sources
+from onnxite.export import ownership, sources
 from onnxite.export.interface import Interface
 from onnxite.export.symbols import renamed
 from onnxite.export.toolchain import Toolchain
-from onnxite.runtime import abi
+from onnxite.guard import Output, check_outputs
+from onnxite.runtime import abi, artifact
 from onnxite.runtime.program import Program
 
-_STAMP_BYTES = 32
 
-
-def _build(program: Program, interface: Interface, toolchain: Toolchain, folder: Path) -> list[str]:
+def _build(program: Program, interface: Interface, toolchain: Toolchain, folder: Path) -> None:
     name = interface.name
     # Libraries whose runtimes are the same code name them alike, and so share one thread pool.
     runtime = f"{abi.RUNTIME_TABLE}_{hashlib.sha256(program.runtime).hexdigest()[:12]}"
     entry = f"{abi.ENTRY}_{name}"
-    stamp = hashlib.sha256(program.weights.data).hexdigest()[:_STAMP_BYTES]
+    stamp = ownership.stamp_of(program.weights.data)
     objects = {
         "kernels.o": renamed(program.code, abi.ENTRY, entry, shared=False),
         "runtime.o": renamed(program.runtime, abi.RUNTIME_TABLE, runtime, shared=True),
@@ -44,18 +47,39 @@ def _build(program: Program, interface: Interface, toolchain: Toolchain, folder:
     # `nodelete`: the pool's threads and its fork handler outlive a dlclose.
     linking = f"-Wl,-soname,lib{name}.so", "-Wl,-z,nodelete", "-Wl,-z,defs", "-lm", "-pthread"
     toolchain.cc(folder, "-shared", "-s", *members, "-o", f"lib{name}.so", *linking)
-    return [f"{name}.weights", f"lib{name}.a", f"lib{name}.so", f"{name}.h", "example.c"]
+
+
+def destinations(directory: Path, name: str, reads: Iterable[Path] = ()) -> list[Path]:
+    """The files that an export may write. An example that the user has edited is left to them."""
+    if os.path.exists(directory) and not os.path.isdir(directory):
+        raise InputError(f"cannot write to {str(directory)!r}: it is not a folder")
+    example = directory / "example.c"
+    tests: dict[Path, Callable[[Path], bool]] = {
+        directory / f"{name}.weights": ownership.is_weights,
+        directory / f"lib{name}.a": ownership.is_static_library,
+        directory / f"lib{name}.so": ownership.is_shared_library,
+        directory / f"{name}.h": partial(ownership.is_unedited, "header.h"),
+        example: ownership.began_as_example,
+    }
+    check_outputs([Output(path, partial(test, path)) for path, test in tests.items()], reads)
+    if os.path.exists(example) and not ownership.is_unedited("example.c", example):
+        del tests[example]
+    return list(tests)
 
 
 def export(program: Program, directory: Path, name: str) -> list[Path]:
     """Write the library's files and return their paths. None appears until all are built."""
     interface, toolchain = Interface.of(program.plan, name), Toolchain.find(program.arch)
+    paths = destinations(directory, name)
+    artifact.check_weights(program)
     try:
         directory.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=directory) as scratch:
-            files = _build(program, interface, toolchain, Path(scratch))
-            for file in files:
-                os.replace(Path(scratch, file), directory / file)
+            _build(program, interface, toolchain, Path(scratch))
+            for path in paths:
+                with suppress(FileNotFoundError):
+                    shutil.copymode(path, Path(scratch, path.name))
+                os.replace(Path(scratch, path.name), path)
     except OSError as error:
         raise InputError(f"cannot write to {str(directory)!r}: {error.strerror}") from error
-    return [directory / file for file in files]
+    return paths

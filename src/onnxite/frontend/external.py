@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator
 from weakref import WeakValueDictionary
@@ -20,6 +21,7 @@ from onnxite.errors import ModelError
 _CHECKED = f"checked-{os.urandom(16).hex()}"
 _INLINED_BYTES = 1024  # shapes and axes, which ONNX's own converters must be able to read
 _MAPPED_BYTES = 16 << 20  # each mapping holds a descriptor, so small files are read instead
+_MOST_LINKS = 40  # as Linux follows
 
 _mappings: WeakValueDictionary[tuple[int, ...], mmap.mmap] = WeakValueDictionary()
 
@@ -57,11 +59,32 @@ def _entries(tensor: onnx.TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
+def _homes(path: str) -> set[str]:
+    """The real folders of a file's name, and of each link on the way to its content."""
+    homes = {folder := os.path.realpath(os.path.dirname(path))}
+    for _ in range(_MOST_LINKS):
+        if not os.path.islink(path):
+            break
+        path = os.path.join(folder, os.readlink(path))
+        homes.add(folder := os.path.realpath(os.path.dirname(path)))
+    return homes
+
+
+def _is_hub_blob(path: str, homes: set[str]) -> bool:
+    """Whether it is in the store that the model's repository shares with others in its cache."""
+    blob = re.fullmatch(r"(.*/)blobs/([0-9a-f]{2})/\2[0-9a-f]+", path)
+    repository = blob and rf"{re.escape(blob[1])}[a-z]+--[^/]+/(blobs|snapshots)(/|$)"
+    return any(repository and re.match(repository, home) for home in homes)
+
+
 def _resolve(location: str, model_path: str) -> str:
-    """A link may lead only to where the model really is, as in a Hugging Face cache."""
-    folder = os.path.realpath(os.path.dirname(model_path))
+    """A link may lead only to where the model really is, as in a Hugging Face cache.
+
+    There a snapshot's file links to REPOSITORY/blobs/ETAG, which may link on to blobs/XX/HASH.
+    """
+    folder, homes = os.path.realpath(os.path.dirname(model_path)), _homes(model_path)
     path = os.path.realpath(os.path.join(folder, location))
-    is_beside = os.path.dirname(path) == os.path.dirname(os.path.realpath(model_path))
+    is_beside = os.path.dirname(path) in homes or _is_hub_blob(path, homes)
     climbs = os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == ".."
     if climbs or not (is_beside or os.path.commonpath([folder, path]) == folder):
         raise ModelError(f"its data file {location!r} is outside the model's folder")

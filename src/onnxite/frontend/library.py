@@ -98,7 +98,7 @@ class Library:
     def function(self, node: Node, opset: int) -> Function | None:
         """The model's own definition of the node. ONNX's operators and the user's come first."""
         found = self._functions.get((node.domain, node.op, node.proto.overload))
-        if found is None or (node.domain, node.op) in CUSTOM:
+        if found is None or CUSTOM.get((node.domain, node.op)):
             return None
         return None if find_schema(node.domain, node.op, opset) else found
 

@@ -31,6 +31,11 @@ def host_op(name: str) -> Callable[[F], F]:
     return register
 
 
+def users_operators() -> dict[str, Callable[..., Any]]:
+    """As they are registered now."""
+    return {name: f for name, f in list(_OPERATORS.items()) if name.startswith(USER_PREFIX)}
+
+
 def lookup(name: str) -> Callable[..., Any]:
     if name not in _OPERATORS and not name.startswith(USER_PREFIX):
         for family in pkgutil.walk_packages(__path__, f"{__name__}."):

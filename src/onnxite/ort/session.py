@@ -23,8 +23,10 @@ from onnxite.model import Model
 from onnxite.ort import errors
 from onnxite.ort.options import RunOptions, SessionOptions
 from onnxite.ort.values import IOBinding, OrtValue, tensor_type
+from onnxite.recipe import Recipe
 from onnxite.runtime.arguments import check_destination
 from onnxite.runtime.signature import TensorInfo
+from onnxite.target import resolve
 
 CPU = "CPUExecutionProvider"
 
@@ -72,26 +74,35 @@ class InferenceSession:
     ) -> None:
         if not isinstance(path_or_bytes, (str, os.PathLike, bytes)):
             raise TypeError(f"expected a path or bytes, got {type(path_or_bytes).__name__}")
-        is_bytes = isinstance(path_or_bytes, bytes)
-        self._source = path_or_bytes if is_bytes else os.path.join(os.getcwd(), path_or_bytes)  # type: ignore[arg-type]
-        self._sess_options = sess_options or SessionOptions()
+        self._sess_options = options = sess_options or SessionOptions()
         InferenceSession.set_providers(self, providers, provider_options)
-        self._compiled = model = self._compile({})
-        self._output_positions = {info.name: i for i, info in enumerate(model.outputs)}
-        self._scalar_inputs = [info.name for info in model.inputs if info.shape == ()]
-        self._with_vectors: dict[tuple[str, ...], Model] = {}
-
-    def _compile(self, shapes: Mapping[str, Sequence[int]]) -> Model:
-        options = self._sess_options
         try:
-            return compile_with(
-                self._source,
+            self._compiled = model = compile_with(
+                path_or_bytes,
                 threads=max(options.intra_op_num_threads, 0) or None,
-                shapes=shapes,
+                keep_recipe=True,  # for `_fit_scalars`
                 dimensions=dict(options._dimensions),
             )
         except OnnxiteError as error:
             raise _translated(error) from None
+        self._output_positions = {info.name: i for i, info in enumerate(model.outputs)}
+        self._scalar_inputs = [info.name for info in model.inputs if info.shape == ()]
+        self._with_vectors: dict[tuple[str, ...], Model] = {}
+
+    def __setstate__(self, state: Any) -> None:
+        state, slots = (
+            state if isinstance(state, tuple) else (state, {})
+        )  # a subclass may have some
+        vars(self).update(state)
+        for name, value in slots.items():
+            setattr(self, name, value)
+        model = state.get("_compiled")
+        if model is not None and model._variants.recipe is None:  # from release 0.1.0
+            from onnxite import released
+
+            dimensions = self._sess_options._dimensions
+            plain = released.session_recipe(state["_source"], dimensions, resolve("host"))
+            model._variants.recipe = Recipe.from_plain(plain)
 
     def run(
         self,
@@ -112,8 +123,8 @@ class InferenceSession:
         if run_options is not None and run_options.terminate:
             raise errors.Fail("the run was stopped: its options say to terminate")
         feeds = {n: x.numpy() if isinstance(x, OrtValue) else x for n, x in input_feed.items()}
-        model = self._fit_scalars(feeds) if self._scalar_inputs else self._compiled
         try:
+            model = self._fit_scalars(feeds) if self._scalar_inputs else self._compiled
             if run_options is None:
                 results = model._results(feeds)
             else:
@@ -130,7 +141,7 @@ class InferenceSession:
         )
         if vectors and any(info.shape == () for info in model.outputs):  # the extra axis may show
             if vectors not in self._with_vectors:
-                self._with_vectors[vectors] = self._compile(dict.fromkeys(vectors, (1,)))
+                self._with_vectors[vectors] = model._with_shapes(dict.fromkeys(vectors, (1,)))
             return self._with_vectors[vectors]
         for name in vectors:
             value = feeds[name]

@@ -17,7 +17,7 @@ import numpy as np
 
 from onnxite.errors import InputError, ModelError, UnsupportedError
 from onnxite.runtime.abi import HUGE_PAGE
-from onnxite.runtime.encoding import decode, encode
+from onnxite.runtime.encoding import decode, encode, saved_fields
 from onnxite.runtime.program import Program, allocate_weights
 from onnxite.target import host_features
 
@@ -41,8 +41,16 @@ class _Layout(NamedTuple):
     weights_checksum: int
 
 
+def check_weights(program: Program) -> int:
+    """Their checksum. Weights that are damaged must not be passed on under a new one."""
+    checksum = zlib.crc32(program.weights.data)
+    if program.weights_file is not None and checksum != program.weights_file[1]:
+        raise ModelError(f"{program.weights_file[0]} is damaged: its weights fail the checksum")
+    return checksum
+
+
 def _pieces(program: Program) -> list[Any]:
-    names = (field.name for field in dataclasses.fields(program) if field.name != "weights")
+    names = (name for name in saved_fields(program) if name != "weights")
     text, data = encode({name: getattr(program, name) for name in names})
     weights = program.weights
     # A huge page can map only a part of a file that is aligned as it is.
@@ -50,7 +58,7 @@ def _pieces(program: Program) -> list[Any]:
         HUGE_PAGE if weights.size >= HUGE_PAGE else _PAGE
     )
     start = _TEXT_START + len(text) + len(data) + padding
-    layout = _LAYOUT.pack(len(text), len(data), start, weights.size, zlib.crc32(weights.data))
+    layout = _LAYOUT.pack(len(text), len(data), start, weights.size, check_weights(program))
     front = layout + text + data
     return [_OPENING.pack(MAGIC, FORMAT, zlib.crc32(front)), front, bytes(padding), weights.data]
 
@@ -76,14 +84,16 @@ def _parse(content: Any, label: str, verify_weights: bool) -> Program:
     if not is_sound:
         raise ModelError(f"{label} is damaged: its header or code fails the checksum")
     weights = np.frombuffer(content, np.uint8, layout.weights_size, layout.weights_start)
-    if verify_weights and zlib.crc32(weights.data) != layout.weights_checksum:
-        raise ModelError(f"{label} is damaged: its weights fail the checksum")
     try:
         found = decode(content[_TEXT_START:data_start], content[data_start:data_end])
-        names = found.keys() & {field.name for field in dataclasses.fields(Program)}
-        return Program(**{name: found[name] for name in names}, weights=weights)
+        names = found.keys() & saved_fields(Program)
+        parts = {name: found[name] for name in names}
+        program = Program(**parts, weights=weights, weights_file=(label, layout.weights_checksum))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ModelError(f"{label} has a header that cannot be understood: {error!r}") from error
+    if verify_weights:
+        check_weights(program)
+    return program
 
 
 def _machine() -> str:
@@ -159,4 +169,4 @@ def loads(content: bytes) -> Program:
     check_cpu(program, "the saved model")
     weights = allocate_weights(program.weights.size)
     weights[:] = program.weights
-    return dataclasses.replace(program, weights=weights)
+    return dataclasses.replace(program, weights=weights, weights_file=None)

@@ -81,6 +81,7 @@ class Callback:
 
     def __init__(self, plan: Plan, reserve: Callable[[int, int], int], objects: Objects) -> None:
         self._calls, self._reserve, self._objects = plan.host_calls, reserve, objects
+        self._functions = plan.functions
 
     def __call__(self, operator: int, inputs: int, slots: int, shapes: int) -> int:
         call = self._calls[operator]
@@ -114,7 +115,8 @@ class Callback:
         return self._objects.from_native(array, element)
 
     def _apply(self, call: HostCall, arrays: list[Array], shapes: list[list[int]]) -> list[Array]:
-        result = host.lookup(call.name)(*arrays, **call.attributes)
+        function = self._functions.get(call.name) or host.lookup(call.name)
+        result = function(*arrays, **call.attributes)
         results = result if isinstance(result, tuple) else (result,)
         if len(results) != len(call.outputs):
             raise RunError(f"it must return {len(call.outputs)} arrays, not {len(results)}")

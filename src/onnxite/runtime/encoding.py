@@ -20,9 +20,10 @@ from onnxite.runtime import program, signature
 from onnxite.runtime.abi import ALIGNMENT
 
 
-def _fields(record: Any) -> tuple[str, ...]:
+def saved_fields(record: Any) -> tuple[str, ...]:
     if dataclasses.is_dataclass(record):
-        return tuple(field.name for field in dataclasses.fields(record) if field.init)
+        fields = dataclasses.fields(record)
+        return tuple(x.name for x in fields if x.init and x.metadata != program.UNSAVED)
     return tuple(getattr(record, "_fields", ()))
 
 
@@ -30,7 +31,7 @@ _RECORDS = {
     value.__name__: value
     for module in (program, signature)
     for value in vars(module).values()
-    if isinstance(value, type) and value.__module__.startswith(__package__) and _fields(value)
+    if isinstance(value, type) and value.__module__.startswith(__package__) and saved_fields(value)
 }
 
 
@@ -60,7 +61,9 @@ def encode(value: Any) -> tuple[bytes, bytes]:
         if type(x) is float:
             return x if math.isfinite(x) else {"$": "float", "value": repr(x)}
         if _RECORDS.get(type(x).__name__) is type(x):
-            return {"$": type(x).__name__} | {name: plain(getattr(x, name)) for name in _fields(x)}
+            return {"$": type(x).__name__} | {
+                name: plain(getattr(x, name)) for name in saved_fields(x)
+            }
         if isinstance(x, tuple):
             return [plain(item) for item in x]
         if isinstance(x, list):
@@ -82,7 +85,7 @@ def encode(value: Any) -> tuple[bytes, bytes]:
 
 def decode(text: bytes, data: bytes) -> Any:
     """The inverse of `encode`. A field that this version does not know is passed over."""
-    names = {name: _fields(record) for name, record in _RECORDS.items()}
+    names = {name: saved_fields(record) for name, record in _RECORDS.items()}
 
     def content(span: list[int]) -> bytes:
         return data[span[0] : span[0] + span[1]]

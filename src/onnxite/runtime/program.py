@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,6 +13,8 @@ import numpy as np
 from onnxite.dtypes import Array
 from onnxite.runtime.abi import HUGE_PAGE
 from onnxite.runtime.signature import Signature, TensorInfo
+
+UNSAVED = {"saved": False}  # the metadata of a field that is no part of an artifact
 
 
 class Port(NamedTuple):
@@ -58,6 +60,8 @@ class Plan:
     kernels: tuple[KernelInfo, ...]
     peak_memory: str  # bytes, as a formula in the symbolic dimensions
     flops: str = ""  # likewise, with each kernel counted once, in a loop or not
+    # Host operators by name, as a model has bound them: to register one again does not change it.
+    functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict, metadata=UNSAVED)
 
     @property
     def assumes(self) -> bool:
@@ -73,6 +77,8 @@ class Declared:
     defaults: Mapping[str, Array] = field(default_factory=dict)  # of those not folded into the code
     about: Mapping[str, str | int] = field(default_factory=dict)  # producer, graph name and so on
     map_types: Mapping[str, str] = field(default_factory=dict)  # as ONNX spells them, by name
+    # The domains and names that its import looked up: a custom operator of no other changes it.
+    operators: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,8 @@ class Program:
     bridge: bytes
     weights: Array  # bytes, page-aligned
     declared: Declared = field(default_factory=Declared)
+    # For weights that lie in a file: how errors name it, and the checksum that it gives for them.
+    weights_file: tuple[str, int] | None = field(default=None, metadata=UNSAVED)
 
 
 def allocate_weights(size: int) -> Array:

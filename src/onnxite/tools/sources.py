@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from onnxite.contents import data_names
 from onnxite.errors import InputError, ModelError, UnsupportedError
-from onnxite.runtime.artifact import MAGIC
+from onnxite.runtime import artifact
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -38,14 +41,18 @@ def _download(name: str) -> Path:
     return path
 
 
-def _external_files(path: Path) -> set[str]:
+def _external_files(path: Path) -> list[str]:
     """The files that hold a model's weights. The compiler reports a model that is damaged."""
-    from onnxite.frontend.files import named_data_files
+    with suppress(OSError, TypeError, ModelError):
+        if path.is_file() and not has_magic(path):
+            return data_names(artifact.mapped(path))
+    return []
 
-    try:
-        return named_data_files(path.read_bytes())
-    except ModelError:
-        return set()
+
+def files_of(path: Path) -> Iterator[Path]:
+    """All that is read for a model or an artifact."""
+    yield path
+    yield from (path.parent / os.fsdecode(location) for location in _external_files(path))
 
 
 def whole_model(path: Path) -> ModelProto:
@@ -65,10 +72,15 @@ def locate(name: str) -> Path:
     return path / "model.onnx" if (path / "model.onnx").is_file() else path
 
 
+def has_magic(path: Path) -> bool:
+    """Whether the file starts as an artifact does."""
+    with path.open("rb") as file:
+        return file.read(len(artifact.MAGIC)) == artifact.MAGIC
+
+
 def is_artifact(path: Path) -> bool:
     """By its name or its first bytes. Whatever opens it will report a file that cannot be read."""
     with suppress(OSError):
         if path.suffix != ".oxt" and path.is_file():
-            with path.open("rb") as file:
-                return file.read(len(MAGIC)) == MAGIC
+            return has_magic(path)
     return path.suffix == ".oxt"

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import io
+import os
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +75,14 @@ def read_inputs(specs: Sequence[str], names: Sequence[str]) -> Values:
             raise InputError(f"input {min(twice)!r} is given twice")
         values |= found
     return values
+
+
+def files_of(specs: Sequence[str]) -> Iterator[Path]:
+    """All that `read_inputs` could read. Until the inputs are known, any `=` may end a name."""
+    for spec in specs:
+        for start in re.finditer("^|=", spec):
+            path = Path(os.path.expanduser(spec[start.end() :]))
+            yield from path.glob("input_*.pb") if os.path.isdir(path) else [path]
 
 
 def _named(found: Values, name: str, names: Sequence[str], path: Path) -> Values:

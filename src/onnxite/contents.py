@@ -1,0 +1,163 @@
+"""Digests of files, which tell one version of a model from another.
+
+Reading a large model on each start would cost more than the cache saves, so a digest is noted under
+its files' identities, wherever no write can leave those alone.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import stat
+import struct
+import time
+import zlib
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from onnxite.errors import OnnxiteError
+from onnxite.runtime import artifact
+
+NOTE_SUFFIX = ".note"
+_CLOCK_STEP = 2 * 10**9  # the coarsest timestamps: two writes this close may look like one
+# From linux/fiemap.h: a request for no extents of the whole file, with FIEMAP_FLAG_SYNC.
+_FS_IOC_FIEMAP, _WRITE_BACK = 0xC020660B, struct.pack("QQIIII", 0, 2**64 - 1, 1, 0, 0, 0)
+
+
+class Identity(NamedTuple):
+    """Unlike `mtime`, `ctime` cannot be set back."""
+
+    path: str
+    device: int
+    inode: int
+    size: int
+    mtime: int
+    ctime: int
+
+    @classmethod
+    def of(cls, path: str) -> Identity:
+        found = os.stat(path)
+        if not stat.S_ISREG(found.st_mode):
+            raise OSError(errno.EINVAL, "not a regular file", path)
+        times = found.st_mtime_ns, found.st_ctime_ns
+        return cls(path, found.st_dev, found.st_ino, found.st_size, *times)
+
+
+def digest_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _note(notes: Path, subject: Any) -> Path:
+    return notes / f"{digest_of(repr(subject).encode())}{NOTE_SUFFIX}"
+
+
+def _recall(notes: Path | None, subject: Any) -> Any:
+    if notes is not None:
+        with suppress(OSError):
+            checksum, _, text = _note(notes, subject).read_bytes().partition(b" ")
+            if checksum == b"%d" % zlib.crc32(text):
+                return json.loads(text)
+    return None
+
+
+def _remember(notes: Path | None, subject: Any, fact: Any) -> None:
+    if notes is not None:
+        text = json.dumps(fact).encode()
+        with suppress(OnnxiteError):
+            note = [b"%d " % zlib.crc32(text), text]
+            artifact.write_atomically(_note(notes, subject), note, durable=False)
+
+
+def _make_writes_show(path: str) -> bool:
+    """See to it that the next write changes `ctime`, and say whether that could be done.
+
+    A write through a mapping does so only if it faults, which it does once the page has been
+    written back to a disk. `fsync` would succeed where there is none, as on tmpfs or an overlay of
+    it. This request writes back too, and only a file system with blocks knows it.
+    """
+    try:
+        with open(path, "rb") as file:
+            fcntl.ioctl(file, _FS_IOC_FIEMAP, _WRITE_BACK)
+    except OSError:
+        return False
+    return True
+
+
+class Contents:
+    """The digest of some files as they are now. `notes` is a folder to remember it in."""
+
+    def __init__(self, paths: Sequence[str], notes: Path | None) -> None:
+        now = time.time_ns()
+        self.files = [Identity.of(path) for path in paths]
+        subject = "written back", self.files
+        are_old = all(now - file.ctime >= _CLOCK_STEP for file in self.files)
+        noted = _recall(notes, subject) if are_old and paths else None
+        self._writes_show = bool(noted) or (are_old and all(map(_make_writes_show, paths)))
+        self.digest: str = noted or self._read()
+        if paths and self._writes_show and not noted and self.look_untouched():
+            _remember(notes, subject, self.digest)
+
+    def _read(self) -> str:
+        digest = hashlib.sha256()
+        for identity in self.files:
+            with open(identity.path, "rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+    def look_untouched(self) -> bool:
+        with suppress(OSError):
+            return all(Identity.of(file.path) == file for file in self.files)
+        return False
+
+    def are_same(self) -> bool:
+        with suppress(OSError):
+            return (self._writes_show and self.look_untouched()) or self._read() == self.digest
+        return False
+
+
+def data_names(content: Any) -> list[str]:
+    """Where a serialized model says that it keeps its external data."""
+    if content.find(b"location") < 0 and content[:2] not in (BOM_UTF16_BE, BOM_UTF16_LE):
+        return []
+    from onnxite.frontend.files import named_data_files
+
+    return sorted(named_data_files(bytes(content)))
+
+
+class ModelFiles(NamedTuple):
+    """A model's own file and its external data, as they were at one moment."""
+
+    model: Contents
+    data: Contents
+
+    @classmethod
+    def at(cls, path: str, notes: Path | None) -> ModelFiles | None:
+        """None for what cannot be read twice, such as a pipe, or for what will not compile."""
+        with suppress(OSError, TypeError, ValueError, OnnxiteError):
+            path = str(Path(path).absolute())
+            model = Contents([path], notes)
+            names = _recall(notes, model.digest)
+            if names is None:
+                names = data_names(artifact.mapped(path))
+                if model.look_untouched():
+                    _remember(notes, model.digest, names)
+            if not any(os.path.normpath(name).split(os.sep)[0] in ("", "..") for name in names):
+                data = [os.path.join(os.path.dirname(path), name) for name in names]
+                return cls(model, Contents(data, notes))
+        return None
+
+    @property
+    def digests(self) -> tuple[str, ...]:
+        return tuple(part.digest for part in self if part.files)
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """With where each link leads now, since it may be moved."""
+        named = [file.path for part in self for file in part.files]
+        return tuple(dict.fromkeys([*named, *map(os.path.realpath, named)]))

@@ -1,0 +1,69 @@
+"""Whether a file is one that an export wrote, told from its content: an export keeps no list."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from importlib.resources import files
+from pathlib import Path
+
+from onnxite.runtime import abi, artifact
+
+_STAMP_BYTES = 32
+_ARCHIVE = b"!<arch>\n"
+_MEMBER = re.compile(rb"(.{16}).{32}(\d[\d ]{9})`\n")  # its name and size
+_STRUCT_LINES = r"(?:    (?:/\* .* \*/|struct \{ .* \} \w+;|char none; /\* .* \*/)\n)*"
+# What each field of a template may have been filled with. Whole lines include their ends.
+_FIELDS = {
+    "name": r"\w+",
+    "arch": r"\w+",
+    "inputs": _STRUCT_LINES,
+    "outputs": _STRUCT_LINES,
+    "fill": r"""(?:(?:    (?:const int64_t \w+ = (?:1|argc > 2 \? atoll\(argv\[2\]\) : 256)"""
+    r"""|in\.\w+\.shape\[\d+\] = \w+"""
+    r"""|in\.\w+\.data = calloc\((?:1|count\([\w.]+, \d+\)), sizeof\([\w ]+\)\));)?\n)+""",
+    "show": r"""(?: {8}show\("\w+", [\w.]+, \d+, count\([\w.]+, \d+\) \? [\w.]+\[0\] : 0\);\n)*""",
+    "free": r"(?:(?:    free\(\(void \*\)in\.\w+\.data\);)?\n)+",
+}
+
+
+def stamp_of(weights: memoryview) -> str:
+    """What follows the weights in their file."""
+    return hashlib.sha256(weights).hexdigest()[:_STAMP_BYTES]
+
+
+def _pattern(template: str) -> str:
+    pieces = re.split(r"\$\{(\w+)\}\n?", (files(__package__) / f"{template}.in").read_text())
+    return "".join(_FIELDS[x] if i % 2 else re.escape(x) for i, x in enumerate(pieces))
+
+
+def is_unedited(template: str, path: Path) -> bool:
+    return re.fullmatch(_pattern(template), path.read_text("latin-1")) is not None
+
+
+def began_as_example(path: Path) -> bool:
+    """Edited or not."""
+    first_line = _pattern("example.c").partition("\\\n")[0]
+    return re.match(first_line, path.read_text("latin-1")) is not None
+
+
+def is_weights(path: Path) -> bool:
+    content = memoryview(artifact.mapped(path))
+    stamp = bytes(content[-_STAMP_BYTES:])
+    return stamp.isalnum() and stamp == stamp_of(content[:-_STAMP_BYTES]).encode()
+
+
+def is_static_library(path: Path) -> bool:
+    """One to which the user has added members is theirs."""
+    content, members, at = artifact.mapped(path), set(), len(_ARCHIVE)
+    while header := _MEMBER.match(content, at):
+        members.add(header[1].rstrip(b" /"))
+        at = header.end() + (int(header[2]) + 1) // 2 * 2
+    is_alike = members - {b""} == {b"glue.o", b"kernels.o", b"runtime.o"}  # the index has no name
+    return is_alike and content.find(abi.ENTRY.encode()) >= 0
+
+
+def is_shared_library(path: Path) -> bool:
+    content, name = artifact.mapped(path), path.stem.removeprefix("lib")
+    marks = abi.RUNTIME_TABLE, f"{name}_free_outputs\0", f"{path.name}\0"
+    return content[:4] == b"\x7fELF" and all(content.find(mark.encode()) >= 0 for mark in marks)
