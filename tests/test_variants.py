@@ -178,3 +178,19 @@ def test_a_session_keeps_the_options_that_it_was_made_with():
     session = ort.InferenceSession(parsed(SCALAR).SerializeToString(), options)
     options.add_free_dimension_override_by_name("n", 5)
     assert session.run(None, VECTOR)[0].tolist() == [-1]
+
+
+@pytest.mark.parametrize("entry", ["0", "1"])
+def test_a_session_may_flush_denormals_in_each_of_its_forms(entry):
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.set_denormal_as_zero", entry)
+    model = parsed("""g (float k, float[n] a, float[n] b) => (float[m] y, float z) {
+        both = Concat<axis = 0>(a, b)
+        y = Mul(both, k)
+        z = Neg(k)
+    }""")
+    session, tiny = ort.InferenceSession(model.SerializeToString(), options), np.float32(2**-126)
+    for form in (session, pickle.loads(pickle.dumps(session))):
+        for k, b in [(0.5, [tiny]), ([0.5], [tiny]), (0.5, [tiny, tiny])]:
+            y, _ = form.run(None, {"k": np.float32(k)[...], "a": [tiny], "b": b})
+            assert set(y.tolist()) == {0.0 if entry == "1" else 2.0**-127}

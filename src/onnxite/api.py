@@ -82,6 +82,7 @@ def compile_with(
     target: str | Target = "host",
     max_memory: int | None = None,
     cache: bool = True,
+    flush_denormals: bool = False,
     keep_recipe: bool = False,
     **flags: Any,
 ) -> Model:
@@ -93,7 +94,7 @@ def compile_with(
     recipe = Recipe(model, _options(model, shapes, outputs, target, **flags), cache)
     first = recipe.first_form()
     kept = recipe.kept() if keep_recipe or not _serves_all_inputs(first) else None
-    return Model(first, kept, *limits, paths=recipe.paths)
+    return Model(first, kept, *limits, flush_denormals, paths=recipe.paths)
 
 
 def compile(

@@ -33,16 +33,16 @@ _import: ContextVar[_Import] = ContextVar("import")
 
 
 class _Registry(dict[Key, Custom]):
-    def get(self, key: Key) -> Custom | None:  # type: ignore[override]
+    def get(self, key: Key, default: Any = None, /) -> Any:
         """Within `using`, the operator that the model being imported was made with."""
-        registered, current = super().get(key), _import.get(None)
+        registered, current = super().get(key, default), _import.get(None)
         if current is None:
             return registered
         current.asked[key] = None
         if current.operators is None:
             return registered
         if key not in current.operators:
-            return None
+            return default
         if found := current.operators[key] or registered:
             return found
         name = ".".join(filter(None, key))

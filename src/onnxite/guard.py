@@ -41,8 +41,11 @@ def check_outputs(outputs: Sequence[Output], reads: Iterable[str | os.PathLike[s
     existing = [output for output in outputs if os.path.lexists(output.path)]
     for path in reads if existing else ():
         if (place_read := _identity(path)) in places:
-            cause = f"that would destroy {os.fspath(path)!r}, which is read: choose another name"
-            raise _refusal(places[place_read], cause)
+            raise _refusal(
+                places[place_read],
+                f"it is {os.fspath(path)!r}, which is read; "
+                "the model itself, its data and its inputs are never written over",
+            )
     for output in existing:
         is_file = os.path.isfile(output.path)
         if not is_file and os.path.exists(output.path):

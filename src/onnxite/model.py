@@ -57,6 +57,7 @@ class Model:
         recipe: Recipe | None = None,
         threads: int | None = None,
         max_memory: int | None = None,
+        flush_denormals: bool = False,
         *,
         paths: Sequence[str] = (),
         functions: Functions | None = None,
@@ -66,7 +67,7 @@ class Model:
         """
         signature = first.plan.signature if isinstance(first, Program) else first.signature
         self._first, self._paths = first, tuple(paths)
-        self._settings = RunSettings(threads, max_memory)
+        self._settings = RunSettings(threads, max_memory, flush_denormals)
         self._declared = first.declared
         self.overridable = first.declared.overridable
         optional = {info.name for info in self.overridable}

@@ -34,6 +34,7 @@ class RunSettings(NamedTuple):
 
     threads: int | None = None
     max_memory: int | None = None
+    flush_denormals: bool = False
 
 
 def _tensors(executable: Executable) -> list[TensorInfo]:
@@ -69,7 +70,8 @@ class Variants:
         self.program, self.recipe = program, recipe
         self.functions = host.users_operators() if functions is None else dict(functions)
         self.threads = settings.threads or default_threads()
-        self._limits = self.threads, settings.max_memory or default_memory()
+        self._max_memory = settings.max_memory or default_memory()
+        self._flush_denormals = settings.flush_denormals
         self._others: dict[Any, Executable] = {}  # from the least recently used to the most
         self.first: Executable | None = None
         if program is not None:
@@ -100,7 +102,7 @@ class Variants:
             if call.name not in self.functions:
                 self.functions[call.name] = host.lookup(call.name)
         bound = replace(program, plan=replace(program.plan, functions=self.functions))
-        return Executable(bound, *self._limits)
+        return Executable(bound, self.threads, self._max_memory, self._flush_denormals)
 
     def overrides_of(self, executable: Executable) -> Overrides:
         return next((dict(key) for key, x in self._others.items() if x is executable), {})
