@@ -115,6 +115,38 @@ def test_winograd_spreads_no_nan_or_infinity(bad):
     assert_matches(run(x), convolve(x, w, 1), atol=1e-4)
 
 
+def assert_no_leak(run, x, w, group=1):
+    """Each output is as near the truth as its own window's terms allow."""
+    scale = np.sqrt(convolve(np.square(x, dtype=float) / 1e30, w * w, 1, 1, group)) * 1e15
+    assert (abs(run(x) - convolve(x, w, 1, 1, group)) <= 2e-4 * scale).all()
+
+
+@every_target
+@pytest.mark.parametrize(("size", "block"), [("h, w", "4x4"), ("10, 2", "2x2")])
+def test_winograd_keeps_an_outlier_to_its_own_windows(target, size, block):
+    w = random(64, 90, 3, 3) / 30
+    conv = lambda x: ops.conv(x, ops.constant(w), pads=[1] * 4)
+    run = runner(conv, target, x=f"f32[16, 90, {size}]")
+    assert f"winograd F({block}" in run.schedules
+    x = random(16, 90, 10, 9 if block == "4x4" else 2)
+    for i, image in enumerate(x):  # at each place in a block, and of each size
+        image[5 * i, 2 + i // 4, i % 4 % x.shape[3]] = 10.0 ** (1 + i)
+    assert_no_leak(run, x, w)
+    x[:, :, :6, 1:] = -9999  # a raster's no-data value
+    assert_no_leak(run, x, w)
+
+
+def test_winograd_weighs_a_channel_by_its_filters():
+    w, x = random(96, 48, 3, 3) / 20, random(1, 96, 12, 12)
+    w[48:, 7] /= 1e6
+    x[0, 48 + 7] *= 1e6  # loud, but of no more account than the rest
+    x[0, 48 + 9, 5, 5] = 1e6
+    conv = lambda x: ops.conv(x, ops.constant(w), pads=[1] * 4, group=2)
+    run = runner(conv, host(), x="f32[1, 96, h, w]")
+    assert "winograd" in run.schedules
+    assert_no_leak(run, x, w, group=2)
+
+
 @every_target
 @pytest.mark.parametrize("axis", [0, 1])
 def test_reductions_and_softmax(target, axis):

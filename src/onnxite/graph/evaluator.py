@@ -104,7 +104,9 @@ class _Grid:
             if not isinstance(extent, Const):
                 value = np.where(grid(point) < self(extent), value, neutral)
         terms, over = np.broadcast_to(value, (*counts, *outer)), tuple(range(len(fresh)))
-        return np.asarray(combine.reduce(terms, over, neutral.dtype, initial=neutral[()]))
+        # NumPy adds along an outer axis one term at a time, which float32 would not survive.
+        work = np.float64 if node.combiner == "add" and node.dtype.is_float else neutral.dtype
+        return np.asarray(combine.reduce(terms, over, work, initial=neutral[()]), neutral.dtype)
 
 
 def _size(dim: Dim, values: Mapping[Any, Array]) -> int:

@@ -166,7 +166,8 @@ class Contract(Node):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Winograd(Contract):
     """A contraction whose two taps slide over its last two rows, computed `block` x `block`
-    outputs at a time. A second operand holds the transformed weights, packed like the first.
+    outputs at a time. A second operand holds the transformed weights, packed like the first,
+    and a third the importance of each step of `run`, by which a patch's range of values is judged.
     """
 
     block: int

@@ -78,6 +78,7 @@ def block_tile(name: str, blocks: Blocks, panel: int, vectors: int, target: Targ
         resume: Expr,
         _ahead: Expr,
         _ahead_step: Expr,
+        _block: Expr,
     ) -> None:
         out = Buffer(sums, float32)
         with b.when(equal(resume, 0)), b.loop(rows * (panel // lanes)) as i:

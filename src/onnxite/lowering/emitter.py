@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from onnxite.loops import Builder, Load, across, any_lane, lane, load
+from onnxite.lowering.sums import LONGEST_PLAIN_SUM, block_length
 from onnxite.symbolic import (
     TRUE,
     Const,
@@ -38,7 +39,6 @@ from onnxite.symbolic import (
 
 MOST_UNROLLED_TERMS = 27
 _PARTIAL_SUMS = 4  # enough to hide the latency of an addition
-_LONGEST_PLAIN_SUM = 1024  # terms
 _SMALL_BODY = 24  # nodes
 
 
@@ -264,19 +264,24 @@ class Emitter:
                 total = totals[chain]
                 b.assign(total, select(mask, self._combine(node, total, term, guard), total))
 
-        rounds = any(node.combiner == "add" and node.dtype.is_float for node in group)
-        is_long = math.prod(extent.hi for extent in extents.values()) > _LONGEST_PLAIN_SUM
-        in_blocks = rounds and is_long and along is None and row is None
-        running = [(node, total) for node, own in zip(group, sums, strict=True) for total in own]
+        outer = [
+            axes[v] for v in first.axes if v is not along and not (row and v is first.axes[-1])
+        ]
+        # A round of the vectorized axis gives each chain a vector.
+        rounds = [] if along is None else [Var("k", extent=extents[along] // (lanes * chains))]
+        running = [
+            total
+            for node, own in zip(group, sums, strict=True)
+            if node.combiner == "add" and node.dtype.is_float
+            for total in own
+        ]
+        lengths = _block_lengths([*outer, *rounds], len(row or [{}])) if running else {}
 
         with self.scope(), ExitStack() as loops:
             runs = all_of(extent > 0 for extent in extents.values())
             self.hoist(bodies, axes.values(), guard, runs)
-            for v in first.axes:
-                if in_blocks and v is first.axes[-1]:
-                    loops.enter_context(_over_blocks(b, axes[v], running))
-                elif v is not along and not (row and v is first.axes[-1]):
-                    loops.enter_context(b.over(axes[v], 0, extents[v]))
+            for v in outer:
+                loops.enter_context(_over_blocks(b, v, lengths.get(v), running))
                 loops.enter_context(self.scope())
             if along is None:
                 for point in row or [{}]:
@@ -287,15 +292,11 @@ class Emitter:
                 def at(vector: Dim) -> list[Expr]:
                     return list(map(substituter({axes[along]: vector * lanes + positions}), bodies))
 
-                whole = count // (lanes * chains)
-                if whole != 0:
-                    block = Var("k", extent=whole)
-                    # Lanes keep sums apart already, so rows that are likely short are spared.
-                    apart = rounds and min(whole.hi, estimate(count)) > _LONGEST_PLAIN_SUM
-                    loop = _over_blocks(b, block, running) if apart else b.over(block, 0, whole)
-                    with loop, self.scope(TRUE):
+                (turn,) = rounds
+                if (whole := extent_of(turn)) != 0:
+                    with _over_blocks(b, turn, lengths.get(turn), running), self.scope(TRUE):
                         for chain in range(chains):
-                            step(chain, at(block * chains + chain))
+                            step(chain, at(turn * chains + chain))
                 if count % (lanes * chains) != 0:
                     with b.loop(
                         ceil_div(count, lanes), start=maximum(whole * chains, 0), name="k"
@@ -312,18 +313,34 @@ class Emitter:
         return results
 
 
+def _block_lengths(axes: Sequence[Var], terms: int) -> dict[Var, Expr]:
+    """The length of a block, for those nested loops that need one. The innermost adds `terms`."""
+    lengths = {}
+    for v in reversed(axes):
+        count = extent_of(v)
+        if count.hi * terms <= LONGEST_PLAIN_SUM:
+            terms *= max(count.hi, 1)
+        else:
+            lengths[v], terms = block_length(count * terms) // terms, 1
+    return lengths
+
+
 @contextmanager
-def _over_blocks(b: Builder, axis: Var, running: list[tuple[Reduce, Var]]) -> Iterator[None]:
-    """A loop over `axis` that totals each block apart: a long running sum swamps its terms."""
-    size, count = _LONGEST_PLAIN_SUM, extent_of(axis)
-    with b.loop(ceil_div(count, size), name="block") as block:
-        earlier = [b.let(total) for _, total in running]
-        for node, total in running:
-            b.assign(total, identity(node.combiner, node.dtype))
-        with b.over(axis, block * size, minimum(block * size + size, count)):
+def _over_blocks(b: Builder, axis: Var, length: Expr | None, totals: list[Var]) -> Iterator[None]:
+    """A loop over `axis`. With a `length`, each block of it adds to the totals only at its end."""
+    count = extent_of(axis)
+    if length is None:
+        with b.over(axis, 0, count):
             yield
-        for (node, total), before in zip(running, earlier, strict=True):
-            b.assign(total, apply(node.combiner, before, total))
+        return
+    with b.loop(ceil_div(count, length), name="block") as block:
+        earlier = [b.let(total) for total in totals]
+        for total in totals:
+            b.assign(total, 0)
+        with b.over(axis, block * length, minimum(block * length + length, count)):
+            yield
+        for total, before in zip(totals, earlier, strict=True):
+            b.assign(total, before + total)
 
 
 def _with_uniform_extents(node: Reduce, emitter: Emitter, guard: Expr) -> Expr:

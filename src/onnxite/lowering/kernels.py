@@ -84,8 +84,9 @@ class Kernels:
                 node, operands, self._parameters, order, target, partial(self._plan, threads=1)
             )
         if isinstance(node, nodes.Winograd):
-            direct, weights = self._product(node, operands), operands.buffer(node.operands[1])
-            fast = (direct, weights, node.block)
+            direct = self._product(node, operands)
+            weights, importance = map(operands.buffer, node.operands[1:])
+            fast = (direct, weights, importance, node.block)
             return fast, lambda: winograd(*fast, target, self._use_tile, self._use)
         if isinstance(node, nodes.Compute):
             nest = (node.axes, operands.element(node.output, node.at), operands.lower(node.body))

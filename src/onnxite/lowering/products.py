@@ -17,9 +17,11 @@ from onnxite.lowering.emitter import size_of
 from onnxite.lowering.epilogues import finish_tile, prefetch_epilogue
 from onnxite.lowering.nests import are_adjacent, count_flops
 from onnxite.lowering.schedule import Schedule
+from onnxite.lowering.sums import block_length
 from onnxite.lowering.tiles import Unpacking
 from onnxite.runtime.abi import ALIGNMENT, WORD
 from onnxite.symbolic import (
+    INT_MAX,
     TRUE,
     Const,
     Dim,
@@ -190,7 +192,8 @@ class _Products:
                 )
                 left = (tall, entry, self.table_stride, span[0], span[1] * scale, span[2] * scale)
                 rest = (address, sums.address, piece, ahead, ceil_div(pace, scale))
-                call_tile(b, source, self.use, self.lanes, panel, *left, *rest)
+                block = block_length(self.depth * scale) if dtype.is_float else INT_MAX
+                call_tile(b, source, self.use, self.lanes, panel, *left, *rest, block)
 
             with b.when(equal(piece, slices - 1)):
                 prefetch_epilogue(b, p, first + row, tall, panel, self.target)

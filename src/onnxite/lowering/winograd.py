@@ -1,8 +1,9 @@
 """The schedule of a `Winograd` node.
 
 For a group of patches: transform the input, multiply each point of the patch by its weights with
-the ordinary register tiles, and transform back. The transforms mix neighbours, so one NaN or
-infinity would spoil a whole block of outputs: such a block is computed again directly.
+the ordinary register tiles, and transform back. The transforms mix neighbours, so each output's
+error follows the whole patch, and not just its own window. Where a patch holds NaN, infinity, or
+values that dwarf one of its windows, its block of outputs is computed directly.
 """
 
 from __future__ import annotations
@@ -12,26 +13,28 @@ from contextlib import contextmanager
 from functools import partial
 
 from onnxite.dtypes import float32, int64
-from onnxite.loops import Buffer, Builder, Function, any_lane, lane, load
+from onnxite.loops import Buffer, Builder, Function, across, lane, load
 from onnxite.lowering.contraction import Product, RowTiles, UseTile, call_tile
 from onnxite.lowering.emitter import size_of
 from onnxite.lowering.epilogues import finish
 from onnxite.lowering.native.records import define, field
 from onnxite.lowering.nests import count_flops
 from onnxite.lowering.schedule import THREADS, Schedule
+from onnxite.lowering.sums import LONGEST_PLAIN_SUM
 from onnxite.runtime.abi import ALIGNMENT, WORD
 from onnxite.symbolic import (
     TRUE,
     Dim,
     Expr,
     Var,
+    all_of,
     apply,
     as_index,
     ceil_div,
     clamp,
     estimate,
     extent_of,
-    is_nan,
+    fold,
     maximum,
     minimum,
     product,
@@ -47,6 +50,10 @@ Transform = Callable[[Sequence[Expr]], list[Expr]]
 
 _FLOAT = float32.itemsize
 _PATCHES_AHEAD = 3
+# The most energy (sum of squares) that a patch may have for each unit in any one of its cores.
+# Even values give 9 or 16, and errors grow as the root. Trained networks stay under about 60.
+_WIDEST_RANGE = 128.0
+_LEAST_ENERGY = 2.0**-120  # sums start from this, which keeps them out of slow subnormal arithmetic
 
 
 def _plus(x: Expr, factor: float, y: Expr) -> Expr:
@@ -83,11 +90,60 @@ def _both_ways(
         yield from transform(row)
 
 
+class _Energies:
+    """Of a patch and of its four cores. A core is what all windows in a quarter of the block share
+    at their centres: one pixel, or 2x2.
+    """
+
+    def __init__(self, b: Builder, size: int, lanes: int) -> None:
+        self._b, self._size, self._lanes = b, size, lanes
+        self._side, self._cores = size // 2 - 1, [(0, 0), (0, 1), (1, 0), (1, 1)]
+        self._totals = {core: self._start() for core in (*self._cores, None)}  # None is the rim
+        self._unweighted: dict[tuple[int, int] | None, Expr] = {}
+
+    def _start(self) -> Var:
+        return self._b.variable(_LEAST_ENERGY, "energy", self._lanes)
+
+    def add(self, point: int, value: Expr) -> None:
+        y, x = divmod(point, self._size)
+        core = ((y - 1) // self._side, (x - 1) // self._side)
+        part = core if core in self._cores else None
+        before = self._unweighted.get(part, _LEAST_ENERGY)
+        self._unweighted[part] = self._b.let(apply("fma", value, value, before))
+
+    def weigh(self, importance: Expr) -> None:
+        """After each vector of channels."""
+        for part, total in self._totals.items():
+            self._b.assign(total, apply("fma", self._unweighted.pop(part), importance, total))
+
+    def are_even(self, tall: Expr, wide: Expr) -> Expr:
+        """For a block with so many rows and columns of outputs. NaN and infinity are not even."""
+        sums = {part: self._b.let(across("add", total)) for part, total in self._totals.items()}
+        whole = self._b.let(fold("add", [*sums.values()]))
+        return all_of(
+            (whole < sums[y, x] * _WIDEST_RANGE)
+            | (y * self._side >= tall)
+            | (x * self._side >= wide)
+            for y, x in self._cores
+        )
+
+
 def _input_transform(name: str, size: int, lanes: int, ragged: bool) -> Function:
     def write(
-        b: Builder, patch: Expr, depth: Expr, out: Expr, point_stride: Expr, ahead: Expr
+        b: Builder,
+        patch: Expr,
+        depth: Expr,
+        out: Expr,
+        point_stride: Expr,
+        ahead: Expr,
+        importance: Expr,
+        tall: Expr,
+        wide: Expr,
     ) -> None:
-        """Meanwhile it prefetches the new pixels of the patch that is `ahead` bytes on."""
+        """Returns whether the patch would spoil its block. Meanwhile it prefetches the new pixels
+        of the patch that is `ahead` bytes on.
+        """
+        energies = _Energies(b, size, lanes)
         with b.loop(ceil_div(depth, lanes)) as vector:
             at = vector * lanes + lane(lanes)
             mask = at < depth if ragged else TRUE
@@ -98,27 +154,27 @@ def _input_transform(name: str, size: int, lanes: int, ragged: bool) -> Function
                 pixel = Buffer(b.let(field(patch, point)), float32)
                 if min(divmod(point, size)) >= 2:
                     b.call("prefetch", pixel.address_of(vector * lanes) + ahead)
-                return load(pixel, at, mask)
+                value = b.let(load(pixel, at, mask))
+                energies.add(point, value)
+                if point == size * size - 1:
+                    energies.weigh(b.let(load(Buffer(importance, float32), at, mask)))
+                return value
 
             for value in _both_ways(b, _forward, size, sources):
                 b.store(Buffer(b.let(cursor), float32), lane(lanes), value)
                 b.assign(cursor, cursor + point_stride)
+        b.return_if(~energies.are_even(tall, wide), 1)
 
     return define(write, name)
 
 
 def _output_transform(name: str, size: int, lanes: int, panel: int) -> Function:
     def write(b: Builder, sums: Expr, point_stride: Expr, vectors: Expr, out: Expr) -> None:
-        """Returns whether any result is not finite."""
-        spoilt = b.variable(0.0, "spoilt", lanes)
         with b.loop(vectors) as vector:
             at = vector * lanes + lane(lanes)
             element = lambda point: Buffer(b.let(sums + point * point_stride), float32)[at]
             for position, value in enumerate(_both_ways(b, _backward, size, element)):
-                result = b.let(value)
-                b.store(Buffer(out, float32), position * panel + at, result)
-                b.assign(spoilt, _plus(spoilt, 0.0, result))
-        b.return_if(any_lane(is_nan(spoilt)), 1)
+                b.store(Buffer(out, float32), position * panel + at, value)
 
     return define(write, name)
 
@@ -129,14 +185,20 @@ def _spaced(size: int) -> int:
 
 
 def winograd(
-    p: Product, weights: Buffer, block: int, target: Target, use_tile: UseTile, use: UseFunction
+    p: Product,
+    weights: Buffer,
+    importance: Buffer,
+    block: int,
+    target: Target,
+    use_tile: UseTile,
+    use: UseFunction,
 ) -> Schedule:
     lanes, size = target.lanes(float32), block + 2
     area, height = size * size, target.tile_rows(p.panel // lanes)
-    *outer, down, across = p.rows
+    *outer, down, along = p.rows
     depth, columns = estimate(extent_of(p.run)), extent_of(p.column)
     padded, panels = -(-depth // lanes) * lanes, as_index(ceil_div(columns, p.panel))
-    patch_grid = [*map(extent_of, outer), *[ceil_div(extent_of(v), block) for v in (down, across)]]
+    patch_grid = [*map(extent_of, outer), *[ceil_div(extent_of(v), block) for v in (down, along)]]
     patches = as_index(product(patch_grid))
 
     # A group's transformed inputs and sums stay in cache, with the weights if those fit too.
@@ -162,9 +224,9 @@ def winograd(
 
     input_stride, sums_stride = _spaced(most * padded * _FLOAT), _spaced(most * step_bytes)
     sizes = [area * input_stride, area * sums_stride, block * block * step_bytes]
-    sizes += [_spaced(most * area * WORD), _spaced(most * WORD)]
+    sizes += [_spaced(most * area * WORD), _spaced(most * WORD), _spaced(most * WORD)]
 
-    pixel = stride(p.left.index, across)
+    pixel = stride(p.left.index, along)
     ahead = 0 if pixel is None else pixel * _FLOAT * block * _PATCHES_AHEAD
 
     def shared(name: str, build: Callable[[str], Function]) -> str:
@@ -174,7 +236,7 @@ def winograd(
         """The address of one pixel of a patch, as some real output's tap would find it."""
         at: dict[Var, Expr] = {p.run: as_index(0)}
         inside: Expr = TRUE
-        for row, tap, first, offset in zip((down, across), p.taps, origin, offsets, strict=True):
+        for row, tap, first, offset in zip((down, along), p.taps, origin, offsets, strict=True):
             at[row] = minimum(first + offset, extent_of(row) - 1)
             at[tap] = first + offset - at[row]
             inside &= first + offset < extent_of(row) + 2
@@ -184,7 +246,10 @@ def winograd(
         return select(inside, p.left.buffer.address_of(index), p.zeros)
 
     def emit(b: Builder, begin: Expr, end: Expr, scratch: Expr) -> None:
-        inputs, sums, results, pixels, rows = (b.let(scratch + sum(sizes[:i])) for i in range(5))
+        inputs, sums, results, pixels, rows, flags = (
+            b.let(scratch + sum(sizes[:i])) for i in range(len(sizes))
+        )
+        spoilt = Buffer(flags, int64, as_index(most))
         forward = shared(
             f"winograd{block}_in{'_ragged' * (depth % lanes > 0)}",
             partial(_input_transform, size=size, lanes=lanes, ragged=depth % lanes > 0),
@@ -214,26 +279,30 @@ def winograd(
                 left = (rows + row * WORD, 0, 1, point * (input_stride // _FLOAT), depth)
                 out = sums + point * sums_stride + row * step_bytes
                 following = packed + depth * (step_bytes + tile * pace)
-                call_tile(
-                    b, p, use_tile, lanes, panel, tall, *left, packed, out, 0, following, pace
-                )
+                rest = (packed, out, 0, following, pace, LONGEST_PLAIN_SUM)
+                call_tile(b, p, use_tile, lanes, panel, tall, *left, *rest)
 
-        def redo(panel: Expr, place: Expr, patch: Expr) -> None:
-            with b.loop(block) as i, b.loop(block) as j, b.loop(3) as tap:
+        def compute_directly(panel: Expr, place: Expr, patch: Expr) -> None:
+            tall = block if block <= height else block // 2
+            with b.loop(block * block // tall) as tile, b.loop(3) as tap:
+                i, j = unravel(tile * tall, [block, block])
                 left = (pixels + (patch * area + (i + tap) * size + j) * WORD, 1, 3, 0, depth)
                 packed = p.right.address + (place * 3 + tap) * 3 * depth * step_bytes
-                out = results + (i * block + j) * step_bytes
-                call_tile(b, p, use_tile, lanes, panel, 1, *left, packed, out, tap, packed, 0)
+                out = results + tile * tall * step_bytes
+                rest = (packed, out, tap, packed, 0, LONGEST_PLAIN_SUM)
+                call_tile(b, p, use_tile, lanes, panel, tall, *left, *rest)
+
+        def extent(origin: Sequence[Expr]) -> list[Expr]:
+            """The rows and columns of a block that are inside the output."""
+            ends = zip((down, along), origin, strict=True)
+            return [minimum(extent_of(v) - first, block) for v, first in ends]
 
         @contextmanager
         def outputs(origin: Sequence[Expr]) -> Iterator[Buffer]:
-            tall, wide = (
-                minimum(extent_of(v) - first, block)
-                for v, first in zip((down, across), origin, strict=True)
-            )
+            tall, wide = extent(origin)
             with b.loop(tall) as i, b.loop(wide) as j:
                 b.define(down, origin[0] + i)
-                b.define(across, origin[1] + j)
+                b.define(along, origin[1] + j)
                 yield Buffer(results + (i * block + j) * step_bytes, float32)
 
         with b.loop(end, start=begin, name="unit") as unit:
@@ -248,18 +317,20 @@ def winograd(
                     b.store(table, i * size + j, source(b, origin, (i, j)))
                 own = b.let(inputs + patch * padded * _FLOAT)
                 b.store(Buffer(rows, int64, as_index(most)), patch, own)
-                b.call(forward, table.address, depth, own, input_stride, ahead)
+                b.reach(importance, p.matrix * depth, depth)
+                judged = (importance.address_of(p.matrix * depth), *extent(origin))
+                verdict = b.call(forward, table.address, depth, own, input_stride, ahead, *judged)
+                b.store(spoilt, patch, verdict)
             panel = Var("panel", extent=panels)
             with b.over(panel, panels * share // shares, panels * (share + 1) // shares):
                 place = b.let(p.matrix * panels + panel)
                 multiply(panel, place, count)
                 vectors: Dim = ceil_div(minimum(columns - panel * p.panel, p.panel), lanes)
                 with each_patch(first, count) as (patch, origin):
-                    with b.when(
+                    with b.when(spoilt[patch] > 0):
+                        compute_directly(panel, place, patch)
+                    with b.otherwise():
                         b.call(backward, sums + patch * step_bytes, sums_stride, vectors, results)
-                        > 0
-                    ):
-                        redo(panel, place, patch)
                     finish(b, p, panel, lanes, partial(outputs, origin))
 
     elements = product(map(extent_of, (*p.batch, *p.rows))) * columns

@@ -4,7 +4,7 @@ Where two NaNs meet, the order of the operands decides which survives, and LLVM 
 in each copy of a formula: a loop's body, its tail, a tile of each height. Only in a `Chain` does
 the thread count decide which copy computes an element. So there a computed NaN becomes the standard
 one wherever its bits can be seen. A NaN that is only moved keeps its bits. (Winograd's tiles also
-follow the thread count, but a block with a NaN is computed again, one row at a time.)
+follow the thread count, but a block with a NaN is computed directly, in tiles of one height.)
 """
 
 from __future__ import annotations

@@ -26,6 +26,8 @@ _CYCLES_PER_POINT = 2.5  # to transform one vector, in or out
 _CYCLES_PER_CALL = 12  # of a tile, for each row
 _BYTES_PER_CYCLE = 9  # at which weights arrive from memory
 _WORTH_IT = 0.85
+# Inputs beyond 2^64 are computed directly, so below this no transform can overflow.
+_LARGEST_WEIGHT = 2.0**24
 
 
 def _slides(node: nodes.Contract, row: Var, tap: Var) -> bool:
@@ -72,6 +74,16 @@ def _transformed(packed: Array, block: int) -> Array:
     return result.reshape(*outer, block + 2, block + 2, run, columns)
 
 
+def _importance(packed: Array) -> Array:
+    """How much each channel of the input matters, every filter having an equal say.
+
+    [..., panel, 3, 3, run, column] to [..., run]
+    """
+    energy = np.einsum("...ijkn,...ijkn->...kn", packed, packed, dtype=np.float64)
+    shares = energy / np.maximum(energy.sum(-2, keepdims=True), np.finfo(np.float64).tiny)
+    return np.asarray(shares.mean((-3, -1)), np.float32)
+
+
 def _rewritten(node: nodes.Node, target: Target) -> nodes.Node:
     if (
         type(node) is not nodes.Contract
@@ -85,10 +97,10 @@ def _rewritten(node: nodes.Node, target: Target) -> nodes.Node:
     if not all(_slides(node, *pair) for pair in zip(node.rows[-2:], node.taps, strict=True)):
         return node
     block = _best_block(node, target)
-    if block is None or not np.isfinite(weights).all():
+    if block is None or not np.abs(weights).max() < _LARGEST_WEIGHT:
         return node
     parts = {field.name: getattr(node, field.name) for field in fields(node)}
-    parts["operands"] += (stored(_transformed(weights, block)),)
+    parts["operands"] += (stored(_transformed(weights, block)), stored(_importance(weights)))
     return nodes.Winograd(**parts, block=block)
 
 
