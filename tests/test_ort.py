@@ -147,6 +147,93 @@ def test_io_binding_and_values():
     assert_same(calls)
 
 
+def misaligned(x):
+    copy = np.zeros(x.nbytes + 1, np.uint8)[1:].view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    return copy
+
+
+def read_only(x):
+    x.flags.writeable = False
+    return x
+
+
+def run_at_address(ort, value):
+    made = session(ort)
+    binding = made.io_binding()
+    binding.bind_input("x", "cpu", 0, np.float32, value.shape(), value.data_ptr())
+    binding.bind_cpu_input("s", S)
+    binding.bind_output("y")
+    made.run_with_iobinding(binding)
+    return binding.copy_outputs_to_cpu()[0]
+
+
+@pytest.mark.parametrize(
+    "lay_out",
+    [
+        np.transpose,
+        lambda x: x[:, ::2],
+        lambda x: np.broadcast_to(x[1], (4, 3)),
+        misaligned,
+        read_only,
+    ],
+    ids=["transposed", "stepped", "broadcast", "misaligned", "read-only"],
+)
+def test_a_value_holds_its_array_densely(lay_out):
+    def calls(ort):
+        x = lay_out(X.copy())
+        value = ort.OrtValue.ortvalue_from_numpy(x)
+        arrays = [np.asarray(value), np.asarray(value, np.float64), np.array(value)]
+        return run_at_address(ort, value), arrays, [np.shares_memory(a, x) for a in arrays]
+
+    assert_same(calls)
+
+
+def test_a_value_keeps_its_shape_and_takes_another_as_contents():
+    def calls(ort):
+        x = X.copy()
+        value = ort.OrtValue.ortvalue_from_numpy(x)
+        x.shape = value.numpy().shape = (6,)
+        value.update_inplace(ort.OrtValue.ortvalue_from_numpy(X + 1))
+        return value.shape(), x, np.from_dlpack(value).copy()
+
+    assert_same(calls)
+
+
+def test_a_strided_input_is_copied_when_it_is_bound():
+    def calls(ort):
+        made, x = session(ort), X.copy().T
+        binding = made.io_binding()
+        binding.bind_cpu_input("x", x)
+        binding.bind_cpu_input("s", S)
+        binding.bind_output("y")
+        x[0, 0] = 9
+        made.run_with_iobinding(binding)
+        return binding.copy_outputs_to_cpu()
+
+    assert_same(calls)
+
+
+def test_swapped_bytes_are_read_as_numpy_reads_them():
+    """ONNX Runtime takes them for its own order."""
+    swapped, made = X.astype(X.dtype.newbyteorder()), session(face)
+    (want,) = made.run(["y"], FEEDS)
+    assert np.array_equal(run_at_address(face, face.OrtValue.ortvalue_from_numpy(swapped)), want)
+    binding = made.io_binding()
+    binding.bind_input("x", "cpu", 0, swapped.dtype, swapped.shape, swapped.ctypes.data)
+    binding.bind_cpu_input("s", S)
+    binding.bind_output("y")
+    made.run_with_iobinding(binding)
+    assert np.array_equal(binding.copy_outputs_to_cpu()[0], want)
+
+
+def test_a_value_refuses_a_list_and_spares_a_read_only_array():
+    with pytest.raises(face.InvalidArgument, match="not a list"):
+        face.OrtValue.ortvalue_from_numpy([1.0])
+    with pytest.raises(face.InvalidArgument, match="read-only"):
+        face.OrtValue.ortvalue_from_numpy(read_only(X.copy())).update_inplace(X + 1)
+
+
 def terminated(ort):
     options = ort.RunOptions()
     options.terminate = True

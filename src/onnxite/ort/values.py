@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,8 @@ def _require_cpu(device_type: str) -> None:
 def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> Array:
     """A view of memory that the caller owns."""
     dtype = as_dtype(element_type).numpy
+    if isinstance(element_type, np.dtype) and not element_type.isnative:
+        dtype = element_type
     size = math.prod(shape) * dtype.itemsize
     if dtype.hasobject or (size and not address):
         raise errors.InvalidArgument("a buffer must have an address, and hold numbers")
@@ -35,8 +38,16 @@ def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> Array:
     return np.frombuffer(memory, dtype).reshape(shape)
 
 
+def _dense(array: Array) -> Array:
+    """A view of the array if its memory reads as a tensor's does; otherwise a copy that does."""
+    if not isinstance(array, (np.ndarray, np.generic)):
+        raise errors.InvalidArgument(f"expected a NumPy array, not a {type(array).__name__}")
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+    return np.asarray(array, dtype, order="C").view()
+
+
 class OrtValue:
-    """An array, which it shares with whoever made it."""
+    """A dense array, which it shares with whoever made it, if that was dense too."""
 
     def __init__(self, value: Any) -> None:
         self._value = value
@@ -46,7 +57,7 @@ class OrtValue:
         cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0
     ) -> OrtValue:
         _require_cpu(device_type)
-        return cls(numpy_obj)
+        return cls(_dense(numpy_obj))
 
     @classmethod
     def ortvalue_from_shape_and_type(
@@ -56,7 +67,20 @@ class OrtValue:
         return cls(np.zeros(shape, as_dtype(element_type).numpy))
 
     def numpy(self) -> Any:
-        return self._value
+        return self._value.view() if self.is_tensor() else self._value
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if not self.is_tensor():
+            raise errors.InvalidArgument("only a tensor can become an array")
+        convert: Any = np.asarray if copy is None else partial(np.array, copy=copy)
+        array: Array = convert(self.numpy(), dtype)
+        return array
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._value.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self._value.__dlpack_device__()
 
     def shape(self) -> list[int]:
         return list(self._value.shape)
@@ -85,10 +109,13 @@ class OrtValue:
     def is_sparse_tensor(self) -> bool:
         return False
 
-    def update_inplace(self, np_arr: Array) -> None:
-        if (np_arr.dtype, np_arr.size) != (self._value.dtype, self._value.size):
+    def update_inplace(self, np_arr: Array | OrtValue) -> None:
+        new = _dense(np_arr.numpy() if isinstance(np_arr, OrtValue) else np_arr)
+        if (new.dtype, new.size) != (self._value.dtype, self._value.size):
             raise errors.InvalidArgument("the new contents must have the same type and size")
-        self._value[...] = np_arr.reshape(self._value.shape)
+        if not self._value.flags.writeable:
+            raise errors.InvalidArgument("the value shares the memory of a read-only array")
+        self._value[...] = new.reshape(self._value.shape)
 
 
 class IOBinding:
@@ -98,7 +125,8 @@ class IOBinding:
         self._results: list[Any] = []
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
-        self._inputs[name] = arr_on_cpu
+        is_array = isinstance(arr_on_cpu, np.ndarray)
+        self._inputs[name] = _dense(arr_on_cpu) if is_array else arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         self._inputs[name] = ortvalue.numpy()
