@@ -42,6 +42,7 @@ refused. Declared output shapes are ignored.
 A `float16` or `bfloat16` tensor is `float32` between nodes, also through subgraphs, a `Loop`'s
 states and sequences. It is rounded only at a `Cast` or `CastLike` to its type, at a `BitCast` from
 it, and at the model's outputs. An output that also feeds other nodes feeds them unrounded.
+`QuantizeLinear` divides in its scale's type, or in its `precision`, as the spec says.
 
 [Reliability](reliability.md#limits) lists the limits on rank, nesting and size.
 

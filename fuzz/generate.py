@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from fuzz.judge import need
-from fuzz.narrow import BFLOAT16
 from fuzz.program import Dim, Draft, Program
 from fuzz.rules import RULES
 from onnxite.tools.divergence import reads
@@ -53,7 +52,7 @@ def generate(seed: int, only: tuple[str, ...] = ()) -> Program:
     favour = lambda name: g.choice([0.2, 0.2, 1, 5]) * (5 if name in _SUITED.get(kind, ()) else 1)
     weights = [RULES[name].weight * favour(name) for name in names]
     dtype = np.dtype(g.choices([*_TYPES], [*_TYPES.values()])[0])
-    if dtype == BFLOAT16:
+    if dtype.name == "bfloat16":
         g.opset = 23  # before 22, few operators take it
     if g.has_outliers and not only and g.chance(0.4):
         with g.attempt():

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import onnx
 
-from fuzz import narrow, workers
+from fuzz import workers
 from fuzz.campaign import JUDGING, Finding, Outcome
 from fuzz.generate import generate
+from fuzz.judge import rounded
 from fuzz.program import Program
 from fuzz.shrink import shrink
 from fuzz.trial import Build, Failure, examine, mismatch
@@ -19,6 +20,7 @@ from onnxite.dtypes import Array
 from onnxite.tools import peers
 from onnxite.tools.divergence import Case
 from onnxite.tools.facts import operator_names
+from onnxite.tools.twin import twin
 
 _TRAITS = {"lanes": "vectors", "unrolled": "unrolled", r"in (\d\d+|[2-9]) slice": "sliced"}
 
@@ -46,9 +48,7 @@ def text_of(program: Program) -> str:
 
 
 def _reference_answers(program: Program) -> dict[int, dict[str, Array]]:
-    model = program.model()
-    model.graph.CopyFrom(narrow.twin(model.graph))
-    reference = peers.load(peers.Peer.REFERENCE, model)
+    reference = peers.load(peers.Peer.REFERENCE, twin(program.model()))
     return {
         run: reference({name: program.values[name].arrays[run] for name in program.feeds(run)})
         for run in program.runs
@@ -64,7 +64,7 @@ def _judges_differ(program: Program, build: Build) -> bool:
     for name in program.outputs:
         value = program.values[name]
         for run, answer in answers.items():
-            if mismatch(narrow.rounded(answer[name], value.dtype), value, run):
+            if mismatch(rounded(answer[name], value.dtype), value, run):
                 value.arrays[run] = answer[name]
     return examine(program, build)[0] is None
 

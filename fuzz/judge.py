@@ -3,6 +3,7 @@
 A node is run again on inputs moved by their own noise. If that moves its result much, as across a
 threshold or near a pole, two right implementations could disagree, and the node is rejected.
 The elements that depend on an outlier have a noise of their own, so that it excuses no others.
+A float16 or bfloat16 node is judged by its float32 twin.
 """
 
 from __future__ import annotations
@@ -16,9 +17,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from fuzz import narrow
 from onnxite.dtypes import Array
 from onnxite.tools import peers
+from onnxite.tools.twin import NARROW, twin, wide
 
 MOST_ELEMENTS = 300_000
 _LARGEST, _LARGEST_SWAYED = 1e4, 1e34  # the second leaves a sum's parts room not to overflow
@@ -109,6 +110,11 @@ def model_of(graph: onnx.GraphProto, opset: int) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
+def rounded(x: Any, dtype: Any) -> Array:
+    with np.errstate(all="ignore"):
+        return np.array(x, wide(dtype)).astype(dtype)
+
+
 def magnitude(x: Array) -> float:
     """The largest finite one."""
     return float(np.abs(x[np.isfinite(x)]).max(initial=0))
@@ -144,9 +150,9 @@ def _rounding(op: str, floats: Sequence[Array], result: Array) -> float:
 
 def _result_type(node: onnx.NodeProto, operands: Sequence[Operand], result: Array) -> np.dtype[Any]:
     """As declared, where `result` is the twin's."""
-    if (to := narrow.cast_type(node)) is not None:
-        return to
-    alike = (x.dtype for x in operands if narrow.wide(x.dtype) == result.dtype)
+    if node.op_type == "Cast":
+        return helper.tensor_dtype_to_np_dtype(helper.get_node_attr_value(node, "to"))
+    alike = (x.dtype for x in operands if wide(x.dtype) == result.dtype)
     return next(alike, result.dtype)
 
 
@@ -207,7 +213,7 @@ class _Trial:
     def _total(self, result: Array, moved: Array, floats: list[Array], inherited: float) -> float:
         """The noise of some of a result's elements. The rest are 0 in the arguments."""
         dtype, largest = _result_type(self._node, self._operands, result), magnitude(result)
-        is_narrow, noise = dtype in narrow.NARROW, float(moved.max(initial=0))
+        is_narrow, noise = dtype in NARROW, float(moved.max(initial=0))
         if self._op in _EXACT | _PLAIN_SUMS:  # by chance, a few moves may all be small, or cancel
             noise = max(noise, inherited)
         if self._op == "Cast" and is_narrow:  # noise may tip an element to the next value
@@ -238,9 +244,19 @@ class _Trial:
         return {n: self._noise_of(x, moved[n], swayed[n]) for n, x in self.results.items()}
 
 
+def _takes_types(node: onnx.NodeProto, operands: Sequence[Operand], opset: int) -> bool:
+    """Whether the operator takes the narrow floats that it is given, which its twin cannot tell."""
+    given = {f"tensor({x.dtype})" for x in operands if x.dtype in NARROW}
+    if not given or node.domain or not onnx.defs.has(node.op_type, opset):
+        return True
+    constraints = onnx.defs.get_schema(node.op_type, opset).type_constraints
+    return given <= {name for each in constraints for name in each.allowed_type_strs}
+
+
 def evaluate(
     node: onnx.NodeProto, operands: Sequence[Operand], opset: int, rng: np.random.Generator
 ) -> list[Operand]:
+    need(_takes_types(node, operands, opset))
     inputs = [
         helper.make_tensor_value_info(
             x.name, helper.np_dtype_to_tensor_dtype(x.arrays[0].dtype), [None] * x.arrays[0].ndim
@@ -248,7 +264,7 @@ def evaluate(
         for x in operands
     ]
     outputs = [helper.make_empty_tensor_value_info(name) for name in node.output]
-    model = model_of(narrow.twin(helper.make_graph([node], "node", inputs, outputs)), opset)
+    model = twin(model_of(helper.make_graph([node], "node", inputs, outputs), opset))
     try:
         run = peers.load(peers.Peer.ONNXRUNTIME, model)
         with np.errstate(all="ignore"):

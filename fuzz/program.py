@@ -16,10 +16,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from fuzz import judge, narrow
-from fuzz.judge import MOST_ELEMENTS, Noise, Rejected, need
+from fuzz import judge
+from fuzz.judge import MOST_ELEMENTS, Noise, Rejected, need, rounded
 from onnxite.dtypes import Array
 from onnxite.tools.divergence import needed_for, reads
+from onnxite.tools.twin import NARROW, wide
 
 RUNS = 6  # sets of inputs for each graph: a run costs far less than a compile
 EXACT = [Noise()] * RUNS
@@ -67,7 +68,7 @@ class Value:
 
     def stored(self, run: int) -> Array:
         """As an input, a weight or an output holds it."""
-        return narrow.rounded(self.arrays[run], self.dtype)
+        return rounded(self.arrays[run], self.dtype)
 
     def declared(self) -> onnx.ValueInfoProto:
         dims = [d if isinstance(d, int) else "n" + "_".join(map(str, d)) for d in self.shape]
@@ -110,7 +111,7 @@ class Program:
         return all(
             np.array_equal(x.stored(run).astype(np.float32), x.arrays[run], equal_nan=True)
             for x in self._sources()
-            if x.dtype in narrow.NARROW
+            if x.dtype in NARROW
             for run in self.runs
         )
 
@@ -165,7 +166,7 @@ class Draft(Random):
         return value
 
     def _source(self, prefix: str, data: Sequence[Any], dtype: Any) -> Value:
-        arrays = [narrow.rounded(x, dtype).astype(narrow.wide(dtype), copy=False) for x in data]
+        arrays = [rounded(x, dtype).astype(wide(dtype), copy=False) for x in data]
         arrays *= RUNS // len(arrays)
         return self._add(Value(self.name(prefix), np.dtype(dtype), arrays, EXACT, prefix == "c"))
 
@@ -182,7 +183,7 @@ class Draft(Random):
 
     def _data(self, shape: Sequence[int], dtype: Any, scale: float) -> Array:
         need(np.prod(shape) <= MOST_ELEMENTS)
-        dtype = narrow.wide(dtype)
+        dtype = wide(dtype)
         kind = dtype.kind
         if kind == "f":
             return np.array(self.rng.standard_normal(shape) * scale, dtype)
@@ -193,7 +194,7 @@ class Draft(Random):
         """A few huge elements, or a patch of no data through all of the leading axes."""
         if not x.size:
             return Noise()
-        swayed, most = np.zeros(x.shape, bool), 65504 if dtype == narrow.FLOAT16 else 1e30
+        swayed, most = np.zeros(x.shape, bool), 65504 if dtype == np.float16 else 1e30
         if x.ndim > 1 and self.chance(0.3):
             corner = [self.randrange(n) for n in x.shape[-2:]]
             swayed[..., *[slice(i, i + self.randint(1, 9)) for i in corner]] = True

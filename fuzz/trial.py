@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuzz import fences, narrow
+from fuzz import fences
+from fuzz.judge import rounded
 from fuzz.program import Program, Value
 from onnxite import Model, OnnxiteError
 from onnxite.api import compile_with
 from onnxite.dtypes import Array
 from onnxite.target import TARGETS, Target, host, host_features
 from onnxite.tools.compare import difference
+from onnxite.tools.twin import wide
 
 _ALLOWED_NOISE = 8
 _MAX_MEMORY = 1 << 30
@@ -82,7 +84,7 @@ def mismatch(got: Array, want: Value, run: int) -> str:
     expected, slack = want.stored(run), _ALLOWED_NOISE * want.noise[run].each
     if np.any(slack) and (got.dtype, got.shape) == (expected.dtype, expected.shape):
         exact = want.arrays[run]
-        low, high = (narrow.rounded(exact + side * slack, want.dtype) for side in (-1, 1))
+        low, high = (rounded(exact + side * slack, want.dtype) for side in (-1, 1))
         with np.errstate(invalid="ignore"):
             got = np.where((low <= got) & (got <= high), expected, got)
     return difference(got, expected, 0).detail
@@ -110,7 +112,7 @@ def _bit_difference(
 
 def with_nans(x: Any, g: np.random.Generator, share: float) -> Any:
     """A copy in which a share of the floats are NaNs, each with a sign and a payload of its own."""
-    if not isinstance(x, np.ndarray) or narrow.wide(x.dtype).kind != "f":
+    if not isinstance(x, np.ndarray) or wide(x.dtype).kind != "f":
         return x
     bits, result = np.dtype(f"u{x.itemsize}"), x.copy()
     noise = g.integers(0, np.iinfo(bits).max, x.shape, bits)

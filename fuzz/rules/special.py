@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import numpy as np
+from onnx.helper import np_dtype_to_tensor_dtype
 
 from fuzz.judge import need
 from fuzz.program import Draft, Value, sizes
 from fuzz.rules.registry import as_tokens, divisor, fixed, least, rule
+from onnxite.tools.twin import NARROW
 
 
 def _is_image(x: Value) -> bool:
@@ -72,6 +74,8 @@ def recurrent(g: Draft, x: Value) -> Value:
 def _quantized(g: Draft, x: Value) -> tuple[Value, Value, Value]:
     """Codes, their scale and their zero point. A power of two divides exactly."""
     need(x.is_single)
+    if x.dtype in NARROW:  # the division is in the scale's type, as the twin's is not
+        x = g.op("Cast", x, to=np_dtype_to_tensor_dtype(x.dtype))
     dtype = g.choice([np.uint8, np.int8])
     scale = g.constant(2.0 ** -g.randint(2, 5), x.dtype)
     zero = g.constant(g.choice([0, 3, 100]), dtype)

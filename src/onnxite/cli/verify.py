@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,33 +15,55 @@ from onnxite.errors import InputError, OnnxiteError
 from onnxite.tools import peers, sources
 from onnxite.tools import verify as checks
 
+if TYPE_CHECKING:
+    from onnxite.tools.diagnosis import Verdict
+
 _LISTED_NODES = 12
+_MARKS = {"rounding": "noisy", "expected": "apart"}
 
 
-def _explain(
-    path: Path, failed: checks.Trial, judge: peers.Peer, tolerance: float | None, folder: Path
-) -> dict[str, Any]:
+def _diagnose(
+    path: Path, trials: list[checks.Trial], judge: peers.Peer, tolerance: float | None
+) -> dict[str, Verdict]:
+    """By label, for each trial that failed, up to the first that is not down to rounding."""
+    verdicts: dict[str, Verdict] = {}
+    compile = partial(onnxite.compile, cache=False)
+    for trial in (trial for trial in trials if trial.wrong):
+        common.complain(f"{trial.label}: looking for the first node that differs from {judge}...")
+        verdict = checks.diagnose(sources.whole_model(path), trial, judge, compile, tolerance)
+        verdicts[trial.label] = verdict
+        if verdict.culprit != "rounding":
+            break
+    return verdicts
+
+
+def _report(verdict: Verdict, folder: Path) -> dict[str, Any]:
     """Where the mismatch starts. An earlier report in `folder` is kept."""
-    common.complain(f"looking for the first node that differs from {judge}...")
+    if verdict.case is None:
+        return {"note": verdict.reason}
+    numbered = (Path(f"{folder}-{n}") for n in itertools.count(2))
+    free = next(p for p in itertools.chain([folder], numbered) if not p.exists())
     try:
-        compile = partial(onnxite.compile, cache=False)
-        case = checks.first_divergence(sources.whole_model(path), failed, judge, compile, tolerance)
-        if case is None:
-            return {"note": f"no node differs from {judge} on these inputs"}
-        numbered = (Path(f"{folder}-{n}") for n in itertools.count(2))
-        free = next(p for p in itertools.chain([folder], numbered) if not p.exists())
-        case.save(free)
+        verdict.case.save(free)
     except OnnxiteError as error:
-        return {"note": f"cannot narrow it down: {error}"}
-    return {"nodes": case.nodes, "folder": str(free)}
+        return {"nodes": verdict.case.nodes, "note": f"cannot save a minimal model: {error}"}
+    return {"nodes": verdict.case.nodes, "folder": str(free)}
 
 
-def _print(trials: list[checks.Trial]) -> None:
+def _print(trials: list[checks.Trial], verdicts: dict[str, Verdict], cause: dict[str, Any]) -> None:
     for trial in trials:
         common.say(trial.label)
+        verdict = verdicts.get(trial.label)
+        failure = _MARKS.get(verdict.culprit, "WRONG") if verdict else "WRONG"
         for name, found in trial.outputs.items():
-            verdict = "ok   " if found.matches else "WRONG"
-            common.say(f"  {verdict} {found.error:7.1e}  {name}  {found.detail}".rstrip())
+            mark = "ok" if found.matches else failure
+            common.say(f"  {mark:5} {found.error:7.1e}  {name}  {found.detail}".rstrip())
+        if verdict:
+            common.say(f"  {verdict.reason}")
+    if nodes := cause.get("nodes"):
+        more = f" and {len(nodes) - _LISTED_NODES} more" * (len(nodes) > _LISTED_NODES)
+        common.say(f"first to differ: {', '.join(nodes[:_LISTED_NODES])}{more}")
+        common.say(cause.get("note") or f"a minimal model and its inputs are in {cause['folder']}")
 
 
 def verify(
@@ -52,7 +74,7 @@ def verify(
     ] = None,
     tolerance: Annotated[
         float | None,
-        typer.Option(min=0, metavar="E", help="Of an output's largest value; 1e-4 for float32."),
+        typer.Option(min=0, metavar="E", help="Of an output's usual size; 1e-4 for float32."),
     ] = None,
     report: Annotated[
         Path, typer.Option(metavar="FOLDER", help="Where to write a minimal failing model.")
@@ -87,21 +109,22 @@ def verify(
         feeds, results = common.run_once(model, inputs, dims, seed)
         want = peers.load(against, path)(feeds)
         trials = [checks.trial(f"against {against}", feeds, results, want, tolerance)]
-    if not as_json:
-        _print(trials)
-    failed = next((trial for trial in trials if trial.wrong), None)
-    cause = None
-    if failed is not None and not sources.is_artifact(path):
-        cause = _explain(path, failed, against or peers.default_judge(), tolerance, report)
+    verdicts, cause = {}, None
+    failed = {trial.label for trial in trials if trial.wrong}
+    if failed and not sources.is_artifact(path):
+        verdicts = _diagnose(path, trials, against or peers.default_judge(), tolerance)
+    for label, verdict in verdicts.items():
+        if verdict.culprit == "rounding":
+            failed.remove(label)
+        else:
+            cause = _report(verdict, report)
     if as_json:
         listed = {t.label: {name: d._asdict() for name, d in t.outputs.items()} for t in trials}
-        common.say_json({"matches": failed is None, "trials": listed, "divergence": cause})
-    elif cause is not None and "note" in cause:
-        common.say(cause["note"])
-    elif cause is not None:
-        nodes = cause["nodes"]
-        more = f" and {len(nodes) - _LISTED_NODES} more" * (len(nodes) > _LISTED_NODES)
-        common.say(f"first to differ: {', '.join(nodes[:_LISTED_NODES])}{more}")
-        common.say(f"a minimal model and its inputs are in {cause['folder']}")
-    if failed is not None:
+        told = {label: {"culprit": v.culprit, "reason": v.reason} for label, v in verdicts.items()}
+        common.say_json(
+            {"matches": not failed, "trials": listed, "verdicts": told, "divergence": cause}
+        )
+    else:
+        _print(trials, verdicts, cause or {})
+    if failed:
         raise typer.Exit(common.Exit.MISMATCH)

@@ -10,17 +10,23 @@ import numpy as np
 
 from onnxite.dtypes import Array
 
-# Sums taken in another order differ by about this much of the largest element, by type.
+# Sums taken in another order differ by about this much of an output's usual size, by type.
 _TOLERANCES = {"float64": 1e-6, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 _NARROW_TOLERANCE = 0.25
+_NEVER_OUTLYING = 100
+_OUTLYING_DECILES = 64  # of normally distributed values, 8 standard deviations
 
 
 class Difference(NamedTuple):
-    """`error` is the largest one, as a share of the largest finite magnitude that was expected."""
+    """An element's error is a share of its expected magnitude, or of the usual one if larger.
+
+    `error` is the largest of them.
+    """
 
     error: float
     matches: bool
     detail: str = ""
+    mean: float = 0
 
 
 def _unlike(detail: str) -> Difference:
@@ -39,6 +45,16 @@ def _worst(got: Array, want: Array, errors: Array, wrong: Array) -> str:
     )
 
 
+def _usual_size(sizes: Array) -> float:
+    """The largest, but for masks and outliers. Repeats count once, as most may be masked."""
+    largest = float(sizes.max(initial=0))
+    if largest <= _NEVER_OUTLYING:
+        return largest or 1
+    distinct = np.unique(sizes)
+    limit = max(_NEVER_OUTLYING, _OUTLYING_DECILES * float(distinct[len(distinct) // 10]))
+    return float(distinct[distinct <= limit].max(initial=1))
+
+
 def _arrays(got: Array, want: Array, tolerance: float | None) -> Difference:
     if _spelled(got) != _spelled(want):
         return _unlike(f"expected {_spelled(want)}, got {_spelled(got)}")
@@ -48,13 +64,14 @@ def _arrays(got: Array, want: Array, tolerance: float | None) -> Difference:
     with np.errstate(all="ignore"):
         a, b = got.astype(np.float64), want.astype(np.float64)
         same = (got == want) | (np.isnan(a) & np.isnan(b))
-        scale = np.abs(b[np.isfinite(b)]).max(initial=0) or 1
+        scale = np.maximum(np.abs(b), _usual_size(np.abs(b[np.isfinite(b)])))
         errors = np.where(same, 0, np.nan_to_num(np.abs(a - b) / scale, nan=np.inf, posinf=np.inf))
     if tolerance is None and "float" in want.dtype.name:
         tolerance = _TOLERANCES.get(want.dtype.name, _NARROW_TOLERANCE)
     wrong = errors > tolerance if tolerance else ~same
     detail = _worst(got, want, errors + wrong, wrong) if wrong.any() else ""
-    return Difference(float(errors.max(initial=0)), not detail, detail)
+    mean = float(errors.sum()) / max(errors.size, 1)
+    return Difference(float(errors.max(initial=0)), not detail, detail, mean)
 
 
 def difference(got: Any, want: Any, tolerance: float | None = None) -> Difference:

@@ -6,7 +6,7 @@ bisects on a window of the nodes, which is fed the judge's values, and which alw
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,16 +83,43 @@ def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, element, value.shape)
 
 
+def _varying(nodes: Sequence[NodeProto], inputs: Iterable[str]) -> set[str]:
+    found = set(inputs)
+    for node in nodes:
+        if not found.isdisjoint(reads(node)):
+            found.update(node.output)
+    return found
+
+
+def cut_at(
+    whole: Case, values: Mapping[str, Any], cuts: Collection[str]
+) -> tuple[ModelProto, dict[str, Any]]:
+    """A model and its feeds. Each cut is an output, and its readers get its `values` instead."""
+    model = ModelProto()
+    model.CopyFrom(whole.model)
+    graph, feeds = model.graph, dict(whole.inputs)
+    varying = _varying(graph.node, feeds)
+    listed = {value.name for value in graph.output}
+    fed = {
+        n: f"{n}@judge" for node in graph.node for n in node.output if n in cuts and n in varying
+    }
+    for node in graph.node:
+        node.input[:] = [fed.get(name, name) for name in node.input]
+    for name, alias in fed.items():
+        feeds[alias] = values[name]
+        graph.input.append(_declared(alias, values[name]))
+        if name not in listed:
+            graph.output.append(_declared(name, values[name]))
+    return model, feeds
+
+
 class Windows:
     """Parts of a model, as models of their own. What was constant in it stays so."""
 
     def __init__(self, model: ModelProto, values: Mapping[str, Any]) -> None:
         self._model, self._values = model, values
         self._inputs = {value.name: value for value in model.graph.input if value.name in values}
-        self._varying = set(self._inputs)
-        for node in model.graph.node:
-            if not self._varying.isdisjoint(reads(node)):
-                self._varying.update(node.output)
+        self._varying = _varying(model.graph.node, self._inputs)
 
     def case(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> Case:
         source, values = self._model, self._values

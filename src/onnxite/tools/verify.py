@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from onnxite.errors import InputError
+from onnxite.errors import InputError, OnnxiteError
 from onnxite.model import Model
 from onnxite.tools import peers
 from onnxite.tools.compare import Difference, difference
@@ -17,7 +16,7 @@ from onnxite.tools.tensors import read_data_set
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    from onnxite.tools.divergence import Case
+    from onnxite.tools.diagnosis import Verdict
 
 
 class Trial(NamedTuple):
@@ -25,6 +24,8 @@ class Trial(NamedTuple):
 
     label: str
     feeds: Mapping[str, Any]
+    got: Mapping[str, Any]
+    want: Mapping[str, Any]
     outputs: dict[str, Difference]
 
     @property
@@ -39,7 +40,7 @@ def trial(
     want: Mapping[str, Any],
     tolerance: float | None,
 ) -> Trial:
-    return Trial(label, feeds, {n: difference(got[n], want[n], tolerance) for n in want})
+    return Trial(label, feeds, got, want, {n: difference(got[n], want[n], tolerance) for n in want})
 
 
 def data_sets(folder: Path) -> list[Path]:
@@ -55,15 +56,18 @@ def stored_trials(model: Model, sets: list[Path], tolerance: float | None) -> It
         yield trial(folder.name, feeds, model.run(feeds), want, tolerance)
 
 
-def first_divergence(
+def diagnose(
     model: ModelProto,
     failed: Trial,
     judge: peers.Peer,
     compile: Callable[[ModelProto], Model],
     tolerance: float | None = None,
-) -> Case | None:
-    """None where we agree with the judge, as when it is the stored answer that differs."""
-    from onnxite.tools.divergence import all_values, minimize
+) -> Verdict:
+    from onnxite.tools.diagnosis import Inquiry, Verdict
+    from onnxite.tools.divergence import Case
 
-    values = all_values(model, failed.feeds, partial(peers.load, judge))
-    return minimize(model, values, failed.wrong[0], lambda part: compile(part).run, tolerance)
+    whole = Case(model, dict(failed.feeds), {name: failed.want[name] for name in failed.wrong})
+    try:
+        return Inquiry(whole, judge, lambda part: compile(part).run, tolerance).verdict(failed.got)
+    except OnnxiteError as error:
+        return Verdict("open", f"cannot narrow it down: {error}")
