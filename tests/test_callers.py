@@ -116,6 +116,11 @@ def function(x):
     return ops.softmax(ops.matmul(y, y))
 types = {"x": "f32[1, 32, 48, 48]"}
 """,
+    "a kernel with much to keep": """
+def function(**xs):
+    return ops.sum(*map(ops.transpose, xs.values()))
+types = {f"x{i}": "f64[70, 70]" for i in range(40)}
+""",
     "a long entry": """
 from onnxite.lowering import outlining
 outlining.LONGEST_WHOLE = 100
@@ -144,8 +149,10 @@ inputs = [rng.random(info.shape).astype(info.dtype) for info in first.inputs]
 got = [on_thread(lambda: model(*inputs)) for model in (first, onnxite.load(path, threads=2))]
 assert all(np.array_equal(y, first(*inputs)) for y in got)
 """
+AS_NUMPY_SAYS = "np.testing.assert_allclose(got[1], sum(inputs).T)"
 
 
 @pytest.mark.parametrize("name", GRAPHS)
 def test_the_smallest_stack_will_do(name, tmp_path):
-    run(f"path = {str(tmp_path / 'model.oxt')!r}", GRAPHS[name], ON_THE_SMALLEST_STACK)
+    judge = AS_NUMPY_SAYS if "keep" in name else ""
+    run(f"path = {str(tmp_path / 'model.oxt')!r}", GRAPHS[name], ON_THE_SMALLEST_STACK, judge)

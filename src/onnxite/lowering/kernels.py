@@ -13,7 +13,7 @@ from onnxite.graph import Tensor, nodes
 from onnxite.graph.primitives import axes_of
 from onnxite.graph.tensor import stored
 from onnxite.loops import Builder, Function, Load, address_of, parameter
-from onnxite.loops.ir import free_variables
+from onnxite.loops.ir import MOST_STACK, Allocate, Stmt, free_variables, stack_bytes
 from onnxite.lowering.chains import chain
 from onnxite.lowering.contraction import Product
 from onnxite.lowering.handwritten import handwritten
@@ -44,6 +44,18 @@ class Launch(NamedTuple):
     can_fail: bool
     flops: Dim
     tensors: tuple[Tensor, ...] = ()
+
+
+def _off_stack(b: Builder, body: Sequence[Stmt], room: Expr) -> Expr:
+    """Copy the statements, with what they allocate laid out from `room` on. Gives its end."""
+    for stmt in body:
+        if isinstance(stmt, Allocate):
+            b.define(stmt.address, room)
+            room += stmt.padded_size
+        else:
+            for block in b.reopen(stmt):
+                room = _off_stack(b, block, room)
+    return room
 
 
 class Kernels:
@@ -127,8 +139,11 @@ class Kernels:
             self.functions.append(build())
         return name
 
-    def _task(self, name: str, schedule: Schedule, scratch: Var) -> list[Var]:
-        """Emit the function that runs some of the units. It takes the result from a closure."""
+    def _task(self, name: str, schedule: Schedule, scratch: Var) -> tuple[list[Var], Dim]:
+        """Emit the function that runs some of the units.
+
+        Gives the variables that it takes from a closure, and the bytes of scratch for a thread.
+        """
         params = closure, begin, end, thread = tuple(
             map(parameter, ("closure", "begin", "end", "thread"))
         )
@@ -139,16 +154,20 @@ class Kernels:
             else as_index(0)
         )
         schedule.emit(b, begin, end, own)
+        each = schedule.scratch
+        if (allocated := stack_bytes(b.body)) > MOST_STACK:
+            body, b, each = b.body, Builder(), each + allocated
+            _off_stack(b, body, b.let(scratch + THREADS * schedule.scratch + thread * allocated))
         captured = [v for v in free_variables(b.body) if v not in params]
         for position, var in enumerate(captured):
             prologue.define(var, field(closure, position))
         self.functions.append(Function(name, params, prologue.body + b.body, note=schedule.note))
-        return captured
+        return captured, each
 
     def _emit(self, schedule: Schedule, operands: Operands) -> Launch:
         name = f"kernel{len(self._launches)}"
         context, number, scratch = map(parameter, ("context", "number", "scratch"))
-        captured = self._task(f"{name}_task", schedule, scratch)
+        captured, scratch_each = self._task(f"{name}_task", schedule, scratch)
 
         b = Builder()
         b.define(THREADS, minimum(field(context, Context.THREADS), MAX_THREADS))
@@ -156,8 +175,8 @@ class Kernels:
         profiled, started = field(context, Context.PROFILE) > 0, b.variable(0, "started")
         with b.when(profiled):
             b.assign(started, call_runtime(b, context, Table.CLOCK))
-        if schedule.scratch != 0:
-            size = THREADS * schedule.scratch
+        if scratch_each != 0:
+            size = THREADS * scratch_each
             b.define(
                 scratch,
                 call_runtime(b, context, Table.RESERVE, context, self._scratch_slot, size, 0),
@@ -179,4 +198,4 @@ class Kernels:
         fixed = (context, number, *addresses)
         symbols = tuple(v for v in free_variables(b.body) if v not in fixed)
         self.functions.append(Function(name, (*fixed, *symbols), b.body))
-        return Launch(name, schedule.note, symbols, schedule.scratch != 0, schedule.flops)
+        return Launch(name, schedule.note, symbols, scratch_each != 0, schedule.flops)
