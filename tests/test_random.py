@@ -10,6 +10,7 @@ from onnx import TensorProto, helper
 from onnx.helper import make_node
 
 import onnxite
+from onnxite.lowering import entry
 from support import make_model, random
 
 COUNT = 200_000
@@ -150,8 +151,19 @@ def draws_of_forks(model, fork):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("fork", [os.fork, ctypes.PyDLL(None).fork], ids=["Python's", "libc's"])
-@pytest.mark.parametrize(("seed", "distinct"), [({}, 4 * 2), ({"seed": 1.0}, 2)])
+@pytest.mark.parametrize(("seed", "distinct"), [({}, 4), ({"seed": 1.0}, 1)])
 def test_forked_workers_draw_their_own_numbers_unless_seeded(fork, seed, distinct):
     model = generator("RandomUniform", shape=[2], **seed)
     model()
-    assert len(set(np.concatenate(draws_of_forks(model, fork)))) == distinct
+    assert len({draw.tobytes() for draw in draws_of_forks(model, fork)}) == distinct
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_so_do_those_of_an_artifact_whose_code_takes_no_new_seed(monkeypatch):
+    call = entry.call_runtime
+    without = lambda b, context, name, *rest: name.name == "RESEED" or call(b, context, name, *rest)
+    monkeypatch.setattr(entry, "call_runtime", without)
+    node = make_node("RandomUniform", [], ["y"], shape=[2])
+    model = onnxite.compile(make_model([node], {}, ["y"]), cache=False)
+    model()
+    assert len({draw.tobytes() for draw in draws_of_forks(model, os.fork)}) == 4
