@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 import onnxite
 from onnxite import compiler
 from onnxite.cli import common, main
+from onnxite.export import destinations
 from onnxite.profiling import peaks
 from support import make_model, random
 
@@ -139,6 +140,19 @@ def test_an_export_replaces_an_earlier_one_and_keeps_its_modes():
     assert status("export model.onnx -o . --name lib --shape x=n") == 0
     assert {os.stat(name).st_mode & 0o777 for name in EXPORTED} == {0o700}
     assert Path("lib.h").read_text() != before[0] and Path("example.c").read_text() != before[1]
+
+
+@needs_cc
+@pytest.mark.parametrize(
+    "feeds",
+    [{}, {"x": np.array(True)}, {"*/ é\n": np.zeros((1, 2), np.float16), "int": np.arange(3)}],
+)
+def test_an_export_of_any_signature_is_known_again(feeds):
+    nodes = [helper.make_node("Identity", [name], [f"{name}!"]) for name in [*feeds, "w"]]
+    outputs = [node.output[0] for node in nodes]
+    onnx.save(make_model(nodes, feeds, outputs, {"w": X}, symbolic=feeds), "odd.onnx")
+    assert status("export odd.onnx -o build") == 0
+    assert len(destinations(Path("build"), "odd")) == len(EXPORTED)
 
 
 @needs_cc

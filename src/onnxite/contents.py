@@ -7,7 +7,6 @@ its files' identities, wherever no write can leave those alone.
 from __future__ import annotations
 
 import errno
-import fcntl
 import hashlib
 import json
 import os
@@ -81,6 +80,8 @@ def _make_writes_show(path: str) -> bool:
     written back to a disk. `fsync` would succeed where there is none, as on tmpfs or an overlay of
     it. This request writes back too, and only a file system with blocks knows it.
     """
+    import fcntl  # Windows has none, and must get as far as being refused
+
     try:
         with open(path, "rb") as file:
             fcntl.ioctl(file, _FS_IOC_FIEMAP, _WRITE_BACK)

@@ -171,10 +171,9 @@ class Recipe:
 
     def graph(self, shapes: Shapes) -> Graph:
         """What `build` starts from."""
-        with compiling:
-            self._check_files(None)
-            self._check_code()
-            return self._import(self.options_for(shapes))[0]
+        self._check_files(None)
+        self._check_code()
+        return self._import(self.options_for(shapes))[0]
 
     def first_form(self) -> Program | Uncompiled:
         try:
@@ -220,11 +219,10 @@ class Recipe:
         from onnxite.graph.digest import digest
 
         shapes, first = self.traced
-        with compiling:
-            if digest(self._import(replace(self.options, shapes=shapes))[0]) != first:
-                is_function = isinstance(self.source, Traceable)
-                code = "the traced function" if is_function else "a custom operator"
-                raise _changed(f"{code}, or something that it reads, has changed")
+        if digest(self._import(replace(self.options, shapes=shapes))[0]) != first:
+            is_function = isinstance(self.source, Traceable)
+            code = "the traced function" if is_function else "a custom operator"
+            raise _changed(f"{code}, or something that it reads, has changed")
 
     def _meets_custom(self, program: Program) -> bool:
         names = custom.CUSTOM if self.operators is None else self.operators
@@ -232,7 +230,7 @@ class Recipe:
 
     def _import(self, options: Options) -> tuple[Graph, Declared]:
         with custom.using(self.operators) as asked:
-            graph, declared = import_source(self.source, options)
+            graph, declared = compiling.run(lambda: import_source(self.source, options))
         return graph, replace(declared, operators=tuple(asked))
 
     def _compile(self, options: Options, report: Callable[[str], None]) -> Program:
