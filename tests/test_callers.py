@@ -8,10 +8,13 @@ import subprocess
 import sys
 import threading
 
+import numpy as np
+import onnx
 import pytest
 
 import onnxite
 from onnxite import ops
+from support import make_model
 
 PRELUDE = """
 import os, signal, threading, time
@@ -156,3 +159,16 @@ AS_NUMPY_SAYS = "np.testing.assert_allclose(got[1], sum(inputs).T)"
 def test_the_smallest_stack_will_do(name, tmp_path):
     judge = AS_NUMPY_SAYS if "keep" in name else ""
     run(f"path = {str(tmp_path / 'model.oxt')!r}", GRAPHS[name], ON_THE_SMALLEST_STACK, judge)
+
+
+@pytest.mark.parametrize("source", ["onnxite.trace(lambda x: x + x, x='f32[]')", "path"])
+def test_a_first_compile_imports_the_compiler_on_the_smallest_stack(source, tmp_path):
+    doubling = [onnx.helper.make_node("Add", ["x", "x"], ["y"])]
+    onnx.save(make_model(doubling, {"x": np.float32(0)}, ["y"]), path := tmp_path / "model.onnx")
+    script = f"""
+import threading, onnxite
+path = {str(path)!r}
+threading.stack_size(32768)
+threading.Thread(target=lambda: print(onnxite.compile({source}, cache=False)(1.0))).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "2.0\n"

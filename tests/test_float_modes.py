@@ -96,6 +96,14 @@ def test_flushing_spares_float16_whose_denormals_are_normal_in_float32(target):
     assert_array_equal(Executable(program, 1, 1 << 32, True).call([x])[0], x + x)
 
 
+@pytest.mark.parametrize("name", MODES)
+def test_python_numbers_are_rounded_in_the_default_mode(name):
+    model, numbers = compiled(ops.neg, x="f32[n]"), [1e-39, 0.7]
+    with mode(name):
+        got = model(numbers)
+    assert_array_equal(got, -np.float32(numbers))
+
+
 def test_a_failed_run_restores_the_callers_mode():
     model = compiled(ops.gather, x="f32[n]", indices="i64[1]")
     x = random(3)
@@ -157,9 +165,9 @@ def test_the_compilers_constants_do_not_depend_on_the_mode_that_imports_it(tmp_p
 import ctypes, numpy
 libm = ctypes.CDLL("libm.so.6")
 libm.fesetround({})
-from onnxite import compiler
+from onnxite import ops, compiler
 from onnxite.lowering import elementary
-print(elementary._LOG)
+print(elementary._LOG, ops.layer_norm.__kwdefaults__)
 """
     toward_zero = 0xC00 if host().arch == "x86_64" else 0xC00000
     unsaved = sys.executable, "-B", "-X", f"pycache_prefix={tmp_path}"  # so literals are parsed

@@ -256,7 +256,7 @@ class Recipe:
         label = os.path.basename(self.source) if isinstance(self.source, str) else "the model"
         with compiling, progress(label) as report:
             started = time.process_time()
-            program = self._compile(options, report)
+            program = compiling.run(lambda: self._compile(options, report))
             if time.process_time() - started < _WORTH_TIDYING:
                 return program
             # The plan's small objects lie scattered among the garbage, and would pin its pages.

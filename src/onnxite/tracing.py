@@ -22,11 +22,14 @@ class Traceable(NamedTuple):
     shapes: Shapes
 
     def graph(self, shapes: Shapes) -> Graph:
+        return compiling.run(lambda: self._trace(shapes))
+
+    def _trace(self, shapes: Shapes) -> Graph:
         from onnxite.graph import Tensor
         from onnxite.graph.boundary import Boundary
         from onnxite.graph.tracer import tracing
 
-        with compiling, tracing():
+        with tracing():
             boundary = Boundary()
             inputs = {n: boundary.input(n, dtype, shapes[n]) for n, dtype in self.dtypes.items()}
             results = self.function(**inputs)

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxite.dtypes import Array
 from onnxite.errors import InputError
+from onnxite.locks import default_float_mode
 from onnxite.runtime.signature import TensorInfo
 
 _UNTYPED = (list, tuple, range, bool, int, float, str, bytes)
@@ -23,7 +24,8 @@ def _from_python(value: Any, dtype: np.dtype[Any]) -> Array:
     if given.dtype.kind in "OUSc":
         raise ValueError("it holds something other than real numbers")
     if "float" in dtype.name:
-        return given.astype(dtype)
+        with default_float_mode():
+            return given.astype(dtype)
     with np.errstate(invalid="ignore"):
         array = np.asarray(value, dtype)
     if not np.array_equal(array, given):
