@@ -114,6 +114,9 @@ class Inquiry:
             return excuse
         values = all_values(whole.model, whole.inputs, partial(peers.load, self._judge))
         steps, cleared = self._around_steps(values), set[str]()
+        excuse = self._sensitive(whole, got)
+        if excuse and not steps:  # nothing to cut at, so a search would meet the same noise
+            return excuse
         opinions_so_far: list[Verdict] = []
         while case := self._suspect(values, steps | cleared, cleared):
             found = self._second_opinion(case)
@@ -123,7 +126,7 @@ class Inquiry:
             if len(opinions_so_far) == _MOST_SUSPECTS:
                 return found._replace(culprit="open", reason=f"{found.reason}; more nodes differ")
             cleared |= case.outputs.keys()
-        if excuse := self._sensitive(whole, got):
+        if excuse:
             return excuse
         if self._agree(got, {name: values[name] for name in whole.outputs}):
             reason = f"the stored answer is off: no node differs from {self._judge} on these inputs"
