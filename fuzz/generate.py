@@ -62,6 +62,8 @@ def generate(seed: int, only: tuple[str, ...] = ()) -> Program:
             make = g.weight if g.chance(0.12) else g.fresh  # a constant is folded
             g.pool.append(make(_first_shape(g, kind), dtype))
     latest, steps = g.pool[-1], g.randint(2, 10)
+    if g.nodes:  # a raster's layers are the slowest to compile
+        steps = 1 + steps % 2
     for _ in range(_TRIES):
         with g.attempt():
             source = latest if g.chance(0.8) else g.choice(g.pool)
