@@ -11,7 +11,8 @@ from onnxite.dtypes import float32, int32, uint32
 from onnxite.graph.nodes import Blocks
 from onnxite.loops import Buffer, Builder, Function, lane
 from onnxite.lowering.native.records import define, field
-from onnxite.symbolic import Expr, apply, bitcast, const, equal
+from onnxite.lowering.tile_calls import TileCall, define_tile
+from onnxite.symbolic import Expr, apply, as_index, bitcast, const, equal
 from onnxite.target import Target
 
 _PREFETCH_BYTES = 4096
@@ -65,22 +66,9 @@ def block_tile(name: str, blocks: Blocks, panel: int, vectors: int, target: Targ
     lanes, each = target.lanes(float32), 32 // blocks.bits
     block_bytes = blocks.rows * panel * int32.itemsize
 
-    def write(
-        b: Builder,
-        rows: Expr,
-        table: Expr,
-        table_stride: Expr,
-        taps: Expr,
-        first: Expr,
-        run: Expr,
-        weights: Expr,
-        sums: Expr,
-        resume: Expr,
-        _ahead: Expr,
-        _ahead_step: Expr,
-        _block: Expr,
-    ) -> None:
-        out = Buffer(sums, float32)
+    def write(b: Builder, call: TileCall) -> None:
+        rows, table, table_stride, taps, first, run, weights, sums, resume, *_ = call
+        out = Buffer(as_index(sums), float32)
         with b.when(equal(resume, 0)), b.loop(rows * (panel // lanes)) as i:
             b.store(out, i * lanes + lane(lanes), 0.0)
         for height in range(1, target.tile_rows(panel // lanes) + 1):
@@ -113,7 +101,7 @@ def block_tile(name: str, blocks: Blocks, panel: int, vectors: int, target: Targ
                         at = r * panel + v * lanes + lane(lanes)
                         b.store(out, at, apply("fma", sum(others, head), block.scale(v), out[at]))
 
-    return define(write, name)
+    return define_tile(name, write)
 
 
 def unpack_function(name: str, blocks: Blocks, panel: int, target: Target) -> Function:

@@ -126,7 +126,7 @@ class Kernels:
         return Product(
             node.batch, node.rows, node.column, node.taps, node.run, left, guard, zeros, right,
             matrix, node.panel, node.total, epilogue, operands.element(node.output, at),
-            node.blocks,
+            node.blocks, node.operands[0].constant is not None,
         )  # fmt: skip
 
     def _use_tile(self, tile: Tile | Unpacking) -> str:

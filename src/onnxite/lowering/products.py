@@ -17,11 +17,10 @@ from onnxite.lowering.emitter import size_of
 from onnxite.lowering.epilogues import finish_tile, prefetch_epilogue
 from onnxite.lowering.nests import are_adjacent, count_flops
 from onnxite.lowering.schedule import Schedule
-from onnxite.lowering.sums import block_length
+from onnxite.lowering.tile_calls import TileCall
 from onnxite.lowering.tiles import Unpacking
 from onnxite.runtime.abi import ALIGNMENT, WORD
 from onnxite.symbolic import (
-    INT_MAX,
     TRUE,
     Const,
     Dim,
@@ -187,13 +186,20 @@ class _Products:
 
             def multiply(source: Product, address: Expr, scale: int = 1) -> None:
                 """`scale` is how many of this source's steps make one of ours."""
-                span: list[Dim] = (
-                    [size, 0, self.run] if self.along_taps else [self.taps, start, size]
+                call = TileCall(
+                    rows=tall,
+                    table=entry,
+                    table_stride=self.table_stride,
+                    taps=size if self.along_taps else self.taps,
+                    first=0 if self.along_taps else start * scale,
+                    run=(self.run if self.along_taps else size) * scale,
+                    weights=address,
+                    sums=sums.address,
+                    resume=piece,
+                    ahead=ahead,
+                    ahead_step=ceil_div(pace, scale),
                 )
-                left = (tall, entry, self.table_stride, span[0], span[1] * scale, span[2] * scale)
-                rest = (address, sums.address, piece, ahead, ceil_div(pace, scale))
-                block = block_length(self.depth * scale) if dtype.is_float else INT_MAX
-                call_tile(b, source, self.use, self.lanes, panel, *left, *rest, block)
+                call_tile(b, source, self.use, self.lanes, panel, call, self.depth * scale)
 
             with b.when(equal(piece, slices - 1)):
                 prefetch_epilogue(b, p, first + row, tall, panel, self.target)

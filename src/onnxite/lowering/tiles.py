@@ -14,8 +14,9 @@ from onnxite.graph.nodes import Blocks
 from onnxite.loops import Buffer, Builder, Function, dot, lane
 from onnxite.lowering.blocks import block_tile, unpack_function
 from onnxite.lowering.expansion import expand
-from onnxite.lowering.native.records import define, field
-from onnxite.symbolic import Expr, Var, apply, cast, const, equal, minimum, rewriter
+from onnxite.lowering.native.records import field
+from onnxite.lowering.tile_calls import TileCall, define_tile
+from onnxite.symbolic import Expr, apply, as_index, cast, const, equal, rewriter
 from onnxite.target import Target
 
 
@@ -60,59 +61,35 @@ def tile_function(tile: Tile | Unpacking, target: Target) -> Function:
             return dot(target.dot_operand, total, left, right)
         return apply("fma", left, right, total)
 
-    def write(
-        b: Builder,
-        rows: Expr,
-        table: Expr,  # for each tap, the address of each left row
-        table_stride: Expr,
-        taps: Expr,
-        first: Expr,
-        run: Expr,
-        weights: Expr,
-        sums: Expr,
-        resume: Expr,  # whether to add to the sums that are there
-        ahead: Expr,  # memory to prefetch meanwhile, `ahead_step` bytes a step
-        ahead_step: Expr,
-        block: Expr,  # steps that are summed from zero
-    ) -> None:
-        out, adds = Buffer(sums, tile.dtype), b.variable(0, "adds")
-        b.assign(adds, resume)
-        tap, k, room = (b.variable(0, name) for name in ("tap", "k", "room"))
-
-        def stretch(totals: list[Var], height: int) -> None:
-            """The steps up to the end of the tap or of the block."""
-            count, done = b.let(minimum(run - k, room), "count"), b.let(tap * run + k, "done")
-            skip = (first + k) * tile.dtype.itemsize
-            starts = [field(table, tap * table_stride + r) + skip for r in range(height)]
-            lefts = [Buffer(b.let(start, "row"), tile.dtype) for start in starts]
-            packed = Buffer(b.let(weights + done * tile.panel * tile.stored.itemsize), tile.stored)
-            with b.loop(count, name="step") as step:
-                b.call("prefetch", ahead + (done + step) * ahead_step)
-                rights = [b.let(widened(packed[step * tile.panel + p])) for p in places]
-                for r, left in enumerate(lefts):
-                    x = b.let(left[step])
-                    for total, right in zip(totals[r * tile.vectors :], rights, strict=False):
-                        b.assign(total, accumulated(total, x, right))
-            b.assign(room, room - count)
-            b.assign(k, k + count)
-            with b.when(k >= run):
-                b.assign(k, 0)
-                b.assign(tap, tap + 1)
-
+    def write(b: Builder, call: TileCall) -> None:
+        rows, table, table_stride, taps, first, run, weights, sums, resume, ahead, ahead_step = call
+        out = Buffer(as_index(sums), tile.dtype)
         for height in range(target.tile_rows(tile.panel // lanes), 0, -1):
-            with b.when(equal(rows, height)), b.forever():
+            with b.when(equal(rows, height)):
                 cells = [r * tile.panel + place for r in range(height) for place in places]
                 totals = [b.variable(const(0, tile.dtype), "total", lanes) for _ in cells]
-                b.assign(room, block)
-                with b.forever():
-                    b.break_if((tap >= taps) | (room <= 0))
-                    stretch(totals, height)
-                with b.when(adds > 0):  # only now, or earlier blocks would swamp these terms
+                with b.loop(taps, name="tap") as tap:
+                    skip = first * tile.dtype.itemsize
+                    starts = [field(table, tap * table_stride + r) + skip for r in range(height)]
+                    lefts = [Buffer(b.let(start, "row"), tile.dtype) for start in starts]
+                    done = tap * run
+                    packed = Buffer(
+                        b.let(weights + done * tile.panel * tile.stored.itemsize), tile.stored
+                    )
+                    with b.loop(run, name="k") as k:
+                        b.call("prefetch", ahead + (done + k) * ahead_step)
+                        rights = [b.let(widened(packed[k * tile.panel + p])) for p in places]
+                        for r, left in enumerate(lefts):
+                            x = b.let(left[k])
+                            for total, right in zip(
+                                totals[r * tile.vectors :], rights, strict=False
+                            ):
+                                b.assign(total, accumulated(total, x, right))
+                with b.when(resume > 0):  # only now, or earlier blocks would swamp these terms
                     for total, cell in zip(totals, cells, strict=True):
                         b.assign(total, total + out[cell])
                 for total, cell in zip(totals, cells, strict=True):
                     b.store(out, cell, total)
-                b.return_if(tap >= taps, 0)
-                b.assign(adds, 1)
+                b.return_if(True, 0)
 
-    return define(write, tile.name)
+    return define_tile(tile.name, write)

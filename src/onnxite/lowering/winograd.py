@@ -20,7 +20,7 @@ from onnxite.lowering.epilogues import finish
 from onnxite.lowering.native.records import define, field
 from onnxite.lowering.nests import count_flops
 from onnxite.lowering.schedule import THREADS, Schedule
-from onnxite.lowering.sums import LONGEST_PLAIN_SUM
+from onnxite.lowering.tile_calls import TileCall
 from onnxite.runtime.abi import ALIGNMENT, WORD
 from onnxite.symbolic import (
     TRUE,
@@ -276,21 +276,40 @@ def winograd(
                 skipped = (place * area + point) * depth * p.panel
                 b.reach(weights, skipped, depth * p.panel)
                 packed = weights.address_of(skipped)
-                left = (rows + row * WORD, 0, 1, point * (input_stride // _FLOAT), depth)
-                out = sums + point * sums_stride + row * step_bytes
-                following = packed + depth * (step_bytes + tile * pace)
-                rest = (packed, out, 0, following, pace, LONGEST_PLAIN_SUM)
-                call_tile(b, p, use_tile, lanes, panel, tall, *left, *rest)
+                call = TileCall(
+                    rows=tall,
+                    table=rows + row * WORD,
+                    table_stride=0,
+                    taps=1,
+                    first=point * (input_stride // _FLOAT),
+                    run=depth,
+                    weights=packed,
+                    sums=sums + point * sums_stride + row * step_bytes,
+                    resume=0,
+                    ahead=packed + depth * (step_bytes + tile * pace),
+                    ahead_step=pace,
+                )
+                call_tile(b, p, use_tile, lanes, panel, call, depth)
 
         def compute_directly(panel: Expr, place: Expr, patch: Expr) -> None:
             tall = block if block <= height else block // 2
             with b.loop(block * block // tall) as tile, b.loop(3) as tap:
                 i, j = unravel(tile * tall, [block, block])
-                left = (pixels + (patch * area + (i + tap) * size + j) * WORD, 1, 3, 0, depth)
                 packed = p.right.address + (place * 3 + tap) * 3 * depth * step_bytes
-                out = results + tile * tall * step_bytes
-                rest = (packed, out, tap, packed, 0, LONGEST_PLAIN_SUM)
-                call_tile(b, p, use_tile, lanes, panel, tall, *left, *rest)
+                call = TileCall(
+                    rows=tall,
+                    table=pixels + (patch * area + (i + tap) * size + j) * WORD,
+                    table_stride=1,
+                    taps=3,
+                    first=0,
+                    run=depth,
+                    weights=packed,
+                    sums=results + tile * tall * step_bytes,
+                    resume=tap,
+                    ahead=packed,
+                    ahead_step=0,
+                )
+                call_tile(b, p, use_tile, lanes, panel, call, 9 * depth)
 
         def extent(origin: Sequence[Expr]) -> list[Expr]:
             """The rows and columns of a block that are inside the output."""
