@@ -75,7 +75,7 @@ def _quantized(g: Draft, x: Value) -> tuple[Value, Value, Value]:
     """Codes, their scale and their zero point. A power of two divides exactly."""
     need(x.is_single)
     if x.dtype in NARROW:  # the division is in the scale's type, as the twin's is not
-        x = g.op("Cast", x, to=np_dtype_to_tensor_dtype(x.dtype))
+        x = g.op("Cast", g.op("Cast", x, to=1), to=np_dtype_to_tensor_dtype(x.dtype))
     dtype = g.choice([np.uint8, np.int8])
     scale = g.constant(2.0 ** -g.randint(2, 5), x.dtype)
     zero = g.constant(g.choice([0, 3, 100]), dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from onnxite import symbolic as sym
@@ -11,6 +12,7 @@ from onnxite.graph import Tensor, compute, constant, require, require_broadcasts
 from onnxite.ops.arithmetic import where
 from onnxite.ops.microsoft import DOMAIN
 from onnxite.ops.operands import converted
+from onnxite.ops.pooling import mean_of_windows
 from onnxite.ops.quantization import (
     dequantize,
     dynamic_quantize,
@@ -47,7 +49,7 @@ def _with_channels_first(operator: Callable[[Tensor], Tensor], x: Tensor, are_la
     return transpose(y, [0, *range(2, y.rank), 1])
 
 
-def _register_unary(name: str) -> None:
+def _register_unary(name: str, function: Callable[..., Tensor] | None = None) -> None:
     @onnx_op(f"QLinear{name}", domain=DOMAIN)
     def between_conversions(
         x: Tensor,
@@ -60,7 +62,7 @@ def _register_unary(name: str) -> None:
         **attributes: Any,
     ) -> Tensor:
         def operator(values: Tensor) -> Tensor:
-            y: Tensor = _standard(name)(values, **attributes)
+            y: Tensor = (function or _standard(name))(values, **attributes)
             return y
 
         y = _with_channels_first(operator, _to_float(x, x_scale, x_zero), channels_last)
@@ -83,7 +85,9 @@ def _register_binary(name: str) -> None:
         return _to_codes(y, y_scale, y_zero, a.dtype)
 
 
-for _name in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "ReduceMean", "Sigmoid"):
+# Unlike its float AveragePool, ONNX Runtime's counts a window's overhang under `ceil_mode` too.
+_register_unary("AveragePool", partial(mean_of_windows, overhang_is_padding=True))
+for _name in ("GlobalAveragePool", "LeakyRelu", "ReduceMean", "Sigmoid"):
     _register_unary(_name)
 for _name in ("Add", "Mul"):
     _register_binary(_name)
