@@ -40,8 +40,9 @@ Sparse initializers and constants are made dense. Sparse inputs and sequences of
 refused. Declared output shapes are ignored.
 
 A `float16` or `bfloat16` tensor is `float32` between nodes, also through subgraphs, a `Loop`'s
-states and sequences. It is rounded only at a `Cast` or `CastLike` to its type, at a `BitCast` from
-it, and at the model's outputs. An output that also feeds other nodes feeds them unrounded.
+states and sequences. It is rounded only at a `Cast` or `CastLike` from another type, where its bits
+or its text are taken, and on leaving the model. An output that also feeds other nodes feeds them
+unrounded. Weights, and whatever else is only moved, stay narrow in memory.
 `QuantizeLinear` divides in its scale's type, or in its `precision`, as the spec says.
 
 [Reliability](reliability.md#limits) lists the limits on rank, nesting and size.

@@ -53,7 +53,7 @@ def _declared(body: Body) -> list[ValueInfoProto]:
 
 
 def _element_types(model: ModelProto) -> dict[str, int]:
-    found = {}
+    found: dict[str, int] = {}
     for body in _bodies(shape_inference.infer_shapes(model)):
         found |= {value.name: value.type.tensor_type.elem_type for value in _declared(body)}
         if isinstance(body, GraphProto):
