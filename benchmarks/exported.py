@@ -15,8 +15,9 @@ import onnxruntime
 import onnxite
 from benchmarks.c_driver import VALGRIND, Driver, DriverError, baseline_target, emulator
 from benchmarks.workloads import TOLERANCE, Workload, ZooModel
-from onnxite import compiler
 from onnxite.api import to_graph
+from onnxite.driver import compiler
+from onnxite.driver.options import Options
 from onnxite.runtime import artifact
 from onnxite.target import TARGETS
 
@@ -105,7 +106,7 @@ def _on_aarch64(model: Subject, folder: Path) -> bool:
         return _verdict(False, "qemu-user and libc6-arm64-cross are not installed")
     driver = _exported(model, "aarch64", folder)
     is_right = _answers(driver, model.workloads, prefix, "on AArch64")
-    settings = compiler.Settings(TARGETS["aarch64"])
+    settings = Options(TARGETS["aarch64"])
     count = len(
         re.findall(r"fmla\s+v", compiler.stage_text(to_graph(model.source), settings, "asm"))
     )

@@ -51,7 +51,7 @@ unrounded. Weights, and whatever else is only moved, stay narrow in memory.
 
 `onnxite.backend` has `prepare`, `run_model`, `run_node`, `is_compatible` and `supports_device`, and
 the classes `Backend` and `BackendRep`. `prepare` compiles, and passes its keywords to
-`onnxite.compile`. `tests/test_onnx_suite.py` runs ONNX's node tests through it, and lists each
+`onnxite.compile`. `tests/ops/test_onnx_suite.py` runs ONNX's node tests through it, and lists each
 expected failure with its reason.
 """
 

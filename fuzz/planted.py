@@ -7,11 +7,11 @@ from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
+from onnxite.cpu.products import packing
 from onnxite.graph import nodes
 from onnxite.loops import Builder
 from onnxite.lowering import emitter
 from onnxite.lowering.memory import Views
-from onnxite.passes import packing
 from onnxite.symbolic import TRUE, algebra, as_index
 
 

@@ -43,7 +43,7 @@ def targets() -> dict[str, Target]:
             own = {field: getattr(host(), field) for field in ("arch", "cpu", "features")}
             found[f"like-{name}"] = replace(target, **own)
     # Blocking and chaining then happen on tensors that are quick to test.
-    return found | {"small-caches": replace(host(), l1_bytes=2048, l2_bytes=16384)}
+    return found | {"small-caches": replace(host(), l2_bytes=16384)}
 
 
 class Build(NamedTuple):

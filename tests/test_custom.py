@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import onnxite
-from onnxite import compiler, custom, host, ops
+from onnxite import custom, host, ops
+from onnxite.driver import compiler
 from onnxite.ops import scalar
 from support import assert_matches, compiled, random
-from texts import parsed
+from support.texts import parsed
 
 CALL = parsed("""g (float[n] x) => (float[m] y) {
     t = Neg(x)
@@ -87,7 +88,7 @@ def test_an_exception_in_a_numpy_operator_names_the_node():
 @pytest.fixture
 def _caching(monkeypatch, tmp_path):
     monkeypatch.setenv("ONNXITE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr("onnxite.cache._IMPORTED", 1 << 62)  # however new the sources are
+    monkeypatch.setattr("onnxite.driver.cache._IMPORTED", 1 << 62)  # however new the sources are
 
 
 @pytest.mark.usefixtures("_caching")

@@ -23,7 +23,7 @@ import onnxite
 from onnxite import InputError, RunError, ops
 from onnxite.api import compile_with
 from support import assert_matches, compiled, random
-from texts import parsed
+from support.texts import parsed
 
 
 @pytest.fixture(scope="module")
@@ -286,7 +286,7 @@ def test_the_compiler_is_imported_only_when_it_is_needed(double, tmp_path):
     script = f"""
 import sys, onnxite, onnxite.ort
 assert onnxite.load({str(tmp_path / "double.oxt")!r})([[1]]) == 2
-heavy = {{"onnx", "llvmlite", "rich", "onnxite.compiler", "onnxite.graph"}}
+heavy = {{"onnx", "llvmlite", "rich", "onnxite.driver.compiler", "onnxite.graph"}}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
 assert onnxite.ops.size and onnxite.backend.prepare
 """
@@ -294,7 +294,7 @@ assert onnxite.ops.size and onnxite.backend.prepare
 
 
 def test_a_long_compile_shows_progress_on_a_terminal_only(monkeypatch, capfd):
-    from onnxite import progress
+    from onnxite.driver import progress
 
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     monkeypatch.setenv("TERM", "xterm")

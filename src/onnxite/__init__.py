@@ -5,6 +5,7 @@ from types import ModuleType
 
 from onnxite.api import compile, load
 from onnxite.custom import custom_op, numpy_op
+from onnxite.driver.tracing import trace
 from onnxite.errors import (
     InputError,
     ModelError,
@@ -15,7 +16,6 @@ from onnxite.errors import (
 )
 from onnxite.model import Model
 from onnxite.runtime.signature import TensorInfo
-from onnxite.tracing import trace
 
 __version__ = "0.1.0"
 __all__ = [

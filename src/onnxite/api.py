@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+from onnxite.driver.options import Options
+from onnxite.driver.recipe import Recipe, Uncompiled, import_source, is_graph
 from onnxite.errors import InputError
 from onnxite.model import Model
-from onnxite.recipe import Options, Recipe, Uncompiled, import_source, is_graph
 from onnxite.runtime import artifact
 from onnxite.runtime.program import Program
 from onnxite.target import Target, resolve

@@ -8,16 +8,16 @@ from dataclasses import replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+from onnxite.driver.guard import Output, check_outputs
+from onnxite.driver.recipe import Recipe, Uncompiled
+from onnxite.driver.variants import Functions, Overrides, RunSettings, Variants
 from onnxite.dtypes import Array
 from onnxite.errors import InputError
-from onnxite.guard import Output, check_outputs
-from onnxite.recipe import Recipe, Uncompiled
 from onnxite.runtime import artifact
 from onnxite.runtime.arguments import as_input, check_destination
 from onnxite.runtime.encoding import decode, encode
 from onnxite.runtime.executable import Control, Executable
 from onnxite.runtime.program import Plan, Program
-from onnxite.variants import Functions, Overrides, RunSettings, Variants
 
 if TYPE_CHECKING:
     from onnxite.profiling.profile import Profile
@@ -40,7 +40,7 @@ def _from_plain(state: Mapping[str, Any]) -> Model:
 
 def _unpickle(*parts: Any) -> Model:
     """Pickles of release 0.1.0 name this one."""
-    from onnxite import released
+    from onnxite.driver import released
 
     return _from_plain(released.model_state(*parts))
 

@@ -17,8 +17,8 @@ import typer
 
 import onnxite
 from onnxite.api import compile_with
+from onnxite.driver.guard import Output, check_outputs
 from onnxite.errors import InputError
-from onnxite.guard import Output, check_outputs
 from onnxite.tools import feeds, sources, tensors
 
 

@@ -8,11 +8,11 @@ from typing import Annotated
 
 import typer
 
-from onnxite import cache
 from onnxite.cli import common
+from onnxite.driver import cache
+from onnxite.driver.guard import Output, check_outputs
+from onnxite.driver.options import Options, Recipe
 from onnxite.errors import InputError
-from onnxite.guard import Output, check_outputs
-from onnxite.recipe import Options, Recipe
 from onnxite.runtime import artifact
 from onnxite.runtime.program import Program
 from onnxite.target import TARGETS, resolve

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from onnxite.cli import common
+from onnxite.driver.options import Options
 from onnxite.errors import InputError
 from onnxite.tools import sources
 from onnxite.tools.facts import facts
@@ -23,12 +24,13 @@ class Stage(StrEnum):
 
 
 def _stage_text(path: Path, shapes: list[str] | None, stage: Stage, target: str) -> str:
-    from onnxite import api, compiler
+    from onnxite import api
+    from onnxite.driver import compiler
     from onnxite.target import resolve
 
     if sources.is_artifact(path):
         raise InputError("an artifact holds only machine code: inspect the model that it came from")
-    settings = compiler.Settings(resolve(target))
+    settings = Options(resolve(target))
     return compiler.stage_text(api.to_graph(path, common.parse_shapes(shapes)), settings, stage)
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from onnxite.cli import common
+from onnxite.driver.options import Options
 from onnxite.model import Model
 from onnxite.profiling.report import html_report, loops_by_kernel
 from onnxite.runtime.artifact import write_atomically
@@ -17,13 +18,13 @@ from onnxite.tools import sources
 
 def _loops(model: Model, feeds: dict[str, Any]) -> str:
     """The loops of the very code that serves these feeds. An artifact has none."""
-    from onnxite import compiler
+    from onnxite.driver import compiler
 
     variants = model._variants
     if variants.recipe is None:
         return ""
     graph = variants.recipe.graph(variants.overrides_of(model._execute(feeds, None)[0]))
-    return compiler.stage_text(graph, compiler.Settings(variants.recipe.options.target), "loops")
+    return compiler.stage_text(graph, Options(variants.recipe.options.target), "loops")
 
 
 def profile(

@@ -11,12 +11,12 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from onnxite.driver.guard import Output, check_outputs
 from onnxite.errors import InputError
-from onnxite.export import ownership, sources
+from onnxite.export import c_files, ownership
 from onnxite.export.interface import Interface
 from onnxite.export.symbols import renamed
 from onnxite.export.toolchain import Toolchain
-from onnxite.guard import Output, check_outputs
 from onnxite.runtime import abi, artifact
 from onnxite.runtime.program import Program
 
@@ -32,9 +32,9 @@ def _build(program: Program, interface: Interface, toolchain: Toolchain, folder:
         "runtime.o": renamed(program.runtime, abi.RUNTIME_TABLE, runtime, shared=True),
     }
     texts = {
-        f"{name}.h": sources.header(interface, program),
-        "example.c": sources.example(interface),
-        "glue.c": sources.glue(interface, program, entry=entry, runtime=runtime, stamp=stamp),
+        f"{name}.h": c_files.header(interface, program),
+        "example.c": c_files.example(interface),
+        "glue.c": c_files.glue(interface, program, entry=entry, runtime=runtime, stamp=stamp),
     }
     for file, content in (objects | {n: text.encode() for n, text in texts.items()}).items():
         (folder / file).write_bytes(content)

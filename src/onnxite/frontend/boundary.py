@@ -15,8 +15,8 @@ from onnxite.frontend.limits import MAX_RANK
 from onnxite.graph import Graph, Tensor
 from onnxite.graph.boundary import Boundary, describe
 from onnxite.graph.tracer import current
-from onnxite.ops.containers import Value
-from onnxite.ops.forms import ANY_SHAPE, Form, form_of
+from onnxite.ops.control.containers import Value
+from onnxite.ops.control.forms import ANY_SHAPE, Form, form_of
 from onnxite.runtime.signature import Signature, TensorInfo
 
 

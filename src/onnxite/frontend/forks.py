@@ -12,9 +12,9 @@ from onnxite.frontend.limits import MAX_OPEN_FORKS, MAX_OPEN_LENGTH
 from onnxite.frontend.structure import Node
 from onnxite.graph import Tensor, compute, require
 from onnxite.graph.control import Arm, decided
-from onnxite.ops.containers import Unranked, Value
-from onnxite.ops.operands import UnknownLengthError
-from onnxite.ops.paths import merge, switch
+from onnxite.ops.control.branching import merge, switch
+from onnxite.ops.control.containers import Unranked, Value
+from onnxite.ops.support.operands import UnknownLengthError
 
 Scope = ChainMap[str, Value | None]  # None for an input that a function's caller omits
 Apply = Callable[[Node, Scope], None]

@@ -14,7 +14,7 @@ from onnxite.dtypes import object_
 from onnxite.errors import ModelError, UnsupportedError
 from onnxite.frontend.structure import Node
 from onnxite.graph import Tensor
-from onnxite.ops.containers import Listed, Maybe, Packed, Value
+from onnxite.ops.control.containers import Listed, Maybe, Packed, Value
 from onnxite.symbolic import show
 
 Attributes = Mapping[str, onnx.AttributeProto]

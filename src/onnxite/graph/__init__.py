@@ -9,7 +9,7 @@ from onnxite.graph.elementwise import (
     operate,
     require_broadcasts,
 )
-from onnxite.graph.kernel import Writable, kernel
+from onnxite.graph.handwriting import Writable, handwritten
 from onnxite.graph.nodes import Graph
 from onnxite.graph.primitives import bind, compute, concat, constant, host, same
 from onnxite.graph.tensor import Read, Tensor
@@ -30,8 +30,8 @@ __all__ = [
     "cond",
     "constant",
     "elementwise",
+    "handwritten",
     "host",
-    "kernel",
     "loop",
     "operate",
     "require",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from onnxite.graph.primitives import compute, manageable
+from onnxite.graph.primitives import compute, named_if_long
 from onnxite.graph.tensor import Tensor
 from onnxite.graph.tracer import require
 from onnxite.symbolic import Dim, Expr, Scalar, Shape, apply, as_dim, as_index, clamp, equal
@@ -18,7 +18,7 @@ def broadcast_shapes(shapes: Sequence[Sequence[Dim]], *about: Tensor) -> Shape:
         for i, b in enumerate(shape, len(result) - len(shape)):
             a = result[i]
             require(equal(a, b) | equal(a, 1) | equal(b, 1), "the shapes do not broadcast", *about)
-            result[i] = manageable(as_dim(apply("broadcast", as_index(a), as_index(b))))
+            result[i] = named_if_long(as_dim(apply("broadcast", as_index(a), as_index(b))))
     return tuple(result)
 
 

@@ -211,7 +211,7 @@ class Concat(Node):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Kernel(Node):
+class Handwritten(Node):
     """Loops written by hand, run once for each `task`, in any order and perhaps at once.
 
     The first outputs start as copies of the operands. Each output is dense, in its buffer.

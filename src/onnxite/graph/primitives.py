@@ -15,7 +15,7 @@ from onnxite.errors import ShapeError
 from onnxite.graph import nodes
 from onnxite.graph.evaluator import evaluate_compute
 from onnxite.graph.limits import is_unwieldy
-from onnxite.graph.room import require_room
+from onnxite.graph.sizes import require_storable
 from onnxite.graph.tensor import Read, Tensor, Unrounded, going_by, stored
 from onnxite.graph.tracer import current, require
 from onnxite.symbolic import (
@@ -94,7 +94,7 @@ def is_constant(node: nodes.Compute) -> bool:
 
 def compute(shape: Sequence[Dim], element: Callable[..., Scalar]) -> Tensor:
     """The tensor whose element at `(i, j, ...)` is `element(i, j, ...)`."""
-    return traced(define([*map(manageable, shape)], element), _simplified)
+    return traced(define([*map(named_if_long, shape)], element), _simplified)
 
 
 def traced(node: nodes.Compute, add: Callable[[nodes.Compute], Tensor]) -> Tensor:
@@ -148,7 +148,7 @@ def _simplified(node: nodes.Compute) -> Tensor:
     if earlier is not None:
         return earlier
     tracer.remember(key, result)
-    require_room(node)
+    require_storable(node)
     tracer.add(nodes.Compute(outputs=(result,), axes=node.axes, body=body, origins=tracer.origins))
     return result
 
@@ -202,7 +202,7 @@ def concat(parts: Sequence[Tensor], along: int) -> Tensor:
     if len(arrays) == len(parts) and size <= max(tracer.joinable, _FOLDED_SIZE):
         tracer.joinable -= size
         return stored(np.concatenate(arrays, along), first.dtype)
-    result, dims = Tensor(first.dtype, [*map(manageable, shape)]), static(shape)
+    result, dims = Tensor(first.dtype, [*map(named_if_long, shape)]), static(shape)
     layouts = [static(part.shape) for part in parts]
     if dims is not None and math.prod(dims) <= TRACKED_SIZE and None not in layouts:
         cells = [np.empty(layout or (), object) for layout in layouts]
@@ -243,10 +243,10 @@ def bind(value: Dim, *about: Tensor | Scalar | str, likely: Dim = 128) -> Dim:
     require(index <= MAX_SIZE, "a size is too large", index, *about)
     if index.hi == INT_MAX:  # it may have wrapped, which the proof of its sign leaves out
         require(make_op("le", bool_, (as_index(0), index)), "a size is too large", *about)
-    return _named(index, likely) if index.reads else manageable(as_dim(index))
+    return _named(index, likely) if index.reads else named_if_long(as_dim(index))
 
 
-def manageable(dim: Dim) -> Dim:
+def named_if_long(dim: Dim) -> Dim:
     """The dimension itself; or, where its formula has grown too long, a new symbol for it."""
     if not isinstance(dim, Expr) or not dim.args or not is_unwieldy(dim):
         return dim

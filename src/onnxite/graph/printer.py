@@ -67,7 +67,7 @@ class _GraphPrinter:
             case nodes.Loop():
                 states = self._declared(*node.states)
                 return f"loop {node.counter} < {show(node.limit)} with {states} = {operands}:"
-            case nodes.Kernel():
+            case nodes.Handwritten():
                 return f"kernel({operands}) for {node.task} < {node.task.extent}:"
         assert isinstance(node, nodes.Host)
         return f"host {node.name}({operands})"
@@ -82,7 +82,7 @@ class _GraphPrinter:
             if isinstance(node, nodes.Chain):
                 stages = nodes.Region(tuple(link.node for link in node.links), node.outputs)
                 yield from self.region(stages, indent + "  ")
-            if isinstance(node, nodes.Kernel):
+            if isinstance(node, nodes.Handwritten):
                 yield from Printer(self._spell).lines(node.body, indent + "  ")
             for position, inner in enumerate(node.regions):
                 if position:

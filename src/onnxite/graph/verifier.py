@@ -13,7 +13,7 @@ def _symbols(*tensors: Tensor) -> set[Var]:
 
 
 def _needed_symbols(node: nodes.Node) -> set[Var]:
-    if isinstance(node, nodes.Kernel):
+    if isinstance(node, nodes.Handwritten):
         used = set(free_variables(node.body)) - {node.task, *[b.address for b in node.buffers]}
     else:
         used = {v for expr in node.expressions for v in expr.free}

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from onnxite.dtypes import bool_
 from onnxite.loops import Builder, Function, Load, Module, address_of, any_lane, ir
-from onnxite.lowering.native.records import words
+from onnxite.lowering.records import words
 from onnxite.runtime.abi import WORD, Context, Status
 from onnxite.symbolic import Expr, as_index, equal, find
 from onnxite.symbolic.expr import make_op

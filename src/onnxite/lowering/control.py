@@ -13,7 +13,7 @@ from onnxite.graph import Tensor, nodes
 from onnxite.graph.tracer import literal
 from onnxite.loops import Builder
 from onnxite.lowering.memory import Slots, Views, size_in_bytes
-from onnxite.lowering.native.records import field, slot_record, words
+from onnxite.lowering.records import field, slot_record, words
 from onnxite.runtime.abi import Context, Slot, Status
 from onnxite.symbolic import Dim, Expr, Var, equal
 

@@ -15,7 +15,7 @@ from onnxite.lowering.control import ControlFlow
 from onnxite.lowering.emitter import Emitter
 from onnxite.lowering.kernels import Kernels, Launch
 from onnxite.lowering.memory import Slots, Views, Weights, size_in_bytes
-from onnxite.lowering.native.records import (
+from onnxite.lowering.records import (
     call_runtime,
     enter_float_mode,
     field,
@@ -229,7 +229,7 @@ class Entry(ControlFlow):
             case _:
                 for x in node.outputs:
                     self._allocate(x)
-                copied = node.operands if isinstance(node, nodes.Kernel) else ()
+                copied = node.operands if isinstance(node, nodes.Handwritten) else ()
                 for source, x in zip(copied, node.outputs, strict=False):
                     self._copy(source, x, node)
                 # An empty tensor has strides of 0, which no schedule expects.

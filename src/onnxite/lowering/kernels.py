@@ -8,26 +8,26 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxite.cpu.chains.schedule import chain
+from onnxite.cpu.maps.handwritten import handwritten
+from onnxite.cpu.maps.nests import normalize
+from onnxite.cpu.maps.pointwise import pointwise
+from onnxite.cpu.maps.transposing import transposing
+from onnxite.cpu.native.pool import MAX_THREADS
+from onnxite.cpu.products.formula import Product
+from onnxite.cpu.products.schedule import products
+from onnxite.cpu.products.tiles import Tile, Unpacking, tile_function
+from onnxite.cpu.schedule import THREADS, Schedule
+from onnxite.cpu.winograd.schedule import winograd
 from onnxite.dtypes import int64
 from onnxite.graph import Tensor, nodes
 from onnxite.graph.primitives import axes_of
 from onnxite.graph.tensor import stored
 from onnxite.loops import Builder, Function, Load, address_of, parameter
 from onnxite.loops.ir import MOST_STACK, Allocate, Stmt, free_variables, stack_bytes
-from onnxite.lowering.chains import chain
-from onnxite.lowering.contraction import Product
-from onnxite.lowering.handwritten import handwritten
 from onnxite.lowering.memory import Views
-from onnxite.lowering.native.pool import MAX_THREADS
-from onnxite.lowering.native.records import call_runtime, field
-from onnxite.lowering.nests import normalize
 from onnxite.lowering.operands import Operands, Parameters
-from onnxite.lowering.pointwise import pointwise
-from onnxite.lowering.products import products
-from onnxite.lowering.schedule import THREADS, Schedule
-from onnxite.lowering.tiles import Tile, Unpacking, tile_function
-from onnxite.lowering.transposing import transposing
-from onnxite.lowering.winograd import winograd
+from onnxite.lowering.records import call_runtime, field
 from onnxite.runtime.abi import Context, Status, Table
 from onnxite.symbolic import TRUE, Dim, Expr, Var, as_index, equal, estimate, extent_of, minimum
 from onnxite.target import Target
@@ -106,7 +106,7 @@ class Kernels:
         if isinstance(node, nodes.Contract):
             product = self._product(node, operands)
             return product, lambda: products(product, target, self._use_tile, threads)
-        assert isinstance(node, nodes.Kernel)
+        assert isinstance(node, nodes.Handwritten)
         schedule = handwritten(node, operands, target)
         return node, lambda: schedule
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from onnxite.dtypes import DType
 from onnxite.graph import Read, Tensor
 from onnxite.loops import Buffer, Load, parameter
-from onnxite.lowering.expansion import expand
 from onnxite.lowering.memory import Views
+from onnxite.lowering.vector_math.expansion import expand
 from onnxite.symbolic import Dim, Expr, Shape, Var, as_index, rewriter, symbol
 from onnxite.target import Target
 

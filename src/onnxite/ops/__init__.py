@@ -8,8 +8,8 @@ from onnxite.locks import default_float_mode
 with default_float_mode():  # Python rounds a module's constants as it imports it
     from onnxite.graph import Tensor, compute, cond, constant, loop, require
     from onnxite.ops import scalar
-    from onnxite.ops.activations import relu, sigmoid
-    from onnxite.ops.arithmetic import (
+    from onnxite.ops.elementwise.activations import relu, sigmoid
+    from onnxite.ops.elementwise.arithmetic import (
         add,
         clip,
         div,
@@ -25,15 +25,10 @@ with default_float_mode():  # Python rounds a module's constants as it imports i
         sum,
         where,
     )
-    from onnxite.ops.casting import cast
-    from onnxite.ops.convolution import conv
-    from onnxite.ops.detection import non_max_suppression, roi_pool
-    from onnxite.ops.indexing import gather, slice
-    from onnxite.ops.linear import matmul
-    from onnxite.ops.normalization import layer_norm, softmax
-    from onnxite.ops.pooling import average_pool, max_pool
-    from onnxite.ops.reduction import reduce_max, reduce_mean, reduce_min, reduce_sum
-    from onnxite.ops.reshaping import (
+    from onnxite.ops.elementwise.casting import cast
+    from onnxite.ops.elementwise.unary import abs, erf, exp, log, neg, sqrt, tanh
+    from onnxite.ops.movement.indexing import gather, slice
+    from onnxite.ops.movement.reshaping import (
         concat,
         expand,
         flatten,
@@ -44,7 +39,12 @@ with default_float_mode():  # Python rounds a module's constants as it imports i
         transpose,
         unsqueeze,
     )
-    from onnxite.ops.unary import abs, erf, exp, log, neg, sqrt, tanh
+    from onnxite.ops.products.linear import matmul
+    from onnxite.ops.reductions.normalization import layer_norm, softmax
+    from onnxite.ops.reductions.reduction import reduce_max, reduce_mean, reduce_min, reduce_sum
+    from onnxite.ops.vision.convolution import conv
+    from onnxite.ops.vision.detection import non_max_suppression, roi_pool
+    from onnxite.ops.vision.pooling import average_pool, max_pool
 
 __all__ = [
     "Tensor",

@@ -10,7 +10,7 @@ from typing import Any
 
 from onnxite import symbolic as sym
 from onnxite.dtypes import as_dtype
-from onnxite.ops.casting import explicit
+from onnxite.ops.elementwise.casting import explicit
 from onnxite.symbolic import (
     Expr,
     Scalar,

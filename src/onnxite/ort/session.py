@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnxite.api import compile_with
+from onnxite.driver.recipe import Recipe
 from onnxite.dtypes import as_dtype
 from onnxite.errors import (
     InputError,
@@ -23,7 +24,6 @@ from onnxite.model import Model
 from onnxite.ort import errors
 from onnxite.ort.options import RunOptions, SessionOptions
 from onnxite.ort.values import IOBinding, OrtValue, tensor_type
-from onnxite.recipe import Recipe
 from onnxite.runtime.arguments import check_destination
 from onnxite.runtime.signature import TensorInfo
 from onnxite.target import resolve
@@ -99,7 +99,7 @@ class InferenceSession:
             setattr(self, name, value)
         model = state.get("_compiled")
         if model is not None and model._variants.recipe is None:  # from release 0.1.0
-            from onnxite import released
+            from onnxite.driver import released
 
             dimensions = self._sess_options._dimensions
             plain = released.session_recipe(state["_source"], dimensions, resolve("host"))

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from onnxite.cpu.chains.forming import form_chains
+from onnxite.cpu.layout import lay_out
+from onnxite.cpu.products.integers import keep_integer
+from onnxite.cpu.winograd.choosing import use_winograd
 from onnxite.graph import Graph
-from onnxite.passes.chains import form_chains
 from onnxite.passes.cleanup import fold_constants, isolate_results, remove_unused, weigh
 from onnxite.passes.fusion import fuse
-from onnxite.passes.layout import lay_out
 from onnxite.passes.logarithms import sharpen_logarithms
-from onnxite.passes.quantized import keep_integer
 from onnxite.passes.siblings import merge_siblings
-from onnxite.passes.winograd import use_winograd
 from onnxite.target import Target
 
 

@@ -10,10 +10,10 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeGuard
 
+from onnxite.cpu.products.finding import analyse, is_product, points, possible_runs, unguarded
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.graph.limits import is_too_deep
 from onnxite.graph.primitives import axes_of
-from onnxite.passes.contraction import analyse, is_product, points, possible_runs, unguarded
 from onnxite.passes.quantized_forms import is_decoding
 from onnxite.symbolic import (
     Dim,

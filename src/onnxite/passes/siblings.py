@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxite.cpu.products.finding import analyse
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.graph.primitives import axes_of
 from onnxite.graph.tensor import stored
-from onnxite.passes.contraction import analyse
 from onnxite.symbolic import Expr, Var, as_index, axis, find, rewriter
 from onnxite.symbolic import replace as replace_in
 from onnxite.target import Target

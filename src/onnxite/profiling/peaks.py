@@ -9,10 +9,10 @@ from functools import cache
 from threading import Thread
 from typing import NamedTuple
 
-from onnxite import compiler
+from onnxite.driver import compiler
 from onnxite.dtypes import float32
 from onnxite.loops import Buffer, Builder, Module, lane
-from onnxite.lowering.native.records import define
+from onnxite.lowering.records import define
 from onnxite.runtime.loader import Image
 from onnxite.runtime.program import allocate_weights
 from onnxite.symbolic import Expr, apply

@@ -28,7 +28,6 @@ class Target:
     vector_bytes: int
     vector_registers: int
     address_registers: int  # free for row pointers in an inner loop
-    l1_bytes: int = 32 * KIB
     l2_bytes: int = 512 * KIB
     cache_line: int = 64
 
@@ -63,7 +62,7 @@ TARGETS = {
         Target("x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 32, 8, l2_bytes=1024 * KIB),
         Target("x86-64-v3", "x86_64", "x86-64-v3", _V3, 32, 16, 8),
         Target("x86-64-v2", "x86_64", "x86-64-v2", _V2, 16, 16, 8, l2_bytes=256 * KIB),
-        Target("aarch64", "aarch64", "generic", frozenset({"neon"}), 16, 32, 12, 64 * KIB),
+        Target("aarch64", "aarch64", "generic", frozenset({"neon"}), 16, 32, 12),
     )
 }
 
@@ -93,7 +92,6 @@ def host() -> Target:
                     target,
                     name="host",
                     features=target.features | (_OPTIONAL & host_features()),
-                    l1_bytes=_cache_bytes(1, target.l1_bytes),
                     l2_bytes=_cache_bytes(2, target.l2_bytes),
                 )
     raise UnsupportedError(

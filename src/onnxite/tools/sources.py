@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxite.contents import data_names
+from onnxite.driver.contents import data_names
 from onnxite.errors import InputError, ModelError, UnsupportedError
 from onnxite.runtime import artifact
 

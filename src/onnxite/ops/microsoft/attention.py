@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from onnxite import symbolic as sym
 from onnxite.errors import UnsupportedError
 from onnxite.graph import Tensor, bind, broadcast_read, compute, concat, require, require_broadcasts
-from onnxite.ops.attention import (
+from onnxite.ops.microsoft import DOMAIN
+from onnxite.ops.movement.indexing import consecutive
+from onnxite.ops.movement.reshaping import view
+from onnxite.ops.products.attention import (
     additive,
     appended,
     attention_scores,
@@ -19,13 +22,10 @@ from onnxite.ops.attention import (
     total_bias,
     weighted_values,
 )
-from onnxite.ops.indexing import consecutive
-from onnxite.ops.linear import matmul
-from onnxite.ops.microsoft import DOMAIN
-from onnxite.ops.normalization import softmax
-from onnxite.ops.operands import require_all, require_shape, scalar, widened
+from onnxite.ops.products.linear import matmul
+from onnxite.ops.reductions.normalization import softmax
 from onnxite.ops.registry import onnx_op
-from onnxite.ops.reshaping import view
+from onnxite.ops.support.operands import require_all, require_shape, scalar, widened
 from onnxite.symbolic import Dim, Expr, as_index
 
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from onnxite import symbolic as sym
 from onnxite.graph import Tensor, elementwise, require
-from onnxite.ops.activations import gelu, swish
-from onnxite.ops.convolution import conv
-from onnxite.ops.gates import activations_named
-from onnxite.ops.linear import gemm, matmul
+from onnxite.ops.elementwise.activations import gelu, swish
+from onnxite.ops.elementwise.named_activations import activations_named
 from onnxite.ops.microsoft import DOMAIN
-from onnxite.ops.operands import require_shape, widened
+from onnxite.ops.movement.reshaping import transpose
+from onnxite.ops.products.linear import gemm, matmul
 from onnxite.ops.registry import onnx_op
-from onnxite.ops.reshaping import transpose
+from onnxite.ops.support.operands import require_shape, widened
+from onnxite.ops.vision.convolution import conv
 
 
 def _shifted(x: Tensor, bias: Tensor | None) -> Tensor:

@@ -17,7 +17,10 @@ from onnxite.graph import (
     require,
     require_broadcasts,
 )
-from onnxite.ops.attention import (
+from onnxite.ops.microsoft import DOMAIN
+from onnxite.ops.microsoft.attention import pieces
+from onnxite.ops.movement.reshaping import view
+from onnxite.ops.products.attention import (
     Band,
     additive,
     attention_scores,
@@ -30,13 +33,10 @@ from onnxite.ops.attention import (
     weighted_values,
     zero_where_all_masked,
 )
-from onnxite.ops.microsoft import DOMAIN
-from onnxite.ops.microsoft.attention import pieces
-from onnxite.ops.normalization import rms_norm, softmax
-from onnxite.ops.operands import converted, require_all, require_shape, scalar
-from onnxite.ops.reduction import reduce
+from onnxite.ops.reductions.normalization import rms_norm, softmax
+from onnxite.ops.reductions.reduction import reduce
 from onnxite.ops.registry import onnx_op
-from onnxite.ops.reshaping import view
+from onnxite.ops.support.operands import converted, require_all, require_shape, scalar
 from onnxite.symbolic import Dim, Expr, as_index
 
 

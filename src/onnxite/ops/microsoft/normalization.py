@@ -5,11 +5,11 @@ from __future__ import annotations
 from onnxite import symbolic as sym
 from onnxite.dtypes import int32
 from onnxite.graph import Tensor, compute, require, require_broadcasts, same
-from onnxite.ops.indexing import gather
 from onnxite.ops.microsoft import DOMAIN
-from onnxite.ops.normalization import layer_norm, layer_norm_with_statistics, rms_norm
-from onnxite.ops.operands import converted, require_all, require_shape
+from onnxite.ops.movement.indexing import gather
+from onnxite.ops.reductions.normalization import layer_norm, layer_norm_with_statistics, rms_norm
 from onnxite.ops.registry import onnx_op
+from onnxite.ops.support.operands import converted, require_all, require_shape
 from onnxite.symbolic import Expr
 
 

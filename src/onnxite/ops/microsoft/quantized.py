@@ -9,11 +9,10 @@ from typing import Any
 from onnxite import symbolic as sym
 from onnxite.dtypes import DType, float32
 from onnxite.graph import Tensor, compute, constant, require, require_broadcasts
-from onnxite.ops.arithmetic import where
+from onnxite.ops.elementwise.arithmetic import where
 from onnxite.ops.microsoft import DOMAIN
-from onnxite.ops.operands import converted
-from onnxite.ops.pooling import mean_of_windows
-from onnxite.ops.quantization import (
+from onnxite.ops.movement.reshaping import concat, transpose
+from onnxite.ops.quantized.linear import (
     dequantize,
     dynamic_quantize,
     matmul_integer,
@@ -23,7 +22,8 @@ from onnxite.ops.quantization import (
     requantized,
 )
 from onnxite.ops.registry import lookup, onnx_op
-from onnxite.ops.reshaping import concat, transpose
+from onnxite.ops.support.operands import converted
+from onnxite.ops.vision.pooling import mean_of_windows
 
 
 def _standard(name: str, opset: int = 17) -> Callable[..., Any]:

@@ -7,12 +7,18 @@ from collections.abc import Sequence
 from onnxite import symbolic as sym
 from onnxite.dtypes import float32, int32, uint2, uint4, uint8
 from onnxite.graph import Tensor, broadcast_index, compute, constant, require, require_broadcasts
-from onnxite.ops.linear import matmul
 from onnxite.ops.microsoft import DOMAIN
-from onnxite.ops.operands import converted, normalize_axis, require_all, require_shape, wrap_index
-from onnxite.ops.quantization import dequantized, unfolded
+from onnxite.ops.movement.reshaping import transpose
+from onnxite.ops.products.linear import matmul
+from onnxite.ops.quantized.linear import dequantized, unfolded
 from onnxite.ops.registry import onnx_op
-from onnxite.ops.reshaping import transpose
+from onnxite.ops.support.operands import (
+    converted,
+    normalize_axis,
+    require_all,
+    require_shape,
+    wrap_index,
+)
 from onnxite.symbolic import Expr, as_index, ceil_div
 
 _CODES = {2: uint2, 4: uint4, 8: uint8}

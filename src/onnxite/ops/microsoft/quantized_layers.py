@@ -10,10 +10,10 @@ from onnxite.graph import Tensor, broadcast_read, require, require_broadcasts
 from onnxite.ops.microsoft import DOMAIN
 from onnxite.ops.microsoft.attention import self_attention
 from onnxite.ops.microsoft.normalization import embed_layer_norm
-from onnxite.ops.operands import converted
-from onnxite.ops.quantization import dequantize, dequantized, dynamic_quantize, unfolded
-from onnxite.ops.recurrent import lstm
+from onnxite.ops.products.recurrent import lstm
+from onnxite.ops.quantized.linear import dequantize, dequantized, dynamic_quantize, unfolded
 from onnxite.ops.registry import onnx_op
+from onnxite.ops.support.operands import converted
 from onnxite.symbolic import Expr
 
 

@@ -21,12 +21,12 @@ from onnxite.graph import (
     require_broadcasts,
 )
 from onnxite.graph.tracer import current
-from onnxite.ops.generators import truncated
-from onnxite.ops.indexing import take
-from onnxite.ops.lookup import positions_among, translated
+from onnxite.ops.generators.positional import truncated
 from onnxite.ops.ml.scores import class_labels, ml_op, working_type
-from onnxite.ops.operands import converted, require_all
-from onnxite.ops.reshaping import view
+from onnxite.ops.movement.indexing import take
+from onnxite.ops.movement.reshaping import view
+from onnxite.ops.support.operands import converted, require_all
+from onnxite.ops.text.lookup import positions_among, translated
 from onnxite.symbolic import Expr, as_index, product
 
 _KINDS = {"string": string, "int64": int64, "float": float32}

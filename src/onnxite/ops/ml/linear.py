@@ -9,10 +9,17 @@ import numpy as np
 
 from onnxite import symbolic as sym
 from onnxite.dtypes import float32, float64, int32
-from onnxite.graph import Tensor, Writable, compute, constant, elementwise, kernel, require, same
+from onnxite.graph import (
+    Tensor,
+    Writable,
+    compute,
+    constant,
+    elementwise,
+    handwritten,
+    require,
+    same,
+)
 from onnxite.loops import Builder
-from onnxite.ops.indexing import take
-from onnxite.ops.linear import gemm
 from onnxite.ops.ml.scores import (
     as_rows,
     best_class,
@@ -24,7 +31,9 @@ from onnxite.ops.ml.scores import (
     two_sided,
     working_type,
 )
-from onnxite.ops.operands import converted
+from onnxite.ops.movement.indexing import take
+from onnxite.ops.products.linear import gemm
+from onnxite.ops.support.operands import converted
 from onnxite.symbolic import Expr, as_index
 
 Floats = Sequence[float]
@@ -198,7 +207,7 @@ def _coupled(wins: Tensor, classes: int) -> Tensor:
                     p[n, j] = p[n, j] * shrink
 
     outputs = [(float64, (samples, classes))] * 2
-    return kernel(write, outputs, tasks=samples, work=64 * classes**2)[0]
+    return handwritten(write, outputs, tasks=samples, work=64 * classes**2)[0]
 
 
 @ml_op("SVMClassifier")

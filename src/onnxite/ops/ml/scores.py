@@ -11,9 +11,9 @@ import numpy as np
 from onnxite import symbolic as sym
 from onnxite.dtypes import DType, float32, float64, int64, string
 from onnxite.graph import Tensor, compute, constant, elementwise, require
-from onnxite.ops.operands import converted
+from onnxite.ops.movement.reshaping import view
 from onnxite.ops.registry import onnx_op
-from onnxite.ops.reshaping import view
+from onnxite.ops.support.operands import converted
 from onnxite.symbolic import Expr
 
 F = TypeVar("F", bound=Callable[..., Any])

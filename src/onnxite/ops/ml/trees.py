@@ -11,9 +11,8 @@ import numpy as np
 
 from onnxite import symbolic as sym
 from onnxite.dtypes import Array, DType, float32, float64
-from onnxite.graph import Tensor, Writable, compute, constant, kernel, require
+from onnxite.graph import Tensor, Writable, compute, constant, handwritten, require
 from onnxite.loops import Builder
-from onnxite.ops.indexing import take
 from onnxite.ops.ml.forest import CHILDREN, COLUMN, LEAF, RECORD, THRESHOLD, Forest, Mode, tabulate
 from onnxite.ops.ml.scores import (
     TRANSFORMS,
@@ -25,7 +24,8 @@ from onnxite.ops.ml.scores import (
     two_sided,
     working_type,
 )
-from onnxite.ops.operands import converted
+from onnxite.ops.movement.indexing import take
+from onnxite.ops.support.operands import converted
 from onnxite.symbolic import Combiner, Dim, Expr, as_index
 
 _AGGREGATES: dict[str, Combiner] = {"AVERAGE": "add", "SUM": "add", "MIN": "min", "MAX": "max"}
@@ -136,7 +136,7 @@ def _predict(rows: Tensor, forest: Forest, votes: _Votes, targets: int, aggregat
 
     tasks = sym.ceil_div(samples, _ROWS_PER_TASK) * shares
     work = sym.minimum(samples, _ROWS_PER_TASK) * (32 * int(table.depths.sum()) // shares + 1)
-    (totals,) = kernel(write, [(float64, (shares, samples, targets))], tasks=tasks, work=work)
+    (totals,) = handwritten(write, [(float64, (shares, samples, targets))], tasks=tasks, work=work)
 
     def score(n: Expr, target: Expr) -> Expr:
         total = functools.reduce(combine, [totals[share, n, target] for share in range(shares)])

@@ -1,0 +1,1 @@
+"""Consecutive kernels that run together, a few rows at a time."""

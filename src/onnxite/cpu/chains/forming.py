@@ -1,0 +1,181 @@
+"""Running consecutive kernels together, so that what passes between them stays in cache.
+
+This is what fuses attention (scores, softmax and the weighted sum, a few queries at a time) and an
+inverted residual block (expand, depthwise and project, a few image rows at a time).
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from onnxite.cpu.chains.nans import settle_nans
+from onnxite.cpu.products.finding import points
+from onnxite.graph import Graph, Read, Tensor, nodes
+from onnxite.graph.nodes import FIRST, LAST, Link
+from onnxite.symbolic import (
+    Const,
+    Expr,
+    Reduce,
+    Var,
+    as_index,
+    estimate,
+    extent_of,
+    find,
+    maximum,
+    minimum,
+    product,
+    stride,
+    substitute,
+)
+from onnxite.symbolic.algebra import extreme
+from onnxite.target import Target
+
+Stage = nodes.Compute | nodes.Contract
+
+_MOST_STAGES = 5
+_FEWEST_STEPS = 16  # or threads would go without
+# Each thread computes the halo of its share again. For each element, that may cost this much.
+_MOST_REPEATED_CYCLES = 0.15
+
+
+def _is_stage(node: nodes.Node | None) -> bool:
+    """Quantized blocks would be unpacked at every step, and how depends on the step's rows."""
+    return type(node) is nodes.Compute or (type(node) is nodes.Contract and node.blocks is None)
+
+
+def _can_slide(node: Stage, dimension: int) -> bool:
+    index = node.at[dimension]
+    return isinstance(index, Var) and (isinstance(node, nodes.Compute) or index in node.rows)
+
+
+def _can_pin(node: Stage, dimension: int) -> bool:
+    return isinstance(node, nodes.Compute) or node.column not in node.at[dimension].free
+
+
+def _is_whole_row(link: Link) -> bool:
+    """A step must not cut a row that shares a reduction."""
+    if isinstance(link.node, nodes.Contract):
+        return True
+    cut = {link.node.at[d] for d in (*link.pinned, link.sliding)}
+    return all(cut <= s.free for s in find(Reduce, link.node.body))
+
+
+class _Chainer:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._layouts, self._target = graph.layouts, target
+        self._readers = Counter(graph.outputs)
+        for node in graph.body.walk():
+            self._readers.update(node.inputs())
+            self._readers.update(x for region in node.regions for x in region.results)
+
+    def _order(self, x: Tensor) -> list[int]:
+        return [d for d in self._layouts.get(x, range(x.rank)) if x.shape[d] != 1]
+
+    def _last_link(self, node: Stage) -> Link | None:
+        """Slide along the slowest dimension that is long, and no batch axis of a product."""
+        batch = set(node.batch) if isinstance(node, nodes.Contract) else set()
+        order = self._order(node.output)
+        pinned = [d for d in order if node.at[d].free & batch]
+        for d in order:
+            if d in pinned:
+                continue
+            if estimate(node.output.shape[d]) > 1:
+                link = Link(node, tuple(pinned), d)
+                usable = _can_slide(node, d) and all(_can_pin(node, p) for p in pinned)
+                return link if usable and _is_whole_row(link) else None
+            pinned.append(d)
+        return None
+
+    def _link_before(self, after: Link, node: Stage) -> Link | None:
+        """How `node` must be cut to feed `after`, if each step needs a window that moves on."""
+        user, x = after.node, node.output
+        if x in user.operands:
+            return None
+        along = user.at[after.sliding]
+        assert isinstance(along, Var)
+        sums = [v for s in find(Reduce, *user.expressions) for v in s.axes]
+        sums += [*user.taps, user.run] if isinstance(user, nodes.Contract) else []
+        ranges = {v: (as_index(0), extent_of(v) - 1) for v in sums} | {along: (FIRST, LAST)}
+        pins = [user.at[d] for d in after.pinned]
+        found: set[tuple[tuple[int, ...], int]] = set()
+        windows = []
+        for read in (r for r in find(Read, *user.expressions) if r.tensor is x):
+            moving = [d for d, index in enumerate(read.args) if along in index.free]
+            if len(moving) != 1 or any(pin not in read.args for pin in pins):
+                return None
+            index = read.args[moving[0]]
+            step = stride(index, along)
+            first, last = (extreme(index, ranges, upper=upper) for upper in (False, True))
+            if first is None or last is None or not isinstance(step, Const) or step.value < 1:
+                return None
+            if not all(isinstance(e, Const) for e in (first - FIRST * step, last - LAST * step)):
+                return None
+            found.add((tuple(read.args.index(pin) for pin in pins), moving[0]))
+            windows.append((step, first, last))
+        if len(found) != 1 or len({step for step, _, _ in windows}) != 1:
+            return None
+        ((pinned, sliding),) = found
+        _, first, last = windows[0]
+        for _, other_first, other_last in windows[1:]:
+            first, last = minimum(first, other_first), maximum(last, other_last)
+        link = Link(node, pinned, sliding, (first, last))
+        usable = (
+            next(d for d in self._order(x) if d not in pinned) == sliding
+            and _can_slide(node, sliding)
+            and all(_can_pin(node, d) for d in pinned)
+            and all(
+                x.shape[d] == user.output.shape[e]
+                for d, e in zip(pinned, after.pinned, strict=True)
+            )
+        )
+        return link if usable and _is_whole_row(link) else None
+
+    def _pays(self, links: list[Link]) -> bool:
+        """`links` runs backwards, and its last is the newcomer."""
+        room, new = self._target.l2_bytes, links[-1]
+        x, result = new.node.output, links[0].node.output
+        constants = {c for link in links for c in link.node.inputs() if c.constant is not None}
+        if sum(c.likely_size * c.dtype.itemsize for c in constants) > room // 2:
+            return False
+        may_grow = not isinstance(x.shape[new.sliding], int)
+        if not may_grow and x.likely_size * x.dtype.itemsize <= room // 2:
+            return False
+        first: Expr = FIRST
+        last: Expr = FIRST - 1  # an empty step, which leaves the halo
+        for link in links:
+            first, last = (substitute(e, {FIRST: first, LAST: last}) for e in link.needed)
+        steps = estimate(product(result.shape[d] for d in (*links[0].pinned, links[0].sliding)))
+        halo = (last - first + 1).hi
+        repeated = halo / estimate(x.shape[new.sliding])
+        cycles = 1.0
+        if isinstance(new.node, nodes.Contract):
+            cycles += points([*new.node.taps, new.node.run]) / 2 / self._target.lanes(x.dtype)
+        return steps >= _FEWEST_STEPS and repeated * cycles <= _MOST_REPEATED_CYCLES
+
+    def region(self, region: nodes.Region) -> nodes.Region:
+        makers = {x: node for node in region.nodes for x in node.outputs}
+        absorbed: set[nodes.Node] = set()
+        body: list[nodes.Node] = []
+        for node in reversed(region.nodes):
+            if node in absorbed:
+                continue
+            link = self._last_link(node) if isinstance(node, Stage) and _is_stage(node) else None
+            links: list[Link] = []
+            while link is not None and len(links) < _MOST_STAGES:
+                links.append(link)
+                private = [makers.get(x) for x in link.node.inputs() if self._readers[x] == 1]
+                stages = [n for n in private if isinstance(n, Stage) and _is_stage(n)]
+                options = (self._link_before(links[-1], n) for n in stages)
+                link = next((o for o in options if o and self._pays([*links, o])), None)
+            if len(links) > 1:
+                links.reverse()
+                absorbed.update(link.node for link in links)
+                origins = tuple(dict.fromkeys(o for link in links for o in link.node.origins))
+                node = nodes.Chain(outputs=node.outputs, links=settle_nans(links), origins=origins)
+            body.append(node)
+        return nodes.Region(tuple(reversed(body)), region.results)
+
+
+def form_chains(graph: Graph, target: Target) -> Graph:
+    return replace(graph, body=graph.body.transform(_Chainer(graph, target).region))

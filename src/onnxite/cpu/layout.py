@@ -1,0 +1,225 @@
+"""Choosing the order of each tensor's axes in memory, for the whole graph.
+
+A contraction writes its columns fastest and wants what it sums over fastest, which makes a
+convolutional network channels-last. Everything else follows its largest operand.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnxite.cpu.products.finding import Contraction, Run, analyse, points, possible_runs, unguarded
+from onnxite.cpu.products.packing import Packer
+from onnxite.graph import Graph, Read, Tensor, nodes
+from onnxite.graph.limits import Allowance
+from onnxite.graph.primitives import tabulate
+from onnxite.graph.tensor import stored
+from onnxite.passes.cleanup import copy_of
+from onnxite.symbolic import (
+    Expr,
+    Reduce,
+    Var,
+    estimate,
+    find,
+    product,
+    rewriter,
+)
+from onnxite.symbolic import replace as replace_in
+from onnxite.target import Target
+
+Order = tuple[int, ...]
+Copies = dict[tuple[Tensor, Order], Tensor]
+
+
+def _ending_in(order: Order, last: Order) -> Order:
+    return (*[d for d in order if d not in last], *last)
+
+
+def _left_tensor(found: Contraction) -> Tensor:
+    read = unguarded(found.left)[0]
+    assert isinstance(read, Read)
+    return read.tensor
+
+
+class _Layouts:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._target, self._packer = target, Packer(target, Allowance(graph.weight_bytes))
+        self.orders: dict[Tensor, Order] = {}
+        self._dense = set(graph.outputs)
+        self._found: dict[nodes.Node, Contraction] = {}
+        self._wishes: dict[Tensor, Order] = {}
+        self._transposed: dict[tuple[Tensor, Order], Tensor] = {}
+        for node in graph.body.walk():
+            self._dense.update(*[region.results for region in node.regions])
+            if isinstance(node, nodes.Host):
+                self._dense.update(node.operands)
+            if isinstance(node, nodes.Compute) and (found := analyse(node.axes, node.body, target)):
+                self._found[node] = found
+                for run in possible_runs(found)[:1]:
+                    self._wishes.setdefault(_left_tensor(found), run.dimensions)
+
+    def order(self, x: Tensor) -> Order:
+        return self.orders.get(x, tuple(range(x.rank)))
+
+    def _choose(self, x: Tensor, order: Order) -> None:
+        moved = [d for d in order if x.shape[d] != 1]
+        if x not in self._dense and moved != sorted(moved):
+            self.orders[x] = order
+
+    def _is_fastest(self, x: Tensor, dimensions: Order) -> bool:
+        order = tuple(d for d in self.order(x) if x.shape[d] != 1)
+        return order[len(order) - len(dimensions) :] == dimensions
+
+    def region(self, region: nodes.Region) -> nodes.Region:
+        body: list[nodes.Node] = []
+        copies: Copies = {}
+        for node in region.nodes:
+            if isinstance(node, nodes.Compute) and node in self._found:
+                body += self._contraction(node, self._found[node], copies)
+                continue
+            if isinstance(node, nodes.Compute):
+                node = self._with_gathers_across_channels(node, body, copies)
+                wish = self._wishes.get(node.output, ())
+                self._choose(node.output, _ending_in(self._followed(node), wish))
+                node = self._with_constants_in_order(node)
+            elif isinstance(node, nodes.Concat):
+                largest = max(node.operands, key=lambda x: (x in self.orders, x.likely_size))
+                self._choose(node.outputs[0], self.order(largest))
+            body.append(node)
+        return nodes.Region(tuple(body), region.results)
+
+    def _fastest(self, x: Tensor, at: Sequence[Expr]) -> list[Expr]:
+        return [at[d] for d in self.order(x) if x.shape[d] != 1][-1:]
+
+    def _with_constants_in_order(self, node: nodes.Compute) -> nodes.Compute:
+        """Constants, such as a depthwise filter, are rearranged to run as the other operands do."""
+        others = [read for read in find(Read, node.body) if read.tensor.constant is None]
+        others.sort(key=lambda read: -read.tensor.likely_size)
+        fastest = self._fastest(node.output, node.axes)
+        fastest += [index for read in others for index in self._fastest(read.tensor, read.args)]
+
+        fastest.sort(key=lambda v: 2 * (v.hi + 1) < self._target.lanes(node.output.dtype))
+
+        def rearranged(read: Expr) -> Expr | None:
+            if not isinstance(read, Read) or read.tensor.constant is None:
+                return None
+            x, plain = read.tensor, [v for v in fastest if isinstance(v, Var) and v in read.args]
+            if not plain or product(x.shape[read.args.index(plain[0]) + 1 :]) == 1:
+                return None
+            if any(index.reads for index in read.args):
+                return None  # a table, which may be large and have other readers
+            order = _ending_in(tuple(range(x.rank)), (read.args.index(plain[0]),))
+            if (x, order) not in self._transposed:
+                self._transposed[x, order] = stored(read.tensor.constant.transpose(order), x.dtype)
+            return self._transposed[x, order][[read.args[d] for d in order]]
+
+        return node.map(rewriter(rearranged))
+
+    def _followed(self, node: nodes.Compute) -> Order:
+        """The order in which the largest operand holds the node's axes."""
+        own = [d for d, v in enumerate(node.axes) if isinstance(v, Var)]
+        whole = [
+            read
+            for read in find(Read, node.body)
+            if read.tensor.constant is None and all(node.axes[d] in read.free for d in own)
+        ]
+        if not whole:
+            return tuple(range(node.output.rank))
+        read = max(whole, key=lambda r: (r.tensor.likely_size, r.tensor in self.orders))
+        order = self.order(read.tensor)
+
+        def speed(d: int) -> int:
+            return max(
+                (i for i, e in enumerate(order) if node.axes[d] in read.args[e].free), default=-1
+            )
+
+        return tuple(sorted(range(node.output.rank), key=speed))
+
+    def _contraction(
+        self, node: nodes.Compute, found: Contraction, copies: Copies
+    ) -> list[nodes.Node]:
+        before: list[nodes.Node] = []
+        runs = possible_runs(found)
+        if not runs:
+            # No pointer can walk the left operand as it is, so it is stored as a matrix.
+            axes = [v for v in (*found.batch, *found.rows) if v in found.left.free]
+            axes += found.summed
+            before.append(gathered := tabulate(found.left, axes))
+            found = replace(found, left=gathered.output[axes])
+            run = Run(found.summed[-1:], ())
+        else:
+            source, enough = (
+                _left_tensor(found),
+                min(points(runs[0].axes), self._target.lanes(found.total.dtype)),
+            )
+            ready = (
+                r
+                for r in runs
+                if self._is_fastest(source, r.dimensions) and points(r.axes) >= enough
+            )
+            run = next(ready, runs[0])
+            read = unguarded(found.left)[0]
+            moved = self._rearranged(source, run.dimensions, node, before, copies)[read.args]
+            found = replace(found, left=replace_in(found.left, {read: moved}))
+
+        x, last = node.output, found.columns[-1]
+        fastest = tuple(d for d, index in enumerate(found.at) if last in index.free)
+        wish, after = self._wishes.get(x, ()), []
+        is_tall = points(found.rows) >= self._target.lanes(found.total.dtype)
+        if x in self._dense and is_tall and not self._is_fastest(x, fastest):
+            # Turning whole squares afterwards beats scattering from the epilogue.
+            copy = copy_of(Tensor(x.dtype, x.shape))
+            after.append(replace(copy, outputs=(x,), origins=node.origins))
+            node = replace(node, outputs=tuple(copy.inputs()))
+        order = _ending_in(tuple(range(x.rank)), wish if wish[-1:] == fastest else fastest)
+        self._choose(node.output, order)
+        return [*before, *self._packer.contract(node, found, run), *after]
+
+    def _rearranged(
+        self, x: Tensor, fastest: Order, user: nodes.Node, before: list[nodes.Node], copies: Copies
+    ) -> Tensor:
+        """`x`, or a copy of it that `before` makes, with these as its fastest dimensions."""
+        if self._is_fastest(x, fastest):
+            return x
+        if (x, fastest) not in copies:
+            before.append(replace(copy_of(x), origins=user.origins))
+            copies[x, fastest] = before[-1].outputs[0]
+            self._choose(copies[x, fastest], _ending_in(self.order(x), fastest))
+        return copies[x, fastest]
+
+    def _with_gathers_across_channels(
+        self, node: nodes.Compute, before: list[nodes.Node], copies: Copies
+    ) -> nodes.Compute:
+        """Where data picks positions again and again, as regions of interest do, a long axis that
+        it leaves alone is made the fastest, so that each pick is a whole vector.
+        """
+        summed = [v for s in find(Reduce, node.body) for v in s.axes]
+        lanes, moved = self._target.lanes(node.output.dtype), {}
+        for read in find(Read, node.body):
+            x = read.tensor
+            picks = node.output.likely_size * points([v for v in summed if v in read.free])
+            is_picked = any(index.reads for index in self._fastest(x, read.args))
+            plain = [
+                d
+                for d, i in enumerate(read.args)
+                if i in node.axes and estimate(x.shape[d]) >= lanes
+            ]
+            if is_picked and plain and x.constant is None and picks >= 2 * x.likely_size:
+                moved[read] = self._rearranged(x, (plain[-1],), node, before, copies)[read.args]
+        return replace(node, body=replace_in(node.body, moved))
+
+
+def lay_out(graph: Graph, target: Target) -> Graph:
+    layouts = _Layouts(graph, target)
+
+    def visit(region: nodes.Region) -> nodes.Region:
+        """In program order, since a nested region follows the tensors made before it."""
+        region = layouts.region(region)
+        body = (
+            replace(n, regions=tuple(map(visit, n.regions))) if n.regions else n
+            for n in region.nodes
+        )
+        return nodes.Region(tuple(body), region.results)
+
+    return replace(graph, body=visit(graph.body), layouts=layouts.orders)

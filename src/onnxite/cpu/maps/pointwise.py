@@ -1,0 +1,219 @@
+"""The schedule of any loop nest: maps, windows, reductions and row statistics.
+
+One axis is vectorized. One more may be unrolled, so that neighbouring outputs share loads and
+their sums interleave.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from onnxite.cpu.maps.nests import Nest, count_flops, cycles_per_element
+from onnxite.cpu.schedule import GRAIN, Schedule
+from onnxite.dtypes import float32
+from onnxite.loops import Builder, Load, lane, shuffle
+from onnxite.lowering.emitter import Emitter, conjuncts, unrolled_points, unrolled_row
+from onnxite.symbolic import (
+    TRUE,
+    Dim,
+    Expr,
+    Reduce,
+    Var,
+    all_of,
+    as_dim,
+    as_index,
+    ceil_div,
+    estimate,
+    extent_of,
+    find,
+    is_op,
+    minimum,
+    product,
+    select,
+    stride,
+    substitute,
+    substituter,
+    unravel,
+    walk,
+)
+from onnxite.target import Target
+
+_MOST_UNROLLED_LOADS = 160
+_MOST_INTERLEAVED = 4
+
+
+def _terms(body: Expr) -> list[Expr]:
+    """The body, and each term of its reductions that will be unrolled."""
+    sums = [(s, unrolled_points(s) or unrolled_row(s)) for s in find(Reduce, body)]
+    return [body, *[substitute(s.body, at) for s, grid in sums for at in grid or ()]]
+
+
+def _unrolling(nest: Nest, vector: Var | None, target: Target, lanes: int) -> dict[Var, int]:
+    sums = [s for s in find(Reduce, nest.body) if vector in s.free]
+    if vector is None or not sums or any(not set(nest.axes) <= s.free for s in sums):
+        return {}
+    if any(not extent.free.isdisjoint(nest.axes) for s in sums for extent in s.args[1:]):
+        return {}
+    terms = _terms(nest.body)
+    loads = {x for x in find(Load, *terms) if vector in x.free}
+    most = min(target.vector_registers // 4, max(_MOST_UNROLLED_LOADS // max(len(loads), 1), 4))
+    for candidate in [v for v in nest.axes if v is not vector][-1:]:
+        following = substituter({candidate: candidate + 1})
+        if any(following(x) in loads for x in loads):
+            size = extent_of(candidate)
+            exact = [n for n in range(most, most // 2 - 1, -1) if size % n == 0]
+            return {candidate: exact[0] if exact else min(max(most // 2, 4), size.hi)}
+    if len(terms) > 1:
+        return {}
+    return {vector: max(min(4, estimate(extent_of(vector)) // lanes), 1)}
+
+
+class _Loops:
+    def __init__(
+        self, b: Builder, nest: Nest, vector: Var | None, unroll: dict[Var, int], lanes: int
+    ) -> None:
+        self.b, self.emitter = b, Emitter(b, lanes)
+        self.axes, self.vector, self.unroll, self.lanes = nest.axes, vector, unroll, lanes
+
+    def nest(self, level: int, exprs: list[Expr], span: tuple[Expr, Expr] | None = None) -> None:
+        """`exprs` alternates targets and values. `span` limits this level to some of its blocks."""
+        b, emitter = self.b, self.emitter
+        if level == len(self.axes):
+            values = emitter.values(exprs[1::2])
+            for target, value in zip(exprs[::2], values, strict=True):
+                assert isinstance(target, Load)
+                b.store(target.buffer, target.index, value, emitter.tail)
+            return
+        if level == len(self.axes) - 1 and span is None and self._interleave(exprs):
+            return
+        emitter.hoist(exprs[1::2], self.axes[level:])
+        guards = self._settled_guards(level, exprs[1::2])
+        if not guards:
+            self._loop(level, exprs, span)
+            return
+        with b.when(all_of(guards)), emitter.scope(facts=guards):  # away from every border
+            self._loop(level, exprs, span)
+        with b.otherwise(), emitter.scope():
+            self._loop(level, exprs, span)
+
+    def _interleave(self, exprs: list[Expr]) -> bool:
+        """Store a short innermost axis, such as a pixel's colours, as whole shuffled vectors."""
+        var, target, lanes = self.axes[-1], exprs[0], self.lanes
+        count = as_dim(extent_of(var))
+        if len(exprs) > 2 or self.emitter.tail is not TRUE or target.lanes == 1:
+            return False
+        assert isinstance(target, Load)
+        steps = stride(target.index, var), stride(target.index, lane(lanes))
+        if (
+            not isinstance(count, int)
+            or count > _MOST_INTERLEAVED
+            or steps[0] != 1
+            or steps[1] != count
+        ):
+            return False
+        parts = self.emitter.values(
+            [substitute(exprs[1], {var: as_index(i)}) for i in range(count)]
+        )
+        if any(part.lanes == 1 for part in parts):
+            return False
+        first = substitute(target.index, {var: as_index(0), lane(lanes): as_index(0)})
+        for start in range(0, count * lanes, lanes):
+            wanted, mixed = [divmod(start + i, count) for i in range(lanes)], parts[0]
+            for number, part in enumerate(parts):
+                picks = [
+                    lanes + at if source == number else i for i, (at, source) in enumerate(wanted)
+                ]
+                mixed = shuffle(mixed, part, picks)
+            self.b.store(target.buffer, first + start + lane(lanes), mixed)
+        return True
+
+    def _settled_guards(self, level: int, bodies: Sequence[Expr]) -> list[Expr]:
+        """Before a window's innermost loop: the conditions that cannot change inside it."""
+        if level != len(self.axes) - 1 or not find(Reduce, *bodies):
+            return []
+        outside_sums = lambda node: not isinstance(node, Reduce)
+        nodes = walk(*[term for body in bodies for term in _terms(body)], into=outside_sums)
+        parts = {
+            c: None for node in nodes if is_op(node, "branch") for c in conjuncts(node.args[0])
+        }
+        moving = {self.axes[level], *[v for total in find(Reduce, *bodies) for v in total.axes]}
+        return [c for c in parts if not c.reads and c.lanes == 1 and moving.isdisjoint(c.free)]
+
+    def _loop(self, level: int, exprs: list[Expr], span: tuple[Expr, Expr] | None) -> None:
+        b, emitter, var = self.b, self.emitter, self.axes[level]
+        size, copies = extent_of(var), self.unroll.get(var, 1)
+        width, offset = (self.lanes, lane(self.lanes)) if var is self.vector else (1, as_index(0))
+        step = width * copies
+        first, last = span or (as_index(0), as_index(ceil_div(size, step)))
+
+        def body(positions: Sequence[Dim], tail: Expr | None = None) -> None:
+            places = [substituter({var: as_index(p * width + offset)}) for p in positions]
+            with emitter.scope(tail):
+                self.nest(level + 1, [at(expr) for at in places for expr in exprs])
+
+        whole = size // step
+        if whole == 1 and span is None:
+            body(range(copies))
+        elif whole != 0:
+            block = Var(var.name, extent=whole)
+            with b.over(block, first, minimum(last, whole)):
+                body([block * copies + i for i in range(copies)])
+        if size % step == 0:
+            return
+        with b.when(last > whole):
+            if copies == 1:
+                body([whole], whole * width + offset < size)
+                return
+            with b.loop(ceil_div(size, width), start=whole * copies, name=var.name) as rest:
+                body([rest], rest * width + offset < size if width > 1 else None)
+
+
+def pointwise(nest: Nest, target: Target) -> Schedule:
+    lanes = target.lanes(float32)
+    vector = min([*reversed(nest.axes), None], key=lambda v: cycles_per_element(nest, v, lanes))
+    each = cycles_per_element(nest, vector, lanes)
+    unroll = _unrolling(nest, vector, target, lanes)
+    sizes = [extent_of(v) for v in nest.axes]
+
+    # Units cut the outermost axis whose inner loops are short, and never cut inside a row that
+    # shares a reduction.
+    depths = [
+        max((i for i, v in enumerate(nest.axes) if v in s.free), default=0)
+        for s in find(Reduce, nest.body)
+    ]
+    special = [i for i, v in enumerate(nest.axes) if v is vector or v in unroll]
+    deepest = min([len(sizes) - 1, *depths, *special])
+    inner_cycles = [each * math.prod(map(estimate, sizes[i + 1 :])) for i in range(len(sizes) + 1)]
+    cut = next((i for i in range(deepest) if inner_cycles[i] <= 2 * GRAIN), deepest)
+    step = 1
+    if sizes:
+        step = unroll.get(nest.axes[cut], 1) * (lanes if nest.axes[cut] is vector else 1)
+    blocks = as_index(ceil_div(sizes[cut], step) if sizes else 1)
+    chunk = max(int(GRAIN / (inner_cycles[cut] * step)), 1)
+    grid = [*sizes[:cut], ceil_div(blocks, chunk)]
+
+    def emit(b: Builder, begin: Expr, end: Expr, _: Expr) -> None:
+        loops = _Loops(b, nest, vector, unroll, lanes)
+        with b.loop(end, start=begin, name="unit") as unit, loops.emitter.scope():
+            *outer, piece = unravel(unit, grid)
+            for var, value in zip(nest.axes, outer, strict=False):
+                b.define(var, value)
+            start = b.let(piece * chunk, "start")
+            span = None if grid[-1] == 1 else (start, minimum(start + chunk, blocks))
+            loops.nest(max(cut, 0), [nest.target, nest.body], span)
+
+    elements = product(sizes)
+    described = [
+        f"{v} < {extent_of(v)}"
+        + f" x{lanes} lanes" * (v is vector)
+        + (f" unrolled {unroll[v]}" if v in unroll else "")
+        for v in nest.axes
+    ]
+    return Schedule(
+        units=as_index(select(as_index(elements) > 0, product(grid), 0)),
+        cycles=elements * math.ceil(each * lanes) // lanes,
+        flops=count_flops(nest.axes, nest.body),
+        note=f"pointwise: {', '.join(described)}",
+        emit=emit,
+    )

@@ -1,0 +1,135 @@
+"""The schedule of a map that reads along one axis and writes along another.
+
+It takes a square at a time, turned in registers, so that every load and store is a whole vector.
+"""
+
+from __future__ import annotations
+
+from onnxite.cpu.maps.nests import CHEAP_STRIDES, Nest, count_flops
+from onnxite.cpu.schedule import Schedule
+from onnxite.dtypes import float32
+from onnxite.loops import Builder, Load, lane, shuffle
+from onnxite.lowering.emitter import Emitter, size_of
+from onnxite.symbolic import (
+    TRUE,
+    Const,
+    Expr,
+    Reduce,
+    Var,
+    as_index,
+    ceil_div,
+    estimate,
+    extent_of,
+    find,
+    is_op,
+    minimum,
+    product,
+    replace,
+    stride,
+    substitute,
+    unravel,
+    walk,
+)
+from onnxite.target import Target
+
+
+def _load_of(node: Expr) -> Load | None:
+    """The load that the node is, perhaps with padding around it."""
+    if is_op(node, "branch") and isinstance(node.args[2], Const) and not node.args[0].reads:
+        node = node.args[1]
+    return node if isinstance(node, Load) and not node.index.reads else None
+
+
+def _crosswise(nest: Nest, read: Var, written: Var) -> list[Expr]:
+    found = []
+    for node in walk(nest.body, into=lambda n: not is_op(n, "branch") and not isinstance(n, Load)):
+        if (x := _load_of(node)) is not None and stride(x.index, read) == 1:
+            step = stride(x.index, written)
+            if not (isinstance(step, Const) and step.value in CHEAP_STRIDES):
+                found.append(node)
+    return found
+
+
+def _turned(b: Builder, rows: list[Expr]) -> list[Expr]:
+    """Interleaving the first half of the rows with the second, log n times, transposes them."""
+    size, half = len(rows), len(rows) // 2
+    zips = [[start + i // 2 + i % 2 * size for i in range(size)] for start in (0, half)]
+    for _ in range(size.bit_length() - 1):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [b.let(shuffle(x, y, picks)) for x, y in pairs for picks in zips]
+    return rows
+
+
+def transposing(nest: Nest, target: Target) -> Schedule | None:
+    """None unless the nest is of this kind."""
+    lanes = target.lanes(float32)
+    long = [v for v in nest.axes if 2 * estimate(extent_of(v)) >= lanes]
+    if (
+        len(long) < 2
+        or stride(nest.target.index, written := long[-1]) != 1
+        or find(Reduce, nest.body)
+    ):
+        return None
+    read = max(long[:-1], key=lambda v: len(_crosswise(nest, v, written)))
+    crosswise = _crosswise(nest, read, written)
+    if not crosswise:
+        return None
+    outer = [v for v in nest.axes if v is not read and v is not written]
+    height, width = extent_of(read), extent_of(written)
+    grid = [*map(extent_of, outer), ceil_div(height, lanes)]
+
+    def square(b: Builder, top: Expr, left: Expr, *, whole: bool) -> None:
+        emitter, turned = Emitter(b, lanes), {}
+        down, across = top + lane(lanes), left + lane(lanes)
+        row = Var("row", extent=as_index(lanes))
+        for node in crosswise:
+            room = b.stack(node.dtype, lanes * lanes, "square")
+            with emitter.scope(TRUE if whole else down < height):
+                if whole:
+                    at = (substitute(node, {read: down, written: left + i}) for i in range(lanes))
+                    rows = list(map(emitter.value, at))
+                else:  # in a loop, since edges are rare and code is not free
+                    with b.over(row, 0, lanes), emitter.scope():
+                        at_edge = {read: down, written: minimum(left + row, width - 1)}
+                        b.store(
+                            room,
+                            row * lanes + lane(lanes),
+                            emitter.value(substitute(node, at_edge)),
+                        )
+                    rows = [b.let(room[i * lanes + lane(lanes)]) for i in range(lanes)]
+            for i, column in enumerate(
+                _turned(b, [b.let(b.variable(r, lanes=lanes)) for r in rows])
+            ):
+                b.store(room, i * lanes + lane(lanes), column)
+            turned[node] = room[row * lanes + lane(lanes)]
+        place = {read: top + row, written: across}
+        index, value = (
+            substitute(e, place) for e in (nest.target.index, replace(nest.body, turned))
+        )
+        rows_left = lanes if whole else minimum(height - top, lanes)
+        with b.over(row, 0, rows_left), emitter.scope(TRUE if whole else across < width):
+            b.store(nest.target.buffer, index, emitter.value(value), emitter.tail)
+
+    def emit(b: Builder, begin: Expr, end: Expr, _: Expr) -> None:
+        with b.loop(end, start=begin, name="unit") as unit:
+            *at, band = unravel(unit, grid)
+            for var, value in zip(outer, at, strict=True):
+                b.define(var, value)
+            top = b.let(band * lanes, "top")
+            with b.loop(ceil_div(width, lanes), name="square") as number:
+                whole = ((top + lanes <= height) | (height % lanes == 0)) & (
+                    (number * lanes + lanes <= width) | (width % lanes == 0)
+                )
+                with b.when(whole):
+                    square(b, top, number * lanes, whole=True)
+                if whole is not TRUE:
+                    with b.otherwise():
+                        square(b, top, number * lanes, whole=False)
+
+    return Schedule(
+        units=product(grid),
+        cycles=product(map(extent_of, nest.axes)) * (size_of(nest.body) + 8) // (2 * lanes),
+        flops=count_flops(nest.axes, nest.body),
+        note=f"transposing in squares of {lanes}: read along {height}, written along {width}",
+        emit=emit,
+    )

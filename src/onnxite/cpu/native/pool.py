@@ -1,0 +1,254 @@
+"""The thread pool, shared by all models and callers of a process.
+
+A caller offers its job to whichever workers are idle, and starts on it at once. Each taker has a
+contiguous share of the units, so that data stays in its core's cache from kernel to kernel, and
+steals from the others when that runs out. An offer that nobody has picked up by the end is
+withdrawn, so a caller never waits for a worker to wake.
+
+A worker outlives the caller that started it, so it keeps nothing of that thread's: not its
+floating-point mode, stack size, signal mask or affinity.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import IntEnum
+
+from onnxite.dtypes import int32, int64
+from onnxite.loops import Builder, address_of
+from onnxite.lowering.records import field, words
+from onnxite.runtime.abi import WORD, Context
+from onnxite.symbolic import Dim, Expr, as_index, equal, maximum, minimum
+
+MAX_THREADS = 256
+_SPIN_NANOSECONDS = 300_000  # longer than the gaps within a run, and between back-to-back runs
+_SPINS_PER_LOOK = 128
+_CHUNKS_PER_SHARE = 4  # each grab takes this fraction of what is left
+_LINE_WORDS = 16  # two cache lines, since prefetchers fetch them in pairs
+_STACK_BYTES = 8 << 20
+_OPAQUE_WORDS = 16  # room for a `pthread_attr_t` or a `sigset_t`
+_SIG_SETMASK = 2
+_FAULTS = (4, 5, 7, 8, 11, 31)  # SIGILL, SIGTRAP, SIGBUS, SIGFPE, SIGSEGV, SIGSYS: a thread's own
+_AFFINITY_WORDS = 128  # 8,192 CPUs, the most that Linux is built for
+_AFFINITY_NANOSECONDS = 2_000_000  # between looks, for each thread: a look takes a microsecond
+_IDLE, _BUSY, _STOP = 0, 1, 2  # any other mail is the address of a job
+
+
+class _Worker(IntEnum):
+    MAIL = 0
+    ASLEEP = 1
+    STARTED = 2
+    HANDLE = 3
+    PREPARE_AT = 4  # a time; 0 until it is started
+    MUTEX = 16  # all zeros is how glibc and musl both initialise a mutex and a condition
+    CONDITION = 24
+    WORDS = 32
+
+
+class _Job(IntEnum):
+    TASK = 0
+    CLOSURE = 1
+    UNITS = 2
+    THREADS = 3
+    JOINED = 4
+    FINISHED = 5
+    FLUSH_DENORMALS = 6
+    CURSORS = _LINE_WORDS  # each share's next unit, a line apart; then the workers on offer
+
+
+GLOBALS = {"workers": MAX_THREADS * _Worker.WORDS * WORD, "watches_forks": WORD}
+
+
+def _at(record: Expr, position: int | Expr) -> Expr:
+    return words(record).address_of(position)
+
+
+def _worker(number: Expr) -> Expr:
+    return _at(address_of("workers"), number * int(_Worker.WORDS))
+
+
+def take_part(b: Builder, job: Expr, thread: Expr) -> None:
+    task, closure, units, threads = (b.let(field(job, name)) for name in list(_Job)[:4])
+    with b.loop(threads) as turn:
+        share = b.let((thread + turn) % threads)
+        cursor = _at(job, share * _LINE_WORDS + _Job.CURSORS)
+        stop = b.let(units * (share + 1) // threads)
+        with b.forever():
+            left = stop - b.call("atomic.load", cursor)
+            b.break_if(left <= 0)
+            count = b.let(maximum(left // _CHUNKS_PER_SHARE, 1))
+            begin = b.call("atomic.add", cursor, count)
+            b.break_if(begin >= stop)
+            b.call(task, closure, begin, minimum(begin + count, stop), thread)
+
+
+def _sleep_until_mail(b: Builder, worker: Expr) -> None:
+    mutex = _at(worker, _Worker.MUTEX)
+    b.call("pthread_mutex_lock", mutex)
+    b.call("atomic.swap", _at(worker, _Worker.ASLEEP), 1)
+    with b.when(equal(b.call("atomic.load", worker), _IDLE)):
+        b.call("pthread_cond_wait", _at(worker, _Worker.CONDITION), mutex)
+    b.call("atomic.swap", _at(worker, _Worker.ASLEEP), 0)
+    b.call("pthread_mutex_unlock", mutex)
+
+
+def serve(b: Builder, worker: Expr) -> None:
+    spins, idle_since = b.variable(0, "spins"), b.variable(0, "idle_since")
+    with b.forever():
+        job = b.call("atomic.load", worker)
+        b.return_if(equal(job, _STOP), 0)
+        with b.when(job <= _BUSY):
+            b.call("pause")
+            b.assign(spins, spins + 1)
+            with b.when(equal(spins % _SPINS_PER_LOOK, 0)):
+                now = b.call("clock_ns")
+                with b.when(equal(spins, _SPINS_PER_LOOK)):
+                    b.assign(idle_since, now)
+                with b.when(now - idle_since > _SPIN_NANOSECONDS):
+                    _sleep_until_mail(b, worker)
+                    b.assign(spins, 0)
+        with b.otherwise(), b.when(equal(b.call("atomic.compare_swap", worker, job, _BUSY), job)):
+            b.call("float_mode.enter", field(job, _Job.FLUSH_DENORMALS))
+            b.call("take_part", job, b.call("atomic.add", _at(job, _Job.JOINED), 1) + 1)
+            b.call("atomic.swap", worker, _IDLE)
+            b.call("atomic.add", _at(job, _Job.FINISHED), 1)
+            b.assign(spins, 0)
+
+
+def start(b: Builder, worker: Expr) -> None:
+    """It is born with the process's signals blocked, so that they go to the program's threads."""
+    attributes, blocked, callers = (b.stack(int64, _OPAQUE_WORDS).address for _ in range(3))
+    b.call("pthread_attr_init", attributes)
+    b.call("pthread_attr_setstacksize", attributes, _STACK_BYTES)
+    b.call("sigfillset", blocked)
+    for fault in _FAULTS:
+        b.call("sigdelset", blocked, fault)
+    b.call("pthread_sigmask", _SIG_SETMASK, blocked, callers)
+    arguments = (_at(worker, _Worker.HANDLE), attributes, address_of("serve"), worker)
+    with b.when(equal(b.call("pthread_create", *arguments, returns=int32), 0)):
+        b.call("atomic.swap", _at(worker, _Worker.STARTED), 1)
+    b.call("pthread_sigmask", _SIG_SETMASK, callers, 0)
+    b.call("pthread_attr_destroy", attributes)
+
+
+def widen_affinity(b: Builder, thread: Expr) -> None:
+    """Let a worker also run wherever its caller or the main thread may.
+
+    The main thread's mask is the process's, which `taskset` sets. So a pinned caller does not pin
+    the workers, and they never run where none of the program's threads could.
+    """
+    size = _AFFINITY_WORDS * WORD
+    own, other = (b.stack(int64, _AFFINITY_WORDS) for _ in range(2))
+    failed = b.call("pthread_getaffinity_np", thread, size, own.address, returns=int32)
+    b.return_if(~equal(failed, 0), 0)
+    gained = b.variable(0, "gained")
+    for task in (0, as_index(b.call("getpid", returns=int32))):
+        failed = b.call("sched_getaffinity", task, size, other.address, returns=int32)
+        with b.when(equal(failed, 0)), b.loop(_AFFINITY_WORDS) as i:
+            b.assign(gained, gained | (other[i] & ~own[i]))
+            b.store(own, i, own[i] | other[i])
+    with b.when(~equal(gained, 0)):
+        b.call("pthread_setaffinity_np", thread, size, own.address)
+
+
+def prepare(b: Builder, worker: Expr, again_at: Expr) -> None:
+    """A thread is started, moved or stopped only by whoever holds its mail."""
+    b.return_if(~equal(b.call("atomic.compare_swap", worker, _IDLE, _BUSY), _IDLE), 0)
+    with b.when(equal(b.call("atomic.load", _at(worker, _Worker.STARTED)), 0)):
+        b.call("start", worker)
+    with b.when(b.call("atomic.load", _at(worker, _Worker.STARTED)) > 0):
+        b.call("widen_affinity", field(worker, _Worker.HANDLE))
+    b.call("atomic.swap", _at(worker, _Worker.PREPARE_AT), again_at)
+    b.call("atomic.swap", worker, _IDLE)
+
+
+def wake(b: Builder, worker: Expr) -> None:
+    with b.when(b.call("atomic.load", _at(worker, _Worker.ASLEEP)) > 0):
+        b.call("pthread_mutex_lock", _at(worker, _Worker.MUTEX))
+        b.call("pthread_cond_signal", _at(worker, _Worker.CONDITION))
+        b.call("pthread_mutex_unlock", _at(worker, _Worker.MUTEX))
+
+
+def stop_workers(b: Builder) -> None:
+    """End the threads that are idle. A later job starts them again."""
+    with b.loop(MAX_THREADS) as number:
+        worker = b.let(_worker(number))
+        with b.when(equal(b.call("atomic.compare_swap", worker, _IDLE, _STOP), _IDLE)):
+            with b.when(b.call("atomic.load", _at(worker, _Worker.STARTED)) > 0):
+                b.call("wake", worker)
+                b.call("pthread_join", field(worker, _Worker.HANDLE), 0)
+                b.call("atomic.swap", _at(worker, _Worker.STARTED), 0)
+            b.call("atomic.swap", _at(worker, _Worker.PREPARE_AT), 0)
+            b.call("atomic.swap", worker, _IDLE)
+
+
+def forget_workers(b: Builder) -> None:
+    """In a forked child, which has none of its parent's threads."""
+    b.call("memset", address_of("workers"), 0, GLOBALS["workers"])
+
+
+def parallel(b: Builder, context: Expr, task: Expr, closure: Expr, units: Expr) -> None:
+    pool_size = b.let(minimum(field(context, Context.THREADS), MAX_THREADS))
+    threads = b.let(minimum(pool_size, units))
+    block = b.variable(0, "block")
+    with b.when(threads > 1):  # on the heap, since a caller's stack may be smaller than a job
+        b.assign(block, b.call("malloc", (_Job.CURSORS + threads * (_LINE_WORDS + 1)) * WORD))
+    with b.when(equal(block, 0)):
+        b.call(task, closure, 0, units, 0)
+        b.return_if(True, 0)
+    with b.when(equal(b.call("atomic.swap", address_of("watches_forks"), 1), 0)):
+        b.call("__register_atfork", 0, 0, address_of("forget_workers"), 0)
+
+    job = words(b.let(block, "job"))
+    fields: list[Dim] = [
+        task,
+        closure,
+        units,
+        threads,
+        0,
+        0,
+        field(context, Context.FLUSH_DENORMALS),
+    ]
+    for name, value in zip(_Job, fields, strict=False):
+        b.store(job, name, value)
+    with b.loop(threads) as share:
+        b.store(job, share * _LINE_WORDS + _Job.CURSORS, units * share // threads)
+
+    offered = words(job.address_of(_Job.CURSORS + threads * _LINE_WORDS))
+    helpers, now = b.variable(0, "helpers"), b.call("clock_ns")
+    with b.loop(pool_size - 1) as number:
+        b.break_if(equal(helpers, threads - 1))
+        worker = b.let(_worker(number))
+        with b.when(b.call("atomic.load", _at(worker, _Worker.PREPARE_AT)) <= now):
+            b.call("prepare", worker, now + pool_size * _AFFINITY_NANOSECONDS)
+        with b.when(equal(b.call("atomic.compare_swap", worker, _IDLE, job.address), _IDLE)):
+            b.call("wake", worker)
+            b.store(offered, helpers, worker)
+            b.assign(helpers, helpers + 1)
+    b.call("take_part", job.address, 0)
+
+    with b.loop(b.let(helpers)) as number:
+        mail = b.call("atomic.compare_swap", offered[number], job.address, _IDLE)
+        with b.when(equal(mail, job.address)):
+            b.assign(helpers, helpers - 1)
+    spins = b.variable(0, "spins")
+    with b.forever():
+        b.break_if(equal(b.call("atomic.load", job.address_of(_Job.FINISHED)), helpers))
+        b.call("pause")
+        b.assign(spins, spins + 1)
+        with b.when(equal(spins % (16 * _SPINS_PER_LOOK), 0)):
+            b.call("sched_yield")  # the helper may be waiting for this very core
+    b.call("free", job.address)
+
+
+FUNCTIONS: tuple[Callable[..., None], ...] = (
+    take_part,
+    serve,
+    start,
+    widen_affinity,
+    prepare,
+    wake,
+    stop_workers,
+    forget_workers,
+    parallel,
+)

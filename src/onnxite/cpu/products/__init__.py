@@ -1,0 +1,1 @@
+"""Sums of products: found, packed, and run in register tiles."""

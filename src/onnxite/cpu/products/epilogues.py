@@ -1,0 +1,116 @@
+"""From a tile's sums to the output: whatever was fused after the product, and the stores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+
+from onnxite.cpu.maps.nests import simplify_address
+from onnxite.cpu.products.formula import Product, extents
+from onnxite.loops import Buffer, Builder, Load, lane
+from onnxite.lowering.emitter import Emitter, size_of
+from onnxite.symbolic import (
+    TRUE,
+    Dim,
+    Expr,
+    Var,
+    as_index,
+    ceil_div,
+    extent_of,
+    is_op,
+    product,
+    rewriter,
+    stride,
+    substitute,
+    substituter,
+    unravel,
+    walk,
+)
+from onnxite.target import Target
+
+_UNROLLED_EPILOGUE = 40  # nodes
+
+
+def finish(
+    b: Builder,
+    p: Product,
+    panel: Expr,
+    lanes: int,
+    rows: Callable[[], AbstractContextManager[Buffer]],
+) -> None:
+    """Apply the epilogue to one panel of some rows, and store them.
+
+    `rows()` loops over the rows: it defines the row axes and gives that row's sums.
+    """
+    columns, vectors, emitter = extent_of(p.column), p.panel // lanes, Emitter(b, lanes)
+
+    def store(sums: Buffer, vector: Dim, masked: bool) -> None:
+        within = vector * lanes + lane(lanes)
+        column = panel * p.panel + within
+        place = substituter({p.column: column, p.total: sums[within]})
+        target, value = (rewriter(simplify_address)(place(e)) for e in (p.target, p.epilogue))
+        assert isinstance(target, Load)
+        with emitter.scope(column < columns if masked else TRUE):
+            b.store(target.buffer, target.index, emitter.values([value])[0], emitter.tail)
+
+    def each_row(*, whole: bool) -> None:
+        with rows() as sums, emitter.scope():
+            emitter.hoist([p.epilogue], (p.column, p.total))
+            if whole and size_of(p.epilogue) <= _UNROLLED_EPILOGUE:
+                for number in range(vectors):
+                    store(sums, number, False)
+                return
+            vector = Var("v", extent=as_index(vectors))
+            with b.over(
+                vector, 0, vectors if whole else ceil_div(columns - panel * p.panel, lanes)
+            ):
+                store(sums, vector, not whole and columns % lanes != 0)
+
+    if columns % p.panel == 0 or columns.hi < p.panel:
+        each_row(whole=columns % p.panel == 0)
+        return
+    with b.when((panel + 1) * p.panel <= columns):
+        each_row(whole=True)
+    with b.otherwise():
+        each_row(whole=False)
+
+
+def _with_flat_rows(p: Product) -> tuple[Var, list[Expr]]:
+    """The target and the epilogue by a flat row number, which mostly needs no division."""
+    flat = Var("m", extent=as_index(product(extents(p.rows))))
+    at_row = substituter(dict(zip(p.rows, unravel(flat, extents(p.rows)), strict=True)))
+    return flat, [rewriter(simplify_address)(at_row(e)) for e in (p.target, p.epilogue)]
+
+
+def finish_tile(
+    b: Builder, p: Product, sums: Buffer, first: Expr, count: Expr, panel: Expr, lanes: int
+) -> None:
+    flat, (target, epilogue) = _with_flat_rows(p)
+    assert isinstance(target, Load)
+
+    @contextmanager
+    def rows() -> Iterator[Buffer]:
+        with b.loop(count, name="r") as row:
+            b.define(flat, first + row)
+            yield Buffer(sums.address_of(row * p.panel), sums.dtype, as_index(p.panel))
+
+    finish(b, replace(p, target=target, epilogue=epilogue), panel, lanes, rows)
+
+
+def prefetch_epilogue(
+    b: Builder, p: Product, first: Expr, count: Expr, panel: Expr, target: Target
+) -> None:
+    """Ask for the epilogue's rows of tensors too large for cache. They come while the tile runs."""
+    flat, exprs = _with_flat_rows(p)
+    for x in walk(*exprs, into=lambda node: not is_op(node, "branch")):
+        if not isinstance(x, Load) or x.buffer.extent is None or x.index.reads:
+            continue
+        if flat not in x.index.free or p.total in x.index.free or stride(x.index, p.column) != 1:
+            continue
+        is_large = x.buffer.extent * x.dtype.itemsize > 2 * target.l2_bytes
+        with b.when(is_large), b.loop(count, name="r") as row:
+            b.define(flat, first + row)
+            start = x.buffer.address_of(substitute(x.index, {p.column: panel * p.panel}))
+            for offset in range(0, p.panel * x.dtype.itemsize, target.cache_line):
+                b.call("prefetch", start + offset)

@@ -1,0 +1,121 @@
+"""What the schedules of a contraction share: its description, and the call of a tile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from onnxite.cpu.products.tiles import Tile, Unpacking
+from onnxite.graph.nodes import Blocks
+from onnxite.loops import Buffer, Builder, Load
+from onnxite.lowering.sums import LONGEST_OVER_WEIGHTS, LONGEST_PLAIN_SUM, block_length
+from onnxite.lowering.tile_calls import TileCall
+from onnxite.runtime.abi import WORD
+from onnxite.symbolic import (
+    TRUE,
+    Const,
+    Dim,
+    Expr,
+    Var,
+    as_index,
+    ceil_div,
+    equal,
+    extent_of,
+    maximum,
+    minimum,
+    select,
+)
+
+UseTile = Callable[[Tile | Unpacking], str]  # names a function, and sees that it is emitted
+
+
+@dataclass(frozen=True)
+class Product:
+    """A `Contract` over flat memory. `zeros` is the address of a run of them."""
+
+    batch: tuple[Var, ...]
+    rows: tuple[Var, ...]
+    column: Var
+    taps: tuple[Var, ...]
+    run: Var
+    left: Load
+    guard: Expr
+    zeros: Expr
+    right: Buffer
+    matrix: Expr
+    panel: int
+    total: Var
+    epilogue: Expr
+    target: Load
+    blocks: Blocks | None
+    is_constant: bool  # the right operand
+
+
+def extents(axes: tuple[Var, ...]) -> list[Expr]:
+    return [extent_of(v) for v in axes]
+
+
+class RowTiles:
+    """`rows` shared evenly among the fewest tiles of at most `height`, so that none is stunted."""
+
+    def __init__(self, b: Builder, rows: Expr, height: int) -> None:
+        self._b = b
+        self.count = b.let(maximum(ceil_div(rows, height), 1), "tiles")
+        self._short, self._longer = b.let(rows // self.count), b.let(rows % self.count)
+
+    def span(self, tile: Expr) -> tuple[Expr, Expr]:
+        """The tile's first row, and how many it has."""
+        first = self._b.let(tile * self._short + minimum(tile, self._longer), "row")
+        extra = as_index(select(tile < self._longer, 1, 0))
+        return first, self._b.let(self._short + extra, "tall")
+
+
+@contextmanager
+def _pieces(b: Builder, size: Dim, most: Dim) -> Iterator[tuple[Dim, Dim]]:
+    """The start and length of each of the fewest even pieces. There is one, if of nothing."""
+    if (as_index(size) <= most) is TRUE:
+        yield 0, size
+        return
+    count = maximum(ceil_div(size, most), 1)
+    length = ceil_div(size, count) if isinstance(count, Const) else most
+    with b.loop(count, name="piece") as piece:
+        yield piece * length, minimum(length, size - piece * length)
+
+
+@contextmanager
+def _in_blocks(b: Builder, p: Product, call: TileCall, depth: Dim) -> Iterator[TileCall]:
+    """The call cut into blocks of steps: a few taps, or a part of one."""
+    if not p.total.dtype.is_float or p.blocks:  # exact, or in blocks already
+        yield call
+        return
+    length = block_length(depth, LONGEST_OVER_WEIGHTS if p.is_constant else LONGEST_PLAIN_SUM)
+    taps_each = maximum(length // maximum(call.run, 1), 1)
+    with _pieces(b, call.taps, taps_each) as (tap, taps), _pieces(b, call.run, length) as (k, run):
+        done = tap * call.run + k
+        yield call._replace(
+            table=call.table + tap * call.table_stride * WORD,
+            taps=taps,
+            first=call.first + k,
+            run=run,
+            weights=call.weights + done * p.panel * p.right.dtype.itemsize,
+            resume=call.resume + tap + k,
+            ahead=call.ahead + done * call.ahead_step,
+        )
+
+
+def call_tile(
+    b: Builder, p: Product, use: UseTile, lanes: int, panel: Expr, call: TileCall, depth: Dim
+) -> None:
+    """Take the call's steps, out of `depth` in all. The last panel may need a narrower tile."""
+    columns, full = extent_of(p.column), p.panel // lanes
+    panels = as_index(ceil_div(columns, p.panel))
+    last = as_index(ceil_div(columns - (panels - 1) * p.panel, lanes))
+    narrower = [last.value] if isinstance(last, Const) else range(1, full)
+    tile = Tile(p.total.dtype, p.right.dtype, p.panel, full, p.blocks)
+    with _in_blocks(b, p, call, depth) as args, ExitStack() as otherwise:
+        for vectors in (v for v in narrower if v < full):
+            with b.when(equal(panel, panels - 1) & equal(last, vectors)):
+                b.call(use(tile._replace(vectors=vectors)), *args)
+            otherwise.enter_context(b.otherwise())
+        b.call(use(tile), *args)

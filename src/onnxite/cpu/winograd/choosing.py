@@ -1,0 +1,113 @@
+"""Winograd's minimal filtering for 3x3 windows, where a cost formula says that it pays.
+
+It changes rounding: F(4x4, 3x3) is several times less accurate than the direct sum.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import fields, replace
+
+import numpy as np
+
+from onnxite.cpu.products.finding import points
+from onnxite.dtypes import Array, float32
+from onnxite.graph import Graph, nodes
+from onnxite.graph.tensor import stored
+from onnxite.symbolic import Const, Var, estimate, extent_of, substitute, symbol
+from onnxite.target import Target
+
+# The filter transforms that go with the data transforms in `lowering.winograd`.
+_FILTER = {
+    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
+    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
+}
+_CYCLES_PER_POINT = 2.5  # to transform one vector, in or out
+_CYCLES_PER_CALL = 12  # of a tile, for each row
+_BYTES_PER_CYCLE = 9  # at which weights arrive from memory
+_WORTH_IT = 0.85
+# Inputs beyond 2^64 are computed directly, so below this no transform can overflow.
+_LARGEST_WEIGHT = 2.0**24
+
+
+def _slides(node: nodes.Contract, row: Var, tap: Var) -> bool:
+    """Whether the left operand depends on the two only through their sum."""
+    y, t, u = symbol("y"), symbol("t"), symbol("u")
+    return all(
+        row in node.left.free
+        and substitute(e, {row: y + t, tap: u}) is substitute(e, {row: y, tap: u + t})
+        for e in (node.left, node.guard)
+    )
+
+
+def _best_block(node: nodes.Contract, target: Target) -> int | None:
+    lanes, depth = target.lanes(float32), points([node.run])
+    vectors = math.ceil(points([node.column]) / lanes)
+    height, width = (estimate(extent_of(v)) for v in node.rows[-2:])
+    images, panels = points(node.rows[:-2]), math.ceil(vectors * lanes / node.panel)
+
+    def with_weights(compute: float, taps: int) -> float:
+        memory = taps * depth * vectors * target.vector_bytes / _BYTES_PER_CYCLE
+        return max(compute, memory) + min(compute, memory) / 4
+
+    def cycles(block: int) -> float:
+        tiles, size = (
+            images * math.ceil(height / block) * math.ceil(width / block),
+            (block + 2) ** 2,
+        )
+        transforms = (math.ceil(depth / lanes) + vectors) * _CYCLES_PER_POINT
+        products = tiles * size * (depth * vectors / 2 + panels * _CYCLES_PER_CALL)
+        return with_weights(products, size) + tiles * size * transforms
+
+    block = min(_FILTER, key=cycles)
+    direct = with_weights(images * height * width * 9 * depth * vectors / 2, 9)
+    return block if cycles(block) < _WORTH_IT * direct else None
+
+
+def _transformed(packed: Array, block: int) -> Array:
+    """[..., 3, 3, run, column] to [..., block + 2, block + 2, run, column]"""
+    *outer, _, _, run, columns = packed.shape
+    both = np.kron(_FILTER[block], _FILTER[block])
+    result = np.empty((math.prod(outer), len(both), run * columns), np.float32)
+    for panel, taps in zip(result, packed.reshape(-1, 9, run * columns), strict=True):
+        panel[:] = both @ taps
+    return result.reshape(*outer, block + 2, block + 2, run, columns)
+
+
+def _importance(packed: Array) -> Array:
+    """How much each channel of the input matters, every filter having an equal say.
+
+    [..., panel, 3, 3, run, column] to [..., run]
+    """
+    energy = np.einsum("...ijkn,...ijkn->...kn", packed, packed, dtype=np.float64)
+    shares = energy / np.maximum(energy.sum(-2, keepdims=True), np.finfo(np.float64).tiny)
+    return np.asarray(shares.mean((-3, -1)), np.float32)
+
+
+def _rewritten(node: nodes.Node, target: Target) -> nodes.Node:
+    if (
+        type(node) is not nodes.Contract
+        or len(node.rows) < 2
+        or not isinstance(node.run.extent, Const)
+    ):
+        return node
+    weights = node.operands[0].constant
+    if weights is None or weights.dtype != np.float32 or [v.extent for v in node.taps] != [3, 3]:
+        return node
+    if not all(_slides(node, *pair) for pair in zip(node.rows[-2:], node.taps, strict=True)):
+        return node
+    block = _best_block(node, target)
+    if block is None or not np.abs(weights).max() < _LARGEST_WEIGHT:
+        return node
+    parts = {field.name: getattr(node, field.name) for field in fields(node)}
+    parts["operands"] += (stored(_transformed(weights, block)), stored(_importance(weights)))
+    return nodes.Winograd(**parts, block=block)
+
+
+def use_winograd(graph: Graph, target: Target) -> Graph:
+    def rewrite(region: nodes.Region) -> nodes.Region:
+        return nodes.Region(
+            tuple(_rewritten(node, target) for node in region.nodes), region.results
+        )
+
+    return replace(graph, body=graph.body.transform(rewrite))

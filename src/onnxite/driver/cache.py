@@ -1,0 +1,235 @@
+"""Compiled programs on disk, under a key that covers all that went into them.
+
+The key is made of the contents of files, so a copy of a model finds the same entry. A hit imports
+neither `onnx` nor the compiler.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import os
+import re
+import stat
+import sys
+import time
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from onnxite.driver.contents import (
+    NOTE_SUFFIX,
+    Contents,
+    Identity,
+    ModelFiles,
+    data_names,
+    digest_of,
+)
+from onnxite.errors import OnnxiteError
+from onnxite.runtime import artifact
+from onnxite.runtime.program import Program
+from onnxite.target import host
+
+DEFAULT_LIMIT = 8 << 30
+_SECOND = 10**9
+_ABANDONED = 3600 * _SECOND  # a temporary file this old has lost its writer
+_BLOCK = 4096
+_ENTRY = ".oxt"
+_OUR_NAMES = (
+    rf"[0-9a-f]{{64}}(\{_ENTRY}|\{NOTE_SUFFIX})|\.[0-9a-f]{{16}}\{artifact.TEMPORARY_SUFFIX}"
+)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_LIBRARIES = ("llvmlite", "ml_dtypes", "numpy", "onnx")
+_IMPORTED = time.time_ns()
+
+
+class _UncacheableError(Exception):
+    pass
+
+
+class Usage(NamedTuple):
+    directory: Path
+    models: int
+    size: int
+    limit: int
+
+
+def directory() -> Path:
+    # Not through platformdirs, whose import takes longer than a hit.
+    if chosen := os.environ.get("ONNXITE_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    return Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "onnxite")
+
+
+def _folder() -> Path:
+    return directory() / "models"
+
+
+def _limit() -> int:
+    chosen = os.environ.get("ONNXITE_CACHE_BYTES", "")
+    return int(chosen) if chosen.isdecimal() else DEFAULT_LIMIT
+
+
+def _is_private(folder: Path) -> bool:
+    """Entries are native code, so they are trusted only where nobody else can have put them."""
+    outer, inner = folder.parent.stat().st_mode, folder.lstat()
+    is_replaceable = outer & stat.S_IWOTH and not outer & stat.S_ISVTX
+    return not is_replaceable and inner.st_uid == os.geteuid() and not inner.st_mode & 0o077
+
+
+def private_folder() -> Path | None:
+    """Where the entries are, made if need be. None if it cannot be used."""
+    folder = _folder()
+    with suppress(OSError, ValueError):
+        for level in (folder.parent, folder):
+            level.mkdir(0o700, parents=True, exist_ok=True)
+        if _is_private(folder):
+            return folder
+    return None
+
+
+def _spelled(value: Any) -> str:
+    """Text that is the same in every process for equal values, and differs for others."""
+    if value is None or isinstance(value, (int, float, str, bytes)):
+        return repr(value)
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        value = list(value.items())
+    if isinstance(value, (set, frozenset)):
+        return f"{{{','.join(sorted(map(_spelled, value)))}}}"
+    if isinstance(value, (tuple, list)):
+        return f"[{','.join(map(_spelled, value))}]"
+    raise _UncacheableError
+
+
+def _sources(folder: str) -> Iterator[str]:
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.endswith(".py"):
+            yield entry.path
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _sources(entry.path)
+
+
+def _release(library: str) -> Any:
+    """What tells a library's versions apart, without the cost of importing it."""
+    spec = find_spec(library)
+    if spec is None or spec.origin is None:
+        raise _UncacheableError
+    beside = os.listdir(os.path.dirname(os.path.dirname(spec.origin)))
+    return {name for name in beside if name.startswith(f"{library}-")} or Identity.of(spec.origin)
+
+
+def _digests(source: Any) -> tuple[str, ...]:
+    if isinstance(source, ModelFiles):
+        return source.digests
+    if hasattr(source, "SerializeToString"):
+        from google.protobuf.message import EncodeError
+
+        with suppress(EncodeError):  # over 2 GB
+            source = source.SerializeToString()
+    if not isinstance(source, bytes) or data_names(source):
+        raise _UncacheableError
+    return (digest_of(hashlib.sha256(source).digest()),)  # as `Contents` gives for a file
+
+
+@cache
+def _seal() -> int:
+    """Nanoseconds that, in an entry's `mtime`, say it was whole at some time since this boot.
+
+    Any write breaks the seal, as does a power cut, which may have lost part of the file. A sealed
+    entry's weights need not be read through, nor need a new one wait for the disk.
+    """
+    boot = os.urandom(16)
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
+    return zlib.crc32(boot) % (_SECOND - 1) + 1
+
+
+def _mark_used(path: Path) -> None:
+    now = time.time_ns()
+    with suppress(OSError):
+        os.utime(path, ns=(now, now - now % _SECOND - _SECOND + _seal()))
+
+
+def _files(folder: Path) -> list[tuple[Path, os.stat_result]]:
+    """What the cache wrote. Whatever else lies there, or in a folder it refuses, is the user's."""
+    found = []
+    with suppress(OSError):
+        for path in folder.iterdir() if _is_private(folder) else ():
+            with suppress(OSError):  # another process has just removed it
+                if re.fullmatch(_OUR_NAMES, path.name) and stat.S_ISREG(
+                    (x := path.lstat()).st_mode
+                ):
+                    found.append((path, x))
+    return found
+
+
+def _trim(folder: Path, room: int) -> None:
+    """Keep the most recently used files that fit."""
+    for path, found in sorted(_files(folder), key=lambda file: -file[1].st_atime_ns):
+        if path.suffix == artifact.TEMPORARY_SUFFIX:
+            is_kept = time.time_ns() - found.st_mtime_ns < _ABANDONED
+        else:
+            room -= max(found.st_size, _BLOCK)
+            is_kept = room >= 0
+        if not is_kept:
+            path.unlink(missing_ok=True)
+
+
+class Entry:
+    """The place of one compile's program. Trouble with the disk means only that it stays empty."""
+
+    def __init__(self, folder: Path, source: Any, options: Any) -> None:
+        model = _digests(source)
+        self._compiler = Contents(list(_sources(_PACKAGE)), folder)
+        self._read = [self._compiler, *(source if isinstance(source, ModelFiles) else ())]
+        libraries = [_release(name) for name in _LIBRARIES]
+        parts = model, options, host(), self._compiler.digest, libraries, sys.version
+        self._path = folder / f"{digest_of(_spelled(parts).encode())}{_ENTRY}"
+
+    @classmethod
+    def of(cls, folder: Path | None, source: Any, options: Any) -> Entry | None:
+        """`source` is `ModelFiles`, bytes or a ModelProto. `options` is all else that decides the
+        program, as plain values, collections and dataclasses. Anything else has no entry.
+        """
+        with suppress(_UncacheableError, OSError, TypeError, ValueError, OnnxiteError):
+            return None if folder is None else cls(folder, source, options)
+        return None
+
+    def read(self) -> Program | None:
+        with suppress(OSError, ValueError, OnnxiteError):
+            program = artifact.read(self._path, self._path.stat().st_mtime_ns % _SECOND != _seal())
+            _mark_used(self._path)
+            return program
+        return None
+
+    def write(self, program: Program) -> None:
+        """Unless its compile may have read other files, or run other code, than the key names."""
+        is_compiler_current = max(file.ctime for file in self._compiler.files) < _IMPORTED
+        holds = is_compiler_current and all(files.look_untouched() for files in self._read)
+        if holds and program.weights.size < _limit():
+            with suppress(OSError, OnnxiteError):
+                artifact.write(program, self._path, durable=False)
+                _mark_used(self._path)
+                _trim(self._path.parent, _limit())
+
+
+def usage() -> Usage:
+    files = _files(_folder())
+    models = sum(path.suffix == _ENTRY for path, _ in files)
+    return Usage(directory(), models, sum(found.st_size for _, found in files), _limit())
+
+
+def clear() -> None:
+    """Processes that have an entry loaded keep it."""
+    for path, _ in _files(_folder()):
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise OnnxiteError(f"cannot remove {str(path)!r}: {error.strerror}") from error

@@ -1,0 +1,22 @@
+"""All, beside its source, that decides what a model is compiled to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from onnxite.target import Target
+
+if TYPE_CHECKING:
+    from onnxite.frontend.inputs import Shapes
+
+
+@dataclass(frozen=True)
+class Options:
+    target: Target
+    shapes: Shapes = field(default_factory=dict)
+    outputs: tuple[str, ...] | None = None
+    dimensions: dict[str, int] = field(default_factory=dict)  # sizes for the model's own names
+    fast_conv: bool = True  # convolutions may use a faster algorithm, which rounds more
+    optimize: bool = True  # off, every operator is a kernel of its own: a judge of the passes
+    checked: bool = False  # every load and store is tested against its buffer

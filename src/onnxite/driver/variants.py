@@ -1,0 +1,155 @@
+"""The compiled forms of one model. The first serves nearly every call; others are made on demand.
+
+A variant is named by the shapes that it overrides. There is one for each rank of an input that
+declares none, for each set of weights that is overridden, for sizes that differ where the model
+gave them one name, and for exact shapes that break some other assumption.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+from onnxite import host
+from onnxite.driver.recipe import Recipe
+from onnxite.dtypes import Array
+from onnxite.errors import InputError, RunError, ShapeError, UnsupportedError
+from onnxite.locks import compiling
+from onnxite.runtime import artifact
+from onnxite.runtime.containers import flatten, unflatten
+from onnxite.runtime.executable import AssumptionError, Control, Executable
+from onnxite.runtime.program import Program
+from onnxite.runtime.resources import default_memory, default_threads
+from onnxite.runtime.signature import TensorInfo
+
+Overrides: TypeAlias = dict[str, tuple[int | str | None, ...]]
+Functions: TypeAlias = Mapping[str, Callable[..., Any]]
+
+_KEPT = 8  # each holds its own packed weights
+
+
+class RunSettings(NamedTuple):
+    """How a model runs, as the user chose. None is whatever the machine allows."""
+
+    threads: int | None = None
+    max_memory: int | None = None
+    flush_denormals: bool = False
+
+
+def _tensors(executable: Executable) -> list[TensorInfo]:
+    inputs = executable.program.plan.signature.inputs
+    return [info for info in inputs if info.is_plain]
+
+
+def _clashing_names(infos: Sequence[TensorInfo], values: Mapping[str, Array]) -> set[str]:
+    sizes: dict[str, set[int]] = {}
+    for info in infos:
+        for dim, size in zip(info.shape or (), values[info.name].shape, strict=True):
+            if isinstance(dim, str):
+                sizes.setdefault(dim, set()).add(size)
+    return {name for name, found in sizes.items() if len(found) > 1}
+
+
+def _call(executable: Executable, values: Mapping[str, Any], control: Control | None) -> list[Any]:
+    signature = executable.program.plan.signature
+    arrays = flatten(signature.inputs, [values[info.name] for info in signature.inputs])
+    return list(unflatten(signature.outputs, executable.call(arrays, control)))
+
+
+class Variants:
+    """`program` is None if an input's rank is open, and `recipe` if the model was loaded."""
+
+    def __init__(
+        self,
+        program: Program | None,
+        recipe: Recipe | None,
+        settings: RunSettings,
+        functions: Functions | None,
+    ) -> None:
+        self.program, self.recipe = program, recipe
+        self.functions = host.users_operators() if functions is None else dict(functions)
+        self.threads = settings.threads or default_threads()
+        self._max_memory = settings.max_memory or default_memory()
+        self._flush_denormals = settings.flush_denormals
+        self._others: dict[Any, Executable] = {}  # from the least recently used to the most
+        self.first: Executable | None = None
+        if program is not None:
+            try:
+                artifact.check_cpu(program, "the model")
+            except UnsupportedError:
+                return  # a model for another CPU can still be saved
+            self.first = self._load(program)
+
+    def _executable(self, overrides: Overrides) -> Executable:
+        if not overrides and self.program is not None:
+            return self.first or self._load(self.program)
+        key = frozenset(overrides.items())
+        found = self._others.get(key)
+        if found is None:
+            with compiling:
+                found = self._others.get(key) or self._build(overrides)
+                self._others[key] = found
+                for stale in list(self._others)[:-_KEPT]:
+                    self._others.pop(stale, None)
+        else:
+            self._others[key] = self._others.pop(key, found)
+        return found
+
+    def _load(self, program: Program) -> Executable:
+        artifact.check_cpu(program, "the model")
+        for call in program.plan.host_calls:
+            if call.name not in self.functions:
+                self.functions[call.name] = host.lookup(call.name)
+        bound = replace(program, plan=replace(program.plan, functions=self.functions))
+        return Executable(bound, self.threads, self._max_memory, self._flush_denormals)
+
+    def overrides_of(self, executable: Executable) -> Overrides:
+        return next((dict(key) for key, x in self._others.items() if x is executable), {})
+
+    def _build(self, overrides: Overrides) -> Executable:
+        if self.recipe is None:
+            raise InputError(
+                "a loaded model cannot be compiled again, as these inputs need: "
+                f"save it from onnxite.compile(..., shapes={overrides})"
+            )
+        return self._load(self.recipe.build(overrides))
+
+    def _mend(
+        self, error: AssumptionError, failed: Executable, values: Mapping[str, Any]
+    ) -> Overrides:
+        """The shapes under which the assumption is not made."""
+        infos = _tensors(failed)
+        clashing = _clashing_names(infos, values)
+        if not clashing:
+            return {info.name: values[info.name].shape for info in infos}
+        strict = self.recipe.strict_names if self.recipe else set()
+        if clashing & strict:
+            raise InputError(str(error)) from None
+        return {
+            info.name: tuple(
+                dim if isinstance(dim, int) or dim in strict else None for dim in info.shape or ()
+            )
+            for info in infos
+        }
+
+    def call(
+        self, values: Mapping[str, Any], overrides: Overrides, control: Control | None
+    ) -> tuple[Executable, list[Any]]:
+        """The outputs, and the variant that gave them."""
+        first_error = None
+        while True:
+            try:
+                executable = self._executable(overrides)
+                values = {**executable.program.declared.defaults, **values}
+                return executable, _call(executable, values, control)
+            except AssumptionError as error:
+                first_error = first_error or str(error)
+                mended = overrides | self._mend(error, executable, values)
+                if mended == overrides:
+                    raise InputError(first_error) from None
+                overrides = mended
+            except (InputError, RunError, ShapeError) as error:
+                if first_error is None:
+                    raise
+                raise InputError(f"{first_error}\n{error}") from None

@@ -1,0 +1,1 @@
+"""Operations that no instruction does, spelled in ones that vectorize."""

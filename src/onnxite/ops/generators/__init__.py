@@ -1,0 +1,1 @@
+"""Operators that make a tensor from positions, or at random."""

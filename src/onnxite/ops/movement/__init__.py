@@ -1,0 +1,1 @@
+"""Operators that pick, rearrange or overwrite elements."""

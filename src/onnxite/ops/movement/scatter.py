@@ -1,0 +1,135 @@
+"""Operators that overwrite or accumulate into chosen elements of a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from onnxite import symbolic as sym
+from onnxite.dtypes import float64, int64, uint64
+from onnxite.graph import Tensor, Writable, compute, elementwise, handwritten, require, same
+from onnxite.loops import Builder
+from onnxite.ops.movement.indexing import element_picker, tuple_picker
+from onnxite.ops.registry import onnx_op
+from onnxite.ops.support.axes import replaced
+from onnxite.ops.support.operands import converted, normalize_axis, require_all, require_shape
+from onnxite.symbolic import Expr, as_index, product, ravel, unravel
+
+_REDUCTIONS = ("none", "add", "mul", "min", "max", "mean")
+_FEW_UPDATES = 8  # so few become a formula, which folds and fuses
+
+
+def _scatter(
+    x: Tensor,
+    updates: Tensor,
+    target: Callable[[Sequence[Expr]], Sequence[Expr]],
+    reduction: str,
+    apart: int = 0,
+) -> Tensor:
+    """Combine each `updates[at]` into `x[target(at)]`, in row-major order. Updates that differ on
+    the first `apart` axes never meet.
+    """
+    require(reduction in _REDUCTIONS, f"reduction {reduction!r} is unknown")
+    require(x.dtype is updates.dtype, "the types differ", x, updates)
+
+    def combined(start: Tensor, term: Callable[[Sequence[Expr]], Expr], how: str) -> Tensor:
+        def write(b: Builder, task: Expr, out: Writable) -> None:
+            at = [b.let(i) for i in unravel(task, updates.shape[:apart])]
+            with ExitStack() as loops:
+                at += [loops.enter_context(b.loop(n)) for n in updates.shape[apart:]]
+                place = [b.let(i) for i in target(at)]
+                out[place] = term(at) if how == "none" else sym.apply(how, out[place], term(at))
+
+        tasks, work = product(updates.shape[:apart]), 8 * product(updates.shape[apart:])
+        return handwritten(write, [start], tasks=tasks, work=work)[0]
+
+    def total(part: Callable[[Expr, Sequence[Expr]], Expr], how: str = "add") -> Tensor:
+        """The combination of `part(value, its place in x)` over x and its updates."""
+        start = compute(x.shape, lambda *at: part(x[at], at))
+        return combined(start, lambda at: part(updates[at], target(at)), how)
+
+    if reduction == "none":
+        return combined(x, updates.__getitem__, reduction)
+    if reduction != "mean":
+        return converted(total(lambda v, _: sym.cast(v, x.dtype.wide), reduction), x.dtype)
+    wide = float64 if x.dtype.is_float else uint64 if x.dtype is uint64 else int64
+    counts = total(lambda *_: sym.const(1, wide))
+    if x.dtype.is_float:
+        return converted(total(lambda v, _: sym.cast(v, wide)) / counts, x.dtype)
+    # Quotients and remainders are summed apart, so that no sum overflows.
+    quotients = total(lambda v, at: sym.cast(v, wide) // counts[at])
+    remainders = total(lambda v, at: sym.cast(v, wide) % counts[at])
+    return elementwise(lambda q, r, n: sym.cast(q + r // n, x.dtype), quotients, remainders, counts)
+
+
+@onnx_op("Scatter", since=9)
+@onnx_op("ScatterElements", since=11)
+def scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    """Open in the spec: of several updates to one element with no reduction, the last wins."""
+    axis = normalize_axis(axis, x.rank)
+    require_shape(updates, "updates", *indices.shape)
+    return _scatter(x, updates, element_picker(x, indices, axis), reduction, apart=axis)
+
+
+@onnx_op("ScatterND", since=11)
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    """Open in the spec: of several updates to one element with no reduction, the last wins."""
+    depth, picked = tuple_picker(x, indices, implied=x.rank + indices.rank - 1 - updates.rank)
+    tuples, count = indices.shape[:-1], product(indices.shape[:-1])
+    require_shape(updates, "updates", *tuples, *x.shape[depth:])
+    few = isinstance(count, int) and count <= _FEW_UPDATES
+    if reduction != "none" or not (few or product(x.shape[depth:]) != 1):
+        target = lambda at: [*picked(at[: len(tuples)]), *at[len(tuples) :]]
+        return _scatter(x, updates, target, reduction)
+    require(x.dtype is updates.dtype, "the types differ", x, updates)
+
+    # Only each slice's number is scattered; the slices themselves move as whole vectors.
+    def last_writer(*at: Expr) -> Expr:
+        writer = as_index(-1)
+        for i in range(count if few and isinstance(count, int) else 0):
+            hit = sym.all_of(map(sym.equal, picked(unravel(i, tuples)), at))
+            writer = sym.select(hit, i, writer)
+        return writer
+
+    writers = compute(x.shape[:depth], last_writer)
+    if not few:
+        writers = _scatter(writers, compute(tuples, lambda *at: ravel(at, tuples)), picked, "none")
+
+    def element(*at: Expr) -> Expr:
+        writer = as_index(writers[at[:depth]])
+        return sym.branch(writer < 0, x[at], updates[*unravel(writer, tuples), *at[depth:]])
+
+    return compute(x.shape, element)
+
+
+@onnx_op("TensorScatter", since=24)
+def tensor_scatter(
+    cache: Tensor,
+    update: Tensor,
+    write_indices: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Tensor:
+    axis = normalize_axis(axis, cache.rank)
+    require(axis > 0, "the axis cannot be the batch axis")
+    require(mode in ("linear", "circular"), f"mode {mode!r} is unknown")
+    require(update.rank == cache.rank, "the ranks differ", cache, update)
+    capacity, length = cache.shape[axis], update.shape[axis]
+    require_shape(update, "update", *replaced(cache.shape, axis, length))
+    require(as_index(length) <= capacity, "the update is longer than the cache", cache, update)
+    if write_indices is not None:
+        require(write_indices.rank == 1, "expected one index per sample", write_indices)
+        same(write_indices.size, cache.shape[0], "the batch sizes differ", cache, write_indices)
+        if mode == "linear":
+            fits = lambda i: sym.within(as_index(i), capacity - length + 1)
+            require_all(write_indices, fits, "the update does not fit in the cache", cache, update)
+
+    def element(*at: Expr) -> Expr:
+        start = as_index(0 if write_indices is None else write_indices[at[0]])
+        step = (at[axis] - start % capacity) % capacity if mode == "circular" else at[axis] - start
+        return sym.branch(sym.within(step, length), update[replaced(at, axis, step)], cache[at])
+
+    return compute(cache.shape, element)

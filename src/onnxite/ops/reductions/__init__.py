@@ -1,0 +1,1 @@
+"""Operators that work along axes: totals, scans, sorts and normalizations."""

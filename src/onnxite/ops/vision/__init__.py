@@ -1,0 +1,1 @@
+"""Operators on feature maps: windows, resampling and detection."""

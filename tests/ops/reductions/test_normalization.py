@@ -1,0 +1,102 @@
+"""Softmax and the normalizations."""
+
+import numpy as np
+import pytest
+
+import onnxite
+from support import assert_matches, random
+from support.single_node import Fixed, check, run
+
+
+def statistics(*shape):
+    scale, bias, mean, spread = (random(*shape, seed=seed) for seed in range(4))
+    return [Fixed(x) for x in (scale, bias, mean, spread**2 + 0.1)]
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (2, 3, 5, 9), (0, 3, 2)])
+def test_batch_norm(shape):
+    check("BatchNormalization", random(*shape), *statistics(3), epsilon=0.01, symbolic=True)
+
+
+def test_batch_norm_with_statistics_for_each_element():
+    check("BatchNormalization", random(2, 3, 4), *statistics(3, 4), spatial=0, opset=7)
+
+
+def test_batch_norm_in_training():
+    given = [x.array for x in statistics(3)]
+    check(
+        "BatchNormalization",
+        random(4, 3, 5),
+        *given,
+        training_mode=1,
+        momentum=0.7,
+        outputs=3,
+        symbolic=True,
+    )
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax"])
+@pytest.mark.parametrize("opset", [11, 13])
+def test_the_softmax_axis_changed_its_meaning(op, opset):
+    check(op, 30 * random(2, 3, 9), axis=1, opset=opset, symbolic=True)
+
+
+def test_log_softmax_keeps_a_probability_near_one():
+    y = run("LogSoftmax", np.array([0, -30, -np.inf], np.float32))
+    np.testing.assert_allclose(y, [-np.exp(-30), -30, -np.inf], rtol=1e-5)
+
+
+def test_layer_norm_gives_its_statistics():
+    check(
+        "LayerNormalization",
+        random(2, 3, 9),
+        random(3, 9),
+        random(9),
+        axis=1,
+        outputs=3,
+        symbolic=True,
+    )
+
+
+def test_layer_norm_of_halves_keeps_float32_statistics():
+    x = (300 * random(2, 17)).astype(np.float16)  # the squares overflow float16
+    check("LayerNormalization", x, random(17, dtype=np.float16), outputs=3, rtol=2e-3, atol=1e-3)
+
+
+def test_layer_norm_survives_a_large_mean():
+    x = np.array([[1e6 - 1, 1e6 + 1]], np.float32)
+    assert_matches(run("LayerNormalization", x, np.ones(2, np.float32)), np.float32([[-1, 1]]))
+
+
+def test_rms_norm():
+    check("RMSNormalization", random(2, 3, 9), random(3, 9), axis=1, opset=23, symbolic=True)
+
+
+def test_instance_norm():
+    check("InstanceNormalization", random(2, 3, 4, 5), *statistics(3)[:2], symbolic=True)
+
+
+@pytest.mark.parametrize(("opset", "values"), [(18, 2), (21, 6)])
+def test_group_norm_scales_groups_and_later_channels(opset, values):
+    x, (scale, bias) = random(2, 6, 5), statistics(values)[:2]
+    groups = x.reshape(2, 2, -1)
+    y = (groups - groups.mean(2, keepdims=True)) / np.sqrt(groups.var(2, keepdims=True) + 1e-5)
+    want = y.reshape(2, values, -1) * scale.array[:, None] + bias.array[:, None]
+    got = run("GroupNormalization", x, scale, bias, num_groups=2, opset=opset, symbolic=True)
+    assert_matches(got, want.reshape(x.shape))
+
+
+def test_lp_normalization_of_zero_huge_and_tiny_rows():
+    x = np.array([[0, 0], [3e30, 4e30], [3e-30, -4e-30]], np.float32)
+    assert_matches(run("LpNormalization", x), np.float32([[0, 0], [0.6, 0.8], [0.6, -0.8]]))
+
+
+def test_lrn_with_an_even_size_leans_to_later_channels():
+    x = random(1, 5, 2, 3)
+    squares = np.stack([(x[:, max(c - 1, 0) : c + 3] ** 2).sum(1) for c in range(5)], 1)
+    assert_matches(run("LRN", x, size=4, alpha=2.0, beta=0.6), x / (1 + squares / 2) ** 0.6)
+
+
+def test_a_scale_of_the_wrong_length_is_an_error():
+    with pytest.raises(onnxite.OnnxiteError, match="one value for each channel"):
+        run("InstanceNormalization", random(1, 3, 4), random(4), random(3))
