@@ -38,11 +38,13 @@ def _from_plain(state: Mapping[str, Any]) -> Model:
     )
 
 
-def _unpickle(*parts: Any) -> Model:
-    """Pickles of release 0.1.0 name this one."""
+def __getattr__(name: str) -> Callable[..., Model]:
+    """Pickles of release 0.1.0 ask for `_unpickle` first, and then for classes that are gone."""
+    if name != "_unpickle":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from onnxite.driver import released
 
-    return _from_plain(released.model_state(*parts))
+    return lambda *parts: _from_plain(released.model_state(*parts))
 
 
 class Model:

@@ -1,9 +1,11 @@
 """Pickled models, those that the first release wrote above all."""
 
 import io
+import os
 import pickle
 import platform
-from collections import namedtuple
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 
 import onnxite
 from artifacts.make_released import DEFAULT, write_sources
+from onnxite import ort
 from support import assert_matches
 
 RELEASED = Path(__file__).parents[1] / "artifacts" / "released"
@@ -73,23 +76,30 @@ def test_one_from_an_artifact_runs(released):
         model([1], [2, 3])
 
 
-class Moved(pickle.Unpickler):
-    """As if the private classes were gone, and left only their names."""
+@pytest.mark.parametrize("name", ["path", "proto", "session"])
+def test_a_released_one_opens_in_a_fresh_process(name):
+    script = "import pickle, sys; print(type(pickle.loads(sys.stdin.buffer.read())).__name__)"
+    environment = os.environ | {"PYTHONPATH": str(Path(onnxite.__file__).parents[1])}
+    said = subprocess.check_output(
+        [sys.executable, "-c", script], input=content_of(name), env=environment
+    )
+    assert said.decode().strip() == ("InferenceSession" if name == "session" else "Model")
+
+
+class WithoutTarget(pickle.Unpickler):
+    """As if that class had left only its name."""
 
     def find_class(self, module, name):
-        if name == "Uncompiled":
-            return namedtuple(name, "a b c")
-        is_private = module in ("onnxite.recipe", "onnxite.target")
-        return type(name, (), {}) if is_private else super().find_class(module, name)
+        return type(name, (), {}) if name == "Target" else super().find_class(module, name)
 
 
-def test_the_released_ones_need_nothing_of_the_classes_that_they_name():
-    assert Moved(io.BytesIO(content_of("path"))).load()([1], [2, 3]).tolist() == [2, 4, 6]
-    assert Moved(io.BytesIO(content_of("proto"))).load()([1]) == 3
+def test_the_released_ones_need_nothing_of_the_target_that_they_name():
+    opened = lambda name: WithoutTarget(io.BytesIO(content_of(name))).load()
+    assert opened("path")([1], [2, 3]).tolist() == [2, 4, 6]
+    assert opened("proto")([1]) == 3
 
 
-@pytest.mark.parametrize("name", ["path", "bytes", "proto", "artifact"])
-def test_a_new_one_names_one_function_and_no_class(name):
+def named_in_a_pickle(value):
     named = []
 
     class Watching(pickle.Unpickler):
@@ -97,8 +107,24 @@ def test_a_new_one_names_one_function_and_no_class(name):
             named.append(place)
             return super().find_class(*place)
 
-    Watching(io.BytesIO(pickle.dumps(pickle.loads(content_of(name))))).load()
-    assert named == [("onnxite.model", "_from_plain")]
+    Watching(io.BytesIO(pickle.dumps(value))).load()
+    return named
+
+
+@pytest.mark.parametrize("name", ["path", "bytes", "proto", "artifact"])
+def test_a_new_one_names_one_function_and_no_class(name):
+    assert named_in_a_pickle(pickle.loads(content_of(name))) == [("onnxite.model", "_from_plain")]
+
+
+def test_a_new_session_names_that_function_and_public_classes(sources):
+    options = ort.SessionOptions()
+    options.add_session_config_entry("key", "value")
+    session = ort.InferenceSession(sources / "scalar.onnx", options)
+    assert {name for _, name in named_in_a_pickle(session)} - set(ort.__all__) == {"_from_plain"}
+    again = pickle.loads(pickle.dumps(session)).get_session_options()
+    assert again.get_session_config_entry("key") == "value"
+    with pytest.raises(RuntimeError, match="no configuration entry"):
+        again.get_session_config_entry("other")
 
 
 def test_a_session_runs_and_compiles_again(released):

@@ -11,7 +11,8 @@ import typer
 from onnxite.cli import common
 from onnxite.driver import cache
 from onnxite.driver.guard import Output, check_outputs
-from onnxite.driver.options import Options, Recipe
+from onnxite.driver.options import Options
+from onnxite.driver.recipe import Recipe
 from onnxite.errors import InputError
 from onnxite.runtime import artifact
 from onnxite.runtime.program import Program

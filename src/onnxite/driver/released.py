@@ -1,18 +1,30 @@
 """Pickles of release 0.1.0, which hold its private classes, as the plain data of later ones.
 
-Those objects are read only through `vars`. So when `Recipe` and `Options` of `onnxite.recipe`, or
-`Target` of `onnxite.target`, move, any empty class under the old name will do; for
-`onnxite.recipe.Uncompiled`, any tuple of three fields.
+Such a pickle looks up `onnxite.model._unpickle` before any of those classes, and that imports this
+module, which stands in for the release's `onnxite.recipe`. Its objects, and its `Target`, are read
+only through `vars`, so today's classes may have any fields.
 """
 
 from __future__ import annotations
 
 import os
+import sys
+from collections import namedtuple
 from contextlib import suppress
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from onnxite.driver.contents import ModelFiles
+from onnxite.driver.recipe import Recipe
 from onnxite.runtime.encoding import encode
+from onnxite.target import host
+
+_STAND_IN = sys.modules["onnxite.recipe"] = ModuleType("onnxite.recipe")
+vars(_STAND_IN).update(
+    Recipe=SimpleNamespace,
+    Options=SimpleNamespace,
+    Uncompiled=namedtuple("Uncompiled", "reason signature declared"),
+)
 
 
 def _files(source: Any, stamp: tuple[int, int] | None) -> ModelFiles | None:
@@ -51,6 +63,7 @@ def model_state(
     }
 
 
-def session_recipe(source: Any, dimensions: dict[str, int], target: Any) -> dict[str, Any]:
+def session_recipe(attributes: dict[str, Any]) -> Recipe:
     """A session kept its source beside its model, and nothing of a file but its path."""
-    return _recipe(source, {"target": target, "dimensions": dict(dimensions)}, True, None)
+    options = {"target": host(), "dimensions": dict(attributes["_sess_options"]._dimensions)}
+    return Recipe.from_plain(_recipe(attributes["_source"], options, True, None))

@@ -48,6 +48,13 @@ class SessionOptions:
         self._entries = _Entries()
         self._dimensions: dict[str, int] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_entries": dict(self._entries)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        SessionOptions.__init__(self)  # an option that the pickle lacks keeps its default
+        vars(self).update(state, _entries=_Entries(state["_entries"]))
+
     def add_free_dimension_override_by_name(self, name: str, size: int, /) -> None:
         self._dimensions[name] = int(size)
 

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from onnxite.api import compile_with
-from onnxite.driver.recipe import Recipe
 from onnxite.dtypes import as_dtype
 from onnxite.errors import (
     InputError,
@@ -26,7 +25,6 @@ from onnxite.ort.options import RunOptions, SessionOptions
 from onnxite.ort.values import IOBinding, OrtValue, tensor_type
 from onnxite.runtime.arguments import check_destination
 from onnxite.runtime.signature import TensorInfo
-from onnxite.target import resolve
 
 CPU = "CPUExecutionProvider"
 
@@ -91,19 +89,15 @@ class InferenceSession:
         self._with_vectors: dict[tuple[str, ...], Model] = {}
 
     def __setstate__(self, state: Any) -> None:
-        state, slots = (
-            state if isinstance(state, tuple) else (state, {})
-        )  # a subclass may have some
-        vars(self).update(state)
+        attributes, slots = state if isinstance(state, tuple) else (state, {})  # of a subclass
+        vars(self).update(attributes)
         for name, value in slots.items():
             setattr(self, name, value)
-        model = state.get("_compiled")
+        model = attributes.get("_compiled")
         if model is not None and model._variants.recipe is None:  # from release 0.1.0
             from onnxite.driver import released
 
-            dimensions = self._sess_options._dimensions
-            plain = released.session_recipe(state["_source"], dimensions, resolve("host"))
-            model._variants.recipe = Recipe.from_plain(plain)
+            model._variants.recipe = released.session_recipe(attributes)
 
     def run(
         self,
