@@ -15,6 +15,7 @@ from onnxite.graph import (
     broadcast_shapes,
     compute,
     constant,
+    handwritten,
     host,
     require,
 )
