@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 
-from onnxite.locks import compiling, default_float_mode, meanwhile
+from onnxite.driver.background import in_background
+from onnxite.driver.lock import compiling
+from onnxite.platforms import default_float_mode
 
 with default_float_mode():  # Python rounds a module's constants as it imports it
     from onnxite import codegen, passes
@@ -62,7 +64,7 @@ def _build(graph: Graph, options: Options, report: Callable[[str], None]) -> Pro
     entry = Entry(graph, target)
     report("generating machine code")
     module = checked(entry.module) if options.checked else entry.module
-    with meanwhile(entry.weights.block) as weights:  # LLVM and NumPy's copies release the GIL
+    with in_background(entry.weights.block) as weights:  # LLVM and NumPy's copies release the GIL
         code = to_object(in_own_float_mode(outlined(module)), target, quick=options.checked)
         shared = _shared_objects(target.arch)
     features = tuple(sorted(target.features))

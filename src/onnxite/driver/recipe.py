@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnxite import custom
+from onnxite.driver.lock import compiling
 from onnxite.driver.options import Options
 from onnxite.driver.progress import progress
 from onnxite.driver.tracing import ORIGINS, Traceable
 from onnxite.errors import InputError, ModelError
-from onnxite.locks import compiling
 from onnxite.runtime.program import Declared, Program
 from onnxite.runtime.signature import Signature
 from onnxite.target import TARGETS

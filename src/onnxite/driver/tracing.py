@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from onnxite.driver.lock import compiling
 from onnxite.dtypes import DType, as_dtype
 from onnxite.errors import InputError
-from onnxite.locks import compiling
 
 if TYPE_CHECKING:
     from onnxite.frontend.inputs import Shapes

@@ -12,10 +12,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from onnxite import host
+from onnxite.driver.lock import compiling
 from onnxite.driver.recipe import Recipe
 from onnxite.dtypes import Array
 from onnxite.errors import InputError, RunError, ShapeError, UnsupportedError
-from onnxite.locks import compiling
 from onnxite.runtime import artifact
 from onnxite.runtime.containers import flatten, unflatten
 from onnxite.runtime.executable import AssumptionError, Control, Executable

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from onnxite.locks import default_float_mode
+from onnxite.platforms import default_float_mode
 
 with default_float_mode():  # Python rounds a module's constants as it imports it
     from onnxite.graph import Tensor, compute, cond, constant, loop, require

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxite.dtypes import Array
 from onnxite.errors import InputError
-from onnxite.locks import default_float_mode
+from onnxite.platforms import default_float_mode
 from onnxite.runtime.signature import TensorInfo
 
 _UNTYPED = (list, tuple, range, bool, int, float, str, bytes)
