@@ -15,11 +15,9 @@ import onnxruntime
 import onnxite
 from benchmarks.c_driver import VALGRIND, Driver, DriverError, baseline_target, emulator
 from benchmarks.workloads import TOLERANCE, Workload, ZooModel
-from onnxite.api import to_graph
 from onnxite.driver import compiler
-from onnxite.driver.options import Options
+from onnxite.driver.recipe import Recipe
 from onnxite.runtime import artifact
-from onnxite.target import TARGETS
 
 MOST_CODE_BYTES = 10**6
 _SYSTEM = re.compile(r"(\S*/)?(linux-vdso|libc\.|libm\.|libpthread\.|ld-linux)")
@@ -106,10 +104,8 @@ def _on_aarch64(model: Subject, folder: Path) -> bool:
         return _verdict(False, "qemu-user and libc6-arm64-cross are not installed")
     driver = _exported(model, "aarch64", folder)
     is_right = _answers(driver, model.workloads, prefix, "on AArch64")
-    settings = Options(TARGETS["aarch64"])
-    count = len(
-        re.findall(r"fmla\s+v", compiler.stage_text(to_graph(model.source), settings, "asm"))
-    )
+    recipe = Recipe.of(model.source, target="aarch64")
+    count = len(re.findall(r"fmla\s+v", compiler.stage_text(recipe.graph(), recipe.options, "asm")))
     return _verdict(count > 0, f"{count:,} NEON multiply-adds") and is_right
 
 

@@ -18,6 +18,8 @@ from fuzz.judge import rounded
 from fuzz.program import Program, Value
 from onnxite import Model, OnnxiteError
 from onnxite.api import compile_with
+from onnxite.driver.settings import RunSettings
+from onnxite.driver.variants import Variants
 from onnxite.dtypes import Array
 from onnxite.target import TARGETS, Target, host, host_features
 from onnxite.tools.compare import difference
@@ -173,7 +175,8 @@ def _compile_and_compare(program: Program, build: Build) -> tuple[Failure | None
             checked=build.checked,
             optimize=build.optimize,
         )
-        threaded = Model(model._program, model._variants.recipe, build.threads, _MAX_MEMORY)
+        settings = RunSettings(build.threads, _MAX_MEMORY)
+        threaded = Model(Variants(model._program, model._variants.recipe, settings))
         schedules = [kernel.schedule for kernel in model._program.plan.kernels]
         return _compare(program, model, threaded), schedules
     except Exception as error:

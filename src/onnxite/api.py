@@ -3,68 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from numbers import Integral
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from onnxite.driver.options import Options
-from onnxite.driver.recipe import Recipe, Uncompiled, import_source, is_graph
+from onnxite.driver.recipe import Recipe
+from onnxite.driver.settings import RunSettings
+from onnxite.driver.source import Source, Uncompiled
+from onnxite.driver.variants import Variants
 from onnxite.errors import InputError
 from onnxite.model import Model
 from onnxite.runtime import artifact
 from onnxite.runtime.program import Program
-from onnxite.target import Target, resolve
+from onnxite.target import Target
 
 if TYPE_CHECKING:
-    from onnxite.frontend import Source
     from onnxite.frontend.inputs import Shapes
-    from onnxite.graph import Graph
-
-_MOST = 2**62  # native code takes a limit as an int64
-
-
-def _count(name: str, value: Any) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise InputError(f"{name} must be a positive integer, got {value!r}")
-    return min(int(value), _MOST)
-
-
-def _shape(name: str, shape: Any) -> tuple[int | str | None, ...]:
-    def is_dim(dim: Any) -> bool:
-        return (
-            dim is None
-            or isinstance(dim, str)
-            or (isinstance(dim, Integral) and 0 <= int(dim) < _MOST)
-        )
-
-    if not isinstance(shape, (tuple, list)) or not all(map(is_dim, shape)):
-        raise InputError(
-            f"the shape of {name!r} must be a tuple of sizes, names and None, got {shape!r}"
-        )
-    return tuple(int(dim) if isinstance(dim, Integral) else dim for dim in shape)
-
-
-def _options(model: Any, shapes: Any, outputs: Any, target: str | Target, **flags: Any) -> Options:
-    if (shapes or outputs is not None) and is_graph(model):
-        raise InputError("a traced graph has its shapes and outputs already, from `trace`")
-    if shapes is not None and not isinstance(shapes, Mapping):
-        raise InputError(f"shapes must be a dict of shapes by input name, got {shapes!r}")
-    if outputs is not None:
-        names = tuple(outputs) if isinstance(outputs, Iterable) else ()
-        if isinstance(outputs, str) or not names or not all(isinstance(n, str) for n in names):
-            raise InputError(f"outputs must be a list of tensors' names, got {outputs!r}")
-        outputs = names
-    checked = {name: _shape(name, shape) for name, shape in (shapes or {}).items()}
-    return Options(resolve(target), checked, outputs, **flags)
-
-
-def to_graph(
-    model: Source | Graph, shapes: Shapes | None = None, outputs: Sequence[str] | None = None
-) -> Graph:
-    """The graph that `compile` would start from."""
-    return import_source(model, _options(model, shapes, outputs, "host"))[0]
 
 
 def _serves_all_inputs(first: Program | Uncompiled) -> bool:
@@ -75,31 +28,27 @@ def _serves_all_inputs(first: Program | Uncompiled) -> bool:
 
 
 def compile_with(
-    model: Source | Graph,
+    source: Source,
     *,
     threads: int | None = None,
-    shapes: Shapes | None = None,
-    outputs: Sequence[str] | None = None,
-    target: str | Target = "host",
     max_memory: int | None = None,
-    cache: bool = True,
     flush_denormals: bool = False,
     keep_recipe: bool = False,
-    **flags: Any,
+    **options: Any,
 ) -> Model:
     """`compile`, taking the private fields of `Options` too, such as `optimize` and `checked`.
 
     With `keep_recipe`, the model holds on to its source even if no input of its own can need that.
     """
-    limits = _count("threads", threads), _count("max_memory", max_memory)
-    recipe = Recipe(model, _options(model, shapes, outputs, target, **flags), cache)
+    settings = RunSettings.of(threads, max_memory, flush_denormals)
+    recipe = Recipe.of(source, **options)
     first = recipe.first_form()
     kept = recipe.kept() if keep_recipe or not _serves_all_inputs(first) else None
-    return Model(first, kept, *limits, flush_denormals, paths=recipe.paths)
+    return Model(Variants(first, kept, settings), recipe.version.paths)
 
 
 def compile(
-    model: Source | Graph,
+    model: Source,
     *,
     threads: int | None = None,
     shapes: Shapes | None = None,
@@ -139,7 +88,7 @@ def load(
 
     Its header and code are always checked. With `verify`, the weights are read through as well.
     """
-    limits = _count("threads", threads), _count("max_memory", max_memory)
+    settings = RunSettings.of(threads, max_memory)
     if not isinstance(path, (str, os.PathLike)):
         raise InputError(f"expected the path of an artifact, got {type(path).__name__}")
-    return Model(artifact.read(path, verify_weights=verify), None, *limits)
+    return Model(Variants(artifact.read(path, verify_weights=verify), None, settings))

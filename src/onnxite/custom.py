@@ -18,42 +18,38 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 TypeRule: TypeAlias = Callable[..., Sequence[tuple[Any, Sequence[Any]]]]
 Key: TypeAlias = tuple[str, str]  # a domain and a name
+Build: TypeAlias = Callable[..., Any]  # as an ONNX operator's function
+Operators: TypeAlias = Mapping[Key, Build | None]  # None is whatever is registered by that name
 
-
-class Custom(NamedTuple):
-    build: Callable[..., Any]  # as an ONNX operator's function
+CUSTOM: dict[Key, Build] = {}  # these hide built-in operators
 
 
 class _Import(NamedTuple):
-    operators: Mapping[Key, Custom | None] | None
+    operators: Operators | None
     asked: dict[Key, None]
 
 
 _import: ContextVar[_Import] = ContextVar("import")
 
 
-class _Registry(dict[Key, Custom]):
-    def get(self, key: Key, default: Any = None, /) -> Any:
-        """Within `using`, the operator that the model being imported was made with."""
-        registered, current = super().get(key, default), _import.get(None)
-        if current is None:
-            return registered
+def find_custom(domain: str, name: str) -> Build | None:
+    """The user's operator by this name. Within `using`, the one that the model was made with."""
+    key, current = (domain, name), _import.get(None)
+    if current is not None:
         current.asked[key] = None
-        if current.operators is None:
-            return registered
-        if key not in current.operators:
-            return default
-        if found := current.operators[key] or registered:
-            return found
-        name = ".".join(filter(None, key))
-        raise UnsupportedError(f"the model was made with the custom operator {name!r}: register it")
-
-
-CUSTOM = _Registry()  # these hide built-in operators
+    if current is None or current.operators is None:
+        return CUSTOM.get(key)
+    if key not in current.operators:
+        return None
+    if found := current.operators[key] or CUSTOM.get(key):
+        return found
+    raise UnsupportedError(
+        f"the model was made with the custom operator {_dotted(key)!r}: register it"
+    )
 
 
 @contextmanager
-def using(operators: Mapping[Key, Custom | None] | None) -> Iterator[dict[Key, None]]:
+def using(operators: Operators | None) -> Iterator[dict[Key, None]]:
     """Import with these operators alone, or for None with all that are registered now.
 
     It gives the names that are looked up meanwhile, whether they are a custom operator's or not.
@@ -64,6 +60,10 @@ def using(operators: Mapping[Key, Custom | None] | None) -> Iterator[dict[Key, N
         yield current.asked
     finally:
         _import.reset(token)
+
+
+def _dotted(key: Key) -> str:
+    return ".".join(filter(None, key))
 
 
 def _key(domain: str, name: str) -> Key:
@@ -91,7 +91,7 @@ def custom_op(domain: str, name: str) -> Callable[[F], F]:
                 raise InputError(f"a custom operator must return tensors, not {strays[0]!r}")
             return results
 
-        CUSTOM[key] = Custom(build)
+        CUSTOM[key] = build
         return function
 
     return register
@@ -108,7 +108,7 @@ def numpy_op(domain: str, name: str, *, types: TypeRule = _like_first_input) -> 
     pair for each output. A dimension of None is known only once the function has run.
     """
     key = _key(domain, name)
-    stable_name = USER_PREFIX + ".".join(filter(None, key))
+    stable_name = USER_PREFIX + _dotted(key)
 
     def build(*inputs: Tensor | None, **attributes: Any) -> tuple[Tensor, ...]:
         from onnxite.graph import host
@@ -129,7 +129,7 @@ def numpy_op(domain: str, name: str, *, types: TypeRule = _like_first_input) -> 
                 *[next(remaining) if is_given else None for is_given in given], **attributes
             )
 
-        CUSTOM[key] = Custom(build)
+        CUSTOM[key] = build
         return function
 
     return register

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from onnxite.driver.guard import Output, check_outputs
-from onnxite.driver.recipe import Recipe, Uncompiled
-from onnxite.driver.variants import Functions, Overrides, RunSettings, Variants
+from onnxite.driver.variants import Overrides, Variants
 from onnxite.dtypes import Array
 from onnxite.errors import InputError
 from onnxite.runtime import artifact
 from onnxite.runtime.arguments import as_input, check_destination
-from onnxite.runtime.encoding import decode, encode
 from onnxite.runtime.executable import Control, Executable
 from onnxite.runtime.program import Plan, Program
 
@@ -29,13 +26,7 @@ def _no_shortcut(arguments: tuple[Any, ...]) -> None:
 
 def _from_plain(state: Mapping[str, Any]) -> Model:
     """Pickles name this function, and nothing else of ours, so it can never move."""
-    saved, recipe = state["first"], state["recipe"]
-    return Model(
-        artifact.loads(saved) if isinstance(saved, bytes) else Uncompiled(*decode(*saved)),
-        None if recipe is None else Recipe.from_plain(recipe),
-        **state["settings"],
-        paths=state["paths"],
-    )
+    return Model(Variants.from_plain(state), state["paths"])
 
 
 def __getattr__(name: str) -> Callable[..., Model]:
@@ -53,23 +44,11 @@ class Model:
     Any number of threads may call it at once.
     """
 
-    def __init__(
-        self,
-        first: Program | Uncompiled,
-        recipe: Recipe | None = None,
-        threads: int | None = None,
-        max_memory: int | None = None,
-        flush_denormals: bool = False,
-        *,
-        paths: Sequence[str] = (),
-        functions: Functions | None = None,
-    ) -> None:
-        """`paths` are the files that it was compiled from. `functions` are its NumPy operators, by
-        default those that are registered now.
-        """
+    def __init__(self, variants: Variants, paths: Sequence[str] = ()) -> None:
+        """`paths` are the files that it was compiled from."""
+        first = variants.first_form
         signature = first.plan.signature if isinstance(first, Program) else first.signature
-        self._first, self._paths = first, tuple(paths)
-        self._settings = RunSettings(threads, max_memory, flush_denormals)
+        self._variants, self._paths = variants, tuple(paths)
         self._declared = first.declared
         self.overridable = first.declared.overridable
         optional = {info.name for info in self.overridable}
@@ -82,10 +61,8 @@ class Model:
         self._output_names = tuple(info.name for info in self.outputs)
         self._required = {info.name for info in self.inputs if not info.optional}
         self._folded = optional - {info.name for info in signature.inputs}
-        program = first if isinstance(first, Program) else None
-        self._variants = Variants(program, recipe, self._settings, functions)
-        self.threads = self._variants.threads
-        executable = self._variants.first
+        self.threads = variants.threads
+        executable = variants.first
         self._shortcut: Callable[[tuple[Any, ...]], tuple[Array, ...] | None] = _no_shortcut
         is_plain = all(info.is_plain for info in (*signature.inputs, *self.outputs))
         if (
@@ -144,14 +121,7 @@ class Model:
         return self._profile(feeds, seconds=1.0)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        first, recipe = self._first, self._variants.recipe
-        state = {
-            "first": artifact.dumps(first) if isinstance(first, Program) else encode(tuple(first)),
-            "recipe": recipe and recipe.to_plain(),
-            "settings": self._settings._asdict(),
-            "paths": self._paths,
-        }
-        return _from_plain, (state,)
+        return _from_plain, (self._variants.to_plain() | {"paths": self._paths},)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(repr, infos)) for infos in (self.inputs, self.outputs))
@@ -159,16 +129,13 @@ class Model:
 
     @property
     def _program(self) -> Program:
-        if isinstance(self._first, Uncompiled):
-            raise InputError(self._first.reason)
-        return self._first
+        first = self._variants.first_form
+        if not isinstance(first, Program):
+            raise InputError(first.reason)
+        return first
 
     def _with_shapes(self, shapes: Overrides) -> Model:
-        """The same version of the model, for other shapes. It must have kept its recipe."""
-        assert self._variants.recipe is not None
-        recipe = replace(self._variants.recipe, options=self._variants.recipe.options_for(shapes))
-        first, functions = recipe.first_form(), self._variants.functions
-        return Model(first, recipe, *self._settings, paths=self._paths, functions=functions)
+        return Model(self._variants.with_shapes(shapes), self._paths)
 
     def _results(self, feeds: Mapping[str, Any]) -> tuple[Any, ...]:
         if type(feeds) is dict and len(feeds) == len(self._input_names):

@@ -11,12 +11,11 @@ from onnx import helper
 import onnxite
 from benchmarks.c_driver import VALGRIND, Driver, DriverError, baseline_target
 from onnxite import cli, ops
-from onnxite.api import to_graph
 from onnxite.driver import compiler
 from onnxite.driver.options import Options
 from onnxite.export import export
 from onnxite.target import resolve
-from support import assert_matches, make_model, random, run_onnxruntime
+from support import assert_matches, graph_of, make_model, random, run_onnxruntime
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="the test programs need cc")
 
@@ -56,7 +55,7 @@ def command(*arguments):
 
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
-    return Driver(program(to_graph(PICKER)), tmp_path_factory.mktemp("picker"))
+    return Driver(program(graph_of(PICKER)), tmp_path_factory.mktemp("picker"))
 
 
 @pytest.mark.parametrize("n", [1, 7, 100_000])
@@ -194,7 +193,7 @@ def test_any_names_stay_text_and_the_example_runs(tmp_path):
     feeds = {name: np.zeros((1, 2), np.float16) for name in names}
     nodes = [helper.make_node("Max", names, ["/*"]), helper.make_node("Size", ["/*"], ["int"])]
     export(
-        program(to_graph(make_model(nodes, feeds, ["/*", "int"], symbolic=names))), tmp_path, "n"
+        program(graph_of(make_model(nodes, feeds, ["/*", "int"], symbolic=names))), tmp_path, "n"
     )
     run(tmp_path, "cc", *STRICT, "example.c", "libn.a", "-lm", "-pthread", "-o", "example")
     assert run(tmp_path, "./example", "n.weights", "5").splitlines() == [
@@ -207,7 +206,7 @@ def test_any_names_stay_text_and_the_example_runs(tmp_path):
 
 def test_a_model_with_no_inputs_and_no_weights(tmp_path):
     model = make_model([helper.make_node("RandomUniform", [], ["y"], shape=[0, 3])], {}, ["y"])
-    assert Driver(program(to_graph(model)), tmp_path).run({}).outputs[0].shape == (0, 3)
+    assert Driver(program(graph_of(model)), tmp_path).run({}).outputs[0].shape == (0, 3)
 
 
 def test_without_cc_zig_links_and_without_either_the_error_says_so(tmp_path, monkeypatch):
@@ -243,7 +242,7 @@ def test_a_failed_link_leaves_nothing(tmp_path, monkeypatch):
 def test_what_c_cannot_hold_is_refused_by_name(tmp_path, text, cause):
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> g {text}')
     with pytest.raises(onnxite.UnsupportedError, match=cause):
-        export(program(to_graph(model)), tmp_path, "name")
+        export(program(graph_of(model)), tmp_path, "name")
 
 
 def test_the_commands_compile_export_and_manage_the_cache(tmp_path, monkeypatch, capsys):

@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import onnxite
+from onnxite.driver.recipe import Recipe
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -30,6 +31,10 @@ def assert_matches(got, want, rtol=1e-4, atol=1e-5):
 
 def compiled(function, **types):
     return onnxite.compile(onnxite.trace(function, **types))
+
+
+def graph_of(source):
+    return Recipe.of(source).graph()
 
 
 def make_model(nodes, inputs, outputs, constants=None, opset=21, symbolic=()):

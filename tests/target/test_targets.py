@@ -19,7 +19,6 @@ from onnx import numpy_helper
 import onnxite
 from benchmarks.c_driver import Driver, DriverError, emulator
 from onnxite import ops
-from onnxite.api import to_graph
 from onnxite.driver import compiler
 from onnxite.driver.options import Options
 from onnxite.errors import UnsupportedError
@@ -29,7 +28,7 @@ from onnxite.runtime import abi, loader
 from onnxite.runtime.abi import Context
 from onnxite.target import _OPTIONAL, TARGETS, host, host_features
 from onnxite.target.features import FEATURES
-from support import assert_matches, random, run_onnxruntime
+from support import assert_matches, graph_of, random, run_onnxruntime
 
 TEXT = """
 <ir_version: 10, opset_import: ["" : 21]>
@@ -119,7 +118,7 @@ def test_sixteen_lanes_are_right_when_split():
 
 @pytest.fixture(scope="module")
 def for_arm():
-    return build(to_graph(MODEL), "aarch64")
+    return build(graph_of(MODEL), "aarch64")
 
 
 def test_the_model_covers_each_kind_of_schedule(for_arm):
@@ -313,7 +312,7 @@ called (float[n] x) => (float[n] twice, double[1] drawn) {
 def test_an_export_keeps_nothing_of_its_callers_state(target, promise, tmp_path):
     arch = TARGETS[target].arch
     prefix = needs_to_run(arch)
-    export(build(to_graph(onnx.parser.parse_model(CALLED)), target), tmp_path, "model")
+    export(build(graph_of(onnx.parser.parse_model(CALLED)), target), tmp_path, "model")
     (tmp_path / "caller.c").write_text(CALLER)
     linking = "libmodel.a", "-lm", "-pthread"
     Toolchain.find(arch).cc(tmp_path, "-UNDEBUG", "caller.c", "-o", "caller", *linking)

@@ -20,7 +20,7 @@ class Rival(StrEnum):
 
 
 def bench(
-    source: common.Source,
+    source: common.Location,
     against: Annotated[Rival | None, typer.Option(help="Time this engine too, in turns.")] = None,
     seconds: Annotated[
         float, typer.Option(min=0, max=1e6, metavar="S", help="How long to run each engine.")

@@ -31,7 +31,7 @@ class Exit(IntEnum):
     BUG = 70
 
 
-Source = Annotated[
+Location = Annotated[
     str, typer.Argument(metavar="MODEL", help="An .onnx or .oxt file, or hf:OWNER/REPO/FILE.")
 ]
 Inputs = Annotated[
@@ -105,9 +105,9 @@ def parse_shapes(specs: Sequence[str] | None) -> dict[str, list[int | str | None
     return {n: [dim(d) for d in re.findall(r"[-\w?]+", text)] for n, text in pairs.items()} or None
 
 
-def check_named(outputs: Sequence[Path | None], model: Path, inputs: Sequence[str] | None) -> None:
+def check_named(outputs: Sequence[Path | None], source: Path, inputs: Sequence[str] | None) -> None:
     """Refuse any of these options' files that must not be written."""
-    reads = chain(sources.files_of(model), tensors.files_of(inputs or ()))
+    reads = chain(sources.files_of(source), tensors.files_of(inputs or ()))
     check_outputs([Output(path) for path in outputs if path is not None], reads)
 
 

@@ -11,12 +11,11 @@ import typer
 from onnxite.cli import common
 from onnxite.driver import cache
 from onnxite.driver.guard import Output, check_outputs
-from onnxite.driver.options import Options
 from onnxite.driver.recipe import Recipe
 from onnxite.errors import InputError
 from onnxite.runtime import artifact
 from onnxite.runtime.program import Program
-from onnxite.target import TARGETS, resolve
+from onnxite.target import TARGETS
 from onnxite.tools import sources
 
 Target = Annotated[
@@ -27,8 +26,7 @@ Target = Annotated[
 
 def _program(path: Path, target: str | None, shapes: list[str] | None) -> Program:
     if not sources.is_artifact(path):
-        options = Options(resolve(target or "host"), common.parse_shapes(shapes) or {})
-        return Recipe(path, options, use_cache=True).build()
+        return Recipe.of(path, shapes=common.parse_shapes(shapes), target=target or "host").build()
     if target or shapes:
         raise InputError("an artifact is compiled already: its target and shapes cannot change")
     return artifact.read(path, verify_weights=True, any_cpu=True)
@@ -39,7 +37,7 @@ def _announce(path: Path) -> None:
 
 
 def compile(
-    source: common.Source,
+    source: common.Location,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="By default, MODEL's name with .oxt."),
@@ -63,7 +61,7 @@ def compile(
 
 
 def export(
-    source: common.Source,
+    source: common.Location,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Made if need be.")],
     name: Annotated[
         str | None,

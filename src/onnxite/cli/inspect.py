@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from onnxite.cli import common
-from onnxite.driver.options import Options
+from onnxite.driver.recipe import Recipe
 from onnxite.errors import InputError
 from onnxite.tools import sources
 from onnxite.tools.facts import facts
@@ -24,14 +24,12 @@ class Stage(StrEnum):
 
 
 def _stage_text(path: Path, shapes: list[str] | None, stage: Stage, target: str) -> str:
-    from onnxite import api
     from onnxite.driver import compiler
-    from onnxite.target import resolve
 
     if sources.is_artifact(path):
         raise InputError("an artifact holds only machine code: inspect the model that it came from")
-    settings = Options(resolve(target))
-    return compiler.stage_text(api.to_graph(path, common.parse_shapes(shapes)), settings, stage)
+    recipe = Recipe.of(path, shapes=common.parse_shapes(shapes), target=target)
+    return compiler.stage_text(recipe.graph(), recipe.options, stage)
 
 
 def _scaled(count: int | str, unit: str) -> str:
@@ -42,7 +40,7 @@ def _scaled(count: int | str, unit: str) -> str:
 
 
 def inspect(
-    source: common.Source,
+    source: common.Location,
     stage: Annotated[Stage | None, typer.Option(help="Print the IR after this stage.")] = None,
     target: Annotated[
         str, typer.Option(metavar="CPU", help="With --stage: such as x86-64-v4 or aarch64.")

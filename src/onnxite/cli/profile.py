@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import typer
 
 from onnxite.cli import common
-from onnxite.driver.options import Options
 from onnxite.model import Model
 from onnxite.profiling.report import html_report, loops_by_kernel
 from onnxite.runtime.artifact import write_atomically
@@ -23,12 +22,12 @@ def _loops(model: Model, feeds: dict[str, Any]) -> str:
     variants = model._variants
     if variants.recipe is None:
         return ""
-    graph = variants.recipe.graph(variants.overrides_of(model._execute(feeds, None)[0]))
-    return compiler.stage_text(graph, Options(variants.recipe.options.target), "loops")
+    recipe = variants.recipe.with_shapes(variants.overrides_of(model._execute(feeds, None)[0]))
+    return compiler.stage_text(recipe.graph(), recipe.options, "loops")
 
 
 def profile(
-    source: common.Source,
+    source: common.Location,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a page with a roofline plot.")
     ] = None,

@@ -47,7 +47,7 @@ def _describe(value: Any) -> str:
 
 
 def run(
-    source: common.Source,
+    source: common.Location,
     inputs: common.Inputs = None,
     output: Annotated[
         Path | None,

@@ -67,7 +67,7 @@ def _print(trials: list[checks.Trial], verdicts: dict[str, Verdict], cause: dict
 
 
 def verify(
-    source: common.Source,
+    source: common.Location,
     against: Annotated[
         peers.Peer | None,
         typer.Option(help="The judge. By default stored data sets, else one that is installed."),

@@ -9,15 +9,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from onnxite import host
 from onnxite.driver.lock import compiling
 from onnxite.driver.recipe import Recipe
+from onnxite.driver.settings import RunSettings
+from onnxite.driver.source import Uncompiled
 from onnxite.dtypes import Array
 from onnxite.errors import InputError, RunError, ShapeError, UnsupportedError
 from onnxite.runtime import artifact
 from onnxite.runtime.containers import flatten, unflatten
+from onnxite.runtime.encoding import decode, encode
 from onnxite.runtime.executable import AssumptionError, Control, Executable
 from onnxite.runtime.program import Program
 from onnxite.runtime.resources import default_memory, default_threads
@@ -27,14 +30,6 @@ Overrides: TypeAlias = dict[str, tuple[int | str | None, ...]]
 Functions: TypeAlias = Mapping[str, Callable[..., Any]]
 
 _KEPT = 8  # each holds its own packed weights
-
-
-class RunSettings(NamedTuple):
-    """How a model runs, as the user chose. None is whatever the machine allows."""
-
-    threads: int | None = None
-    max_memory: int | None = None
-    flush_denormals: bool = False
 
 
 def _tensors(executable: Executable) -> list[TensorInfo]:
@@ -58,32 +53,57 @@ def _call(executable: Executable, values: Mapping[str, Any], control: Control | 
 
 
 class Variants:
-    """`program` is None if an input's rank is open, and `recipe` if the model was loaded."""
+    """`recipe` is None if the model was loaded, or needs no other form. `functions` are its NumPy
+    operators, by default those that are registered now.
+    """
 
     def __init__(
         self,
-        program: Program | None,
+        first_form: Program | Uncompiled,
         recipe: Recipe | None,
         settings: RunSettings,
-        functions: Functions | None,
+        functions: Functions | None = None,
     ) -> None:
-        self.program, self.recipe = program, recipe
-        self.functions = host.users_operators() if functions is None else dict(functions)
+        self.first_form, self.recipe, self._settings = first_form, recipe, settings
+        self._functions = host.users_operators() if functions is None else dict(functions)
         self.threads = settings.threads or default_threads()
         self._max_memory = settings.max_memory or default_memory()
-        self._flush_denormals = settings.flush_denormals
         self._others: dict[Any, Executable] = {}  # from the least recently used to the most
         self.first: Executable | None = None
-        if program is not None:
+        if isinstance(first_form, Program):
             try:
-                artifact.check_cpu(program, "the model")
+                artifact.check_cpu(first_form, "the model")
             except UnsupportedError:
                 return  # a model for another CPU can still be saved
-            self.first = self._load(program)
+            self.first = self._load(first_form)
+
+    def with_shapes(self, shapes: Overrides) -> Variants:
+        """The same version of the model, for other shapes. It must have kept its recipe."""
+        assert self.recipe is not None
+        recipe = self.recipe.with_shapes(shapes)
+        return Variants(recipe.first_form(), recipe, self._settings, self._functions)
+
+    def to_plain(self) -> dict[str, Any]:
+        """What a pickle holds."""
+        first = self.first_form
+        return {
+            "first": artifact.dumps(first) if isinstance(first, Program) else encode(tuple(first)),
+            "recipe": self.recipe and self.recipe.to_plain(),
+            "settings": self._settings._asdict(),
+        }
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> Variants:
+        first, recipe = plain["first"], plain["recipe"]
+        return cls(
+            artifact.loads(first) if isinstance(first, bytes) else Uncompiled(*decode(*first)),
+            None if recipe is None else Recipe.from_plain(recipe),
+            RunSettings(**plain["settings"]),
+        )
 
     def _executable(self, overrides: Overrides) -> Executable:
-        if not overrides and self.program is not None:
-            return self.first or self._load(self.program)
+        if not overrides and isinstance(self.first_form, Program):
+            return self.first or self._load(self.first_form)
         key = frozenset(overrides.items())
         found = self._others.get(key)
         if found is None:
@@ -99,10 +119,10 @@ class Variants:
     def _load(self, program: Program) -> Executable:
         artifact.check_cpu(program, "the model")
         for call in program.plan.host_calls:
-            if call.name not in self.functions:
-                self.functions[call.name] = host.lookup(call.name)
-        bound = replace(program, plan=replace(program.plan, functions=self.functions))
-        return Executable(bound, self.threads, self._max_memory, self._flush_denormals)
+            if call.name not in self._functions:
+                self._functions[call.name] = host.lookup(call.name)
+        bound = replace(program, plan=replace(program.plan, functions=self._functions))
+        return Executable(bound, self.threads, self._max_memory, self._settings.flush_denormals)
 
     def overrides_of(self, executable: Executable) -> Overrides:
         return next((dict(key) for key, x in self._others.items() if x is executable), {})
@@ -113,9 +133,9 @@ class Variants:
                 "a loaded model cannot be compiled again, as these inputs need: "
                 f"save it from onnxite.compile(..., shapes={overrides})"
             )
-        return self._load(self.recipe.build(overrides))
+        return self._load(self.recipe.with_shapes(overrides).build())
 
-    def _mend(
+    def _shapes_avoiding(
         self, error: AssumptionError, failed: Executable, values: Mapping[str, Any]
     ) -> Overrides:
         """The shapes under which the assumption is not made."""
@@ -145,10 +165,10 @@ class Variants:
                 return executable, _call(executable, values, control)
             except AssumptionError as error:
                 first_error = first_error or str(error)
-                mended = overrides | self._mend(error, executable, values)
-                if mended == overrides:
+                needed = overrides | self._shapes_avoiding(error, executable, values)
+                if needed == overrides:
                     raise InputError(first_error) from None
-                overrides = mended
+                overrides = needed
             except (InputError, RunError, ShapeError) as error:
                 if first_error is None:
                     raise

@@ -1,6 +1,6 @@
 """ONNX in: files, opsets, attributes and subgraphs. A thin map onto `ops`."""
 
-from onnxite.frontend.files import Source, read_model
+from onnxite.frontend.files import OnnxSource, read_model
 from onnxite.frontend.importer import import_model
 
-__all__ = ["Source", "import_model", "read_model"]
+__all__ = ["OnnxSource", "import_model", "read_model"]

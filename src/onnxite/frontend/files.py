@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from onnxite.errors import InputError, UnreadableError
 from onnxite.frontend.external import data_files, locate_external_data
 
-Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
+OnnxSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
 _PROTOBUF_LIMIT = 2 << 30
 _OPENING = 1024  # bytes that are enough to tell what a file is
@@ -117,7 +117,7 @@ def _read(path: str, label: str) -> bytes:
     )
 
 
-def read_model(source: Source) -> onnx.ModelProto:
+def read_model(source: OnnxSource) -> onnx.ModelProto:
     """External data is found and checked, and stays in its files until `external.read_external`."""
     path, label = None, "the model"
     if isinstance(source, onnx.ModelProto):

@@ -8,7 +8,7 @@ from functools import cached_property
 import onnx
 from onnx import version_converter
 
-from onnxite.custom import CUSTOM
+from onnxite.custom import find_custom
 from onnxite.errors import ModelError, UnsupportedError
 from onnxite.frontend.limits import MAX_NODES
 from onnxite.frontend.schemas import find_schema
@@ -98,7 +98,7 @@ class Library:
     def function(self, node: Node, opset: int) -> Function | None:
         """The model's own definition of the node. ONNX's operators and the user's come first."""
         found = self._functions.get((node.domain, node.op, node.proto.overload))
-        if found is None or CUSTOM.get((node.domain, node.op)):
+        if found is None or find_custom(node.domain, node.op):
             return None
         return None if find_schema(node.domain, node.op, opset) else found
 

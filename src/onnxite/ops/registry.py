@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from onnxite.custom import CUSTOM
+from onnxite.custom import find_custom
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -49,7 +49,7 @@ def onnx_op(name: str, since: int = 1, domain: str = "") -> Callable[[F], F]:
 
 
 def lookup(domain: str, name: str, opset: int) -> Operator | None:
-    if custom := CUSTOM.get((domain, name)):
-        return Operator(domain, name, 1, custom.build)
+    if function := find_custom(domain, name):
+        return Operator(domain, name, 1, function)
     versions = OPERATORS.get((domain, name), [])
     return next((version for version in reversed(versions) if version.since <= opset), None)

@@ -63,14 +63,14 @@ def _blaming(peer: Peer) -> Iterator[None]:
         raise PeerError(f"{peer} cannot run the model: {str(error).strip()}") from error
 
 
-def load(peer: Peer, model: Path | ModelProto, *, threads: int | None = None) -> Run:
+def load(peer: Peer, source: Path | ModelProto, *, threads: int | None = None) -> Run:
     """With `threads`, the peer is at its fastest; without, it runs the nodes as written."""
     with _blaming(peer):
         if peer is Peer.REFERENCE:
             import onnx.reference
 
             session = onnx.reference.ReferenceEvaluator(
-                whole_model(model) if isinstance(model, Path) else model
+                whole_model(source) if isinstance(source, Path) else source
             )
             names = session.output_names
         else:
@@ -79,9 +79,9 @@ def load(peer: Peer, model: Path | ModelProto, *, threads: int | None = None) ->
             options.intra_op_num_threads, options.log_severity_level = threads or 1, 4
             if threads is None:
                 options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-            source = str(model) if isinstance(model, Path) else model.SerializeToString()
+            given = str(source) if isinstance(source, Path) else source.SerializeToString()
             session = ort.InferenceSession(
-                source, options, providers=["CPUExecutionProvider"], enable_fallback=0
+                given, options, providers=["CPUExecutionProvider"], enable_fallback=0
             )
             names = [output.name for output in session.get_outputs()]
 

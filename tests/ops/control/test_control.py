@@ -6,10 +6,9 @@ import pytest
 
 import onnxite
 from onnxite import graph
-from onnxite.api import to_graph
 from onnxite.errors import RunError, ShapeError
 from onnxite.graph import nodes
-from support import assert_agrees, assert_matches, compiled, random
+from support import assert_agrees, assert_matches, compiled, graph_of, random
 
 
 def parse(text, opset=18):
@@ -17,7 +16,7 @@ def parse(text, opset=18):
 
 
 def count(model, kind):
-    return sum(isinstance(node, kind) for node in to_graph(model).body.walk())
+    return sum(isinstance(node, kind) for node in graph_of(model).body.walk())
 
 
 YES, NO = np.array(True), np.array(False)
@@ -189,7 +188,7 @@ def test_paths_rejoin_once_their_ranks_agree():
         flat = Flatten(v)
         y = Erf(flat)
     }}""")
-    origins = [origin for node in to_graph(model).body.walk() for origin in node.origins]
+    origins = [origin for node in graph_of(model).body.walk() for origin in node.origins]
     assert sum(origin.startswith("Erf") for origin in origins) == 1
     assert_agrees(model, {"x": random(3, 1, 4)}, {"x": random(2, 5, 4)})
 
@@ -218,7 +217,7 @@ def test_squeeze_without_axes_takes_any_sizes_from_one_compile():
     model = parse("g (float[a, 1, b, 3, c] x) => (float[] y) { v = Squeeze(x) y = Softmax(v) }")
     sizes = [(a, 1, b, 3, c) for a in (1, 2) for b in (1, 4) for c in (1, 5)]
     assert_agrees(model, *[{"x": random(*shape)} for shape in sizes])
-    assert not any(getattr(n, "kind", "") == "assumption" for n in to_graph(model).body.walk())
+    assert not any(getattr(n, "kind", "") == "assumption" for n in graph_of(model).body.walk())
 
 
 def test_squeeze_of_a_size_that_depends_on_data():
