@@ -16,11 +16,13 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxite.tools.compare import difference
+
 Results = dict[str, np.ndarray]
 
 SENTENCE = "The quick brown fox jumps over the lazy dog."
 VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-TOLERANCE = 1e-3  # of a result's largest magnitude; text and integers must be equal
+TOLERANCE = 1e-3  # of floats, as `onnxite verify` measures; text and integers must be equal
 
 
 def rapidocr(folder: Path) -> Results:
@@ -77,8 +79,8 @@ def compare(got: np.ndarray, want: np.ndarray) -> tuple[bool, str]:
         return False, f"shape {got.shape}, against {want.shape}"
     if want.dtype.kind != "f":
         return np.array_equal(got, want), str(got.tolist())
-    error = np.abs(got - want).max() / np.abs(want).max()
-    return bool(error <= TOLERANCE), f"error {error:.1e}"
+    found = difference(got, want, TOLERANCE)
+    return found.matches, f"error {found.error:.1e}"
 
 
 def main() -> int:

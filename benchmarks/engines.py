@@ -7,6 +7,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from benchmarks.borrowed import open_session
+
 Run = Callable[[dict[str, NDArray[Any]]], list[NDArray[Any]]]
 
 OURS = "onnxite"
@@ -24,10 +26,7 @@ def _load_onnxite(onnxite: ModuleType, path: str, threads: int) -> Run:
 
 
 def _load_onnxruntime(onnxruntime: ModuleType, path: str, threads: int) -> Run:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = open_session(onnxruntime, path, threads)
     return lambda feeds: session.run(None, feeds)
 
 

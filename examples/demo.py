@@ -12,6 +12,7 @@ import onnxruntime
 from huggingface_hub import hf_hub_download
 
 import onnxite
+from onnxite.tools.compare import difference
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 TOKENS = 128
@@ -55,8 +56,8 @@ def main():
     }
     ours = model.run(feeds)["last_hidden_state"]
     (theirs,) = session.run(["last_hidden_state"], feeds)
-    error = np.abs(ours - theirs).max() / np.abs(theirs).max()
-    print(f"Worst difference from ONNX Runtime: {error:.1e} of the output's largest magnitude")
+    error = difference(ours, theirs).error
+    print(f"Worst difference from ONNX Runtime: {error:.1e} of the output's usual size")
     if not error <= TOLERANCE:
         sys.exit(f"That is more than the tolerance of {TOLERANCE:.0e}")
 

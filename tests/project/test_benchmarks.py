@@ -4,7 +4,10 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -117,6 +120,17 @@ def test_a_malformed_answer_is_infinitely_wrong(outputs, by_rms):
 def test_error_is_relative_to_the_reference(by_rms, error):
     workload = Workload("", {}, {"y": np.float32([3, 4])}, 1, by_rms)
     assert workload.error([np.float32([2, 4])]) == pytest.approx(error)
+
+
+def test_one_huge_value_hides_no_error():
+    workload = Workload("", {}, {"y": np.float32([3, 4, -1e30])}, 1)
+    assert workload.error([np.float32([2, 4, -1e30])]) == pytest.approx(1 / 4)
+
+
+def test_a_worker_and_the_zoo_import_no_engine():
+    script = """import sys, benchmarks.worker, benchmarks.zoo.core
+assert not sys.modules.keys() & benchmarks.engines.ENGINES"""
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
 
 
 def test_speedup_is_over_the_faster_peer_and_the_mean_admits_missing_rows():

@@ -1,14 +1,15 @@
-"""How far an output is from what it should be."""
+"""How far an output is from what it should be. The benchmarks load this file alone."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from onnxite.dtypes import Array
+if TYPE_CHECKING:
+    from onnxite.dtypes import Array
 
 # Sums taken in another order differ by about this much of an output's usual size, by type.
 _TOLERANCES = {"float64": 1e-6, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}

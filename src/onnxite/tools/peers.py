@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnxite.errors import OnnxiteError, UnsupportedError
+from onnxite.tools.peer_session import open_session
 from onnxite.tools.sources import whole_model
 
 if TYPE_CHECKING:
@@ -74,15 +75,8 @@ def load(peer: Peer, source: Path | ModelProto, *, threads: int | None = None) -
             )
             names = session.output_names
         else:
-            ort = _onnxruntime()
-            options = ort.SessionOptions()
-            options.intra_op_num_threads, options.log_severity_level = threads or 1, 4
-            if threads is None:
-                options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             given = str(source) if isinstance(source, Path) else source.SerializeToString()
-            session = ort.InferenceSession(
-                given, options, providers=["CPUExecutionProvider"], enable_fallback=0
-            )
+            session = open_session(_onnxruntime(), given, threads)
             names = [output.name for output in session.get_outputs()]
 
     def run(feeds: Mapping[str, Any]) -> dict[str, Any]:
