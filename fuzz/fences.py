@@ -10,7 +10,8 @@ import ctypes
 from ctypes import CFUNCTYPE, POINTER, c_int, c_size_t, c_void_p
 from functools import cache
 
-from onnxite.runtime import executable, loader
+from onnxite.platforms.linux import loader
+from onnxite.runtime import executable
 
 _FENCE = bytes(range(0xA1, 0xE1))
 _Allocate, _Free = (

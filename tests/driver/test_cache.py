@@ -19,7 +19,7 @@ from support import assert_matches, make_model, random
 X = random(512)
 RUN = """import sys, numpy as np, onnxite
 print(onnxite.compile(sys.argv[1])(np.zeros(512, np.float32))[0], "onnx" in sys.modules,
-      "llvmlite" in sys.modules or "onnxite.driver.compiler" in sys.modules)"""
+      any(x in sys.modules for x in ("llvmlite", "onnxite.driver.compiler", "onnxite.symbolic")))"""
 
 
 def adding(value):

@@ -51,7 +51,8 @@ def test_loading_maps_the_weights_and_imports_no_compiler(saved):
 model = onnxite.load(sys.argv[1])
 assert model(np.ones((1, 40), np.float32)).shape == (1, 24)
 assert sys.argv[1] in open("/proc/self/maps").read()
-assert not {"onnx", "llvmlite", "onnxite.driver.compiler", "onnxite.graph"} & set(sys.modules)"""
+ours = {f"onnxite.{name}" for name in ("driver.compiler", "graph", "loops", "symbolic")}
+assert not {"onnx", "llvmlite", *ours} & set(sys.modules)"""
     subprocess.run([sys.executable, "-c", script, saved], check=True)
 
 
@@ -116,9 +117,13 @@ def test_other_files_are_refused(saved, tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"arch": "riscv64"}, "on riscv64"), ({"features": ("warp",)}, "needs warp")],
+    [
+        ({"arch": "riscv64"}, "on riscv64"),
+        ({"features": ("warp",)}, "needs warp"),
+        ({"platform": "plan9"}, "for plan9 on .*this is linux"),
+    ],
 )
-def test_code_for_another_cpu_is_refused(content, saved, change, cause):
+def test_code_for_another_machine_is_refused(content, saved, change, cause):
     artifact.write(dataclasses.replace(artifact.loads(content), **change), saved)
     with pytest.raises(onnxite.UnsupportedError, match=cause):
         onnxite.load(saved)

@@ -24,7 +24,8 @@ from onnxite.driver.options import Options
 from onnxite.errors import UnsupportedError
 from onnxite.export import export
 from onnxite.export.toolchain import Toolchain
-from onnxite.runtime import abi, loader
+from onnxite.platforms.linux import loader
+from onnxite.runtime import abi
 from onnxite.runtime.abi import Context
 from onnxite.target import _OPTIONAL, TARGETS, host, host_features
 from onnxite.target.features import FEATURES
@@ -182,7 +183,7 @@ def test_the_loader_relocates_aarch64_code(for_arm, tmp_path, monkeypatch):
     monkeypatch.setattr(loader, "_external", lambda name: externals.append(name) or len(externals))
     setup, offsets = [], {}
     for name in ("runtime", "code"):
-        image = loader.Image(getattr(for_arm, name))
+        image = loader.load(getattr(for_arm, name))
         (tmp_path / name).write_bytes(image._memory)
         offsets |= {symbol: at - image._base for symbol, at in image.addresses.items()}
         stubs = (struct.unpack_from("8sq", image._memory, at) for at in count(0, 16))

@@ -8,6 +8,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from onnxite import platforms
 from onnxite.target import Target
 
 _SCALAR_FLOAT_LOAD = re.compile(r"load(?= (float|double), ptr \S+, align 1)")
@@ -18,7 +19,8 @@ def _machine(target: Target, level: int = 2) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = [f"+{name}" for name in sorted(target.features)]
-    return llvm.Target.from_triple(f"{target.arch}-unknown-linux-gnu").create_target_machine(
+    triple = platforms.named(target.platform).triple.format(arch=target.arch)
+    return llvm.Target.from_triple(triple).create_target_machine(
         cpu=target.cpu, features=",".join(features), opt=level, reloc="pic", codemodel="small"
     )
 
@@ -39,7 +41,7 @@ def _optimized(text: str, target: Target) -> Any:
 
 
 def to_object(text: str, target: Target, *, quick: bool = False) -> bytes:
-    """A relocatable ELF object. A `quick` one is soon made, and slow to run."""
+    """A relocatable object. A `quick` one is soon made, and slow to run."""
     if quick:  # LLVM's fast selector would fold such a load into a blend, which reads 16 bytes
         text = _SCALAR_FLOAT_LOAD.sub("load volatile", text)
     with _optimized(text, target) as module:

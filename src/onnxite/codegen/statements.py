@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from onnxite.codegen import float_mode
+from onnxite.codegen import externs, float_mode
 from onnxite.codegen.expressions import ZEROS, ZEROS_BYTES, Expressions
 from onnxite.codegen.writer import Scope, Value, Writer, literal, scalar_type, vector_of
 from onnxite.loops import ir
+from onnxite.loops.externs import STANDARD_C, Prototype
 from onnxite.symbolic import TRUE, Const, Var
 from onnxite.target import Target
 
 
 class _FunctionWriter:
-    def __init__(self, target: Target, declarations: dict[str, str], own: Collection[str]) -> None:
+    def __init__(
+        self,
+        target: Target,
+        declarations: dict[str, str],
+        own: Collection[str],
+        prototypes: Mapping[str, Prototype],
+    ) -> None:
         self.w = Writer(target, declarations)
         self.expressions = Expressions(self.w)
-        self._own = own
+        self._own, self._prototypes = own, prototypes
         self._exits: list[str] = []
 
     def write(self, function: ir.Function) -> str:
@@ -134,16 +141,18 @@ class _FunctionWriter:
     def _call(self, stmt: ir.Call) -> Value:
         w, callee = self.w, stmt.callee
         args = [self.expressions.value(arg) for arg in stmt.args]
-        element = "i64" if stmt.result is None else scalar_type(stmt.result.dtype)
         if not isinstance(callee, str):
-            name = w.convert("inttoptr", self.expressions.value(callee), "ptr").text
+            pointer = w.convert("inttoptr", self.expressions.value(callee), "ptr")
+            if stmt.prototype:
+                return externs.call(w, pointer, stmt.prototype, args)
+            name = pointer.text
         elif callee in ir.INTRINSICS:
             return self._intrinsic(callee, args)
         elif callee in self._own:
             name = f"@{callee}"
         else:
-            return w.call(callee, args, element)
-        return w.emit(f"call {element} {name}({', '.join(map(str, args))})", element)
+            return externs.call(w, callee, self._prototypes[callee], args)
+        return w.emit(f"call i64 {name}({', '.join(map(str, args))})", "i64")
 
     def _intrinsic(self, name: str, args: list[Value]) -> Value:
         w = self.w
@@ -173,7 +182,10 @@ def to_llvm(module: ir.Module, target: Target) -> str:
     """The module as LLVM assembly."""
     declarations: dict[str, str] = {}
     own = {function.name for function in module.functions}
-    functions = [_FunctionWriter(target, declarations, own).write(f) for f in module.functions]
+    prototypes = {**STANDARD_C, **module.externs}
+    functions = [
+        _FunctionWriter(target, declarations, own, prototypes).write(f) for f in module.functions
+    ]
     memory = [
         f"{ZEROS} = internal constant [{ZEROS_BYTES} x i8] zeroinitializer, align 64",
         *[

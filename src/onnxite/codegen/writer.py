@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxite.dtypes import DType, bool_, float32, float64
+from onnxite.loops.ir import STACK_ALIGNMENT
 from onnxite.symbolic import Const, Expr
 from onnxite.target import Target
 
@@ -96,7 +97,7 @@ class Writer:
 
     def alloca(self, of: str) -> str:
         name = self.fresh()
-        self.prologue.append(f"  {name} = alloca {of}, align 64")
+        self.prologue.append(f"  {name} = alloca {of}, align {STACK_ALIGNMENT}")
         return name
 
     def binary(self, opcode: str, a: Value, b: Value) -> Value:
@@ -126,11 +127,16 @@ class Writer:
     def extract(self, x: Value, position: int) -> Value:
         return x if x.lanes == 1 else self.emit(f"extractelement {x}, i32 {position}", x.element)
 
+    def declare(self, name: str, result: str, parameters: list[str]) -> str:
+        """A function from outside the module, as a call spells it."""
+        self._declarations[name] = f"declare {result} @{name}({', '.join(parameters)})"
+        return f"@{name}"
+
     def call(self, name: str, args: list[Value], element: str, lanes: int = 1) -> Value:
-        """Call an intrinsic or a function of libc."""
+        """Call an intrinsic or a function of C's math library, whose types are its operands'."""
         result = vector_of(element, lanes)
-        self._declarations[name] = f"declare {result} @{name}({', '.join(a.type for a in args)})"
-        instruction = f"call {result} @{name}({', '.join(map(str, args))})"
+        function = self.declare(name, result, [arg.type for arg in args])
+        instruction = f"call {result} {function}({', '.join(map(str, args))})"
         if element == "void":
             self.do(instruction)
             return Value("", element)

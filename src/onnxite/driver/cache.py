@@ -21,6 +21,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from onnxite import platforms
 from onnxite.driver.contents import (
     NOTE_SUFFIX,
     Contents,
@@ -29,7 +30,7 @@ from onnxite.driver.contents import (
     data_names,
     digest_of,
 )
-from onnxite.errors import OnnxiteError
+from onnxite.errors import OnnxiteError, UnsupportedError
 from onnxite.runtime import artifact
 from onnxite.runtime.program import Program
 from onnxite.target import host
@@ -59,11 +60,9 @@ class Usage(NamedTuple):
 
 
 def directory() -> Path:
-    # Not through platformdirs, whose import takes longer than a hit.
     if chosen := os.environ.get("ONNXITE_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    return Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "onnxite")
+    return platforms.current().files.cache_home() / "onnxite"
 
 
 def _folder() -> Path:
@@ -77,15 +76,13 @@ def _limit() -> int:
 
 def _is_private(folder: Path) -> bool:
     """Entries are native code, so they are trusted only where nobody else can have put them."""
-    outer, inner = folder.parent.stat().st_mode, folder.lstat()
-    is_replaceable = outer & stat.S_IWOTH and not outer & stat.S_ISVTX
-    return not is_replaceable and inner.st_uid == os.geteuid() and not inner.st_mode & 0o077
+    return platforms.current().files.is_private(folder)
 
 
 def private_folder() -> Path | None:
     """Where the entries are, made if need be. None if it cannot be used."""
-    folder = _folder()
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, UnsupportedError):
+        folder = _folder()
         for level in (folder.parent, folder):
             level.mkdir(0o700, parents=True, exist_ok=True)
         if _is_private(folder):
@@ -139,22 +136,20 @@ def _digests(source: Any) -> tuple[str, ...]:
 
 
 @cache
-def _seal() -> int:
+def _intact_mark() -> int:
     """Nanoseconds that, in an entry's `mtime`, say it was whole at some time since this boot.
 
-    Any write breaks the seal, as does a power cut, which may have lost part of the file. A sealed
-    entry's weights need not be read through, nor need a new one wait for the disk.
+    Any write removes the mark, and a power cut, which may have lost part of the file, voids it. A
+    marked entry's weights need not be read through, nor need a new one wait for the disk.
     """
-    boot = os.urandom(16)
-    with suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
+    boot = platforms.current().files.boot_id() or os.urandom(16)
     return zlib.crc32(boot) % (_SECOND - 1) + 1
 
 
 def _mark_used(path: Path) -> None:
     now = time.time_ns()
     with suppress(OSError):
-        os.utime(path, ns=(now, now - now % _SECOND - _SECOND + _seal()))
+        os.utime(path, ns=(now, now - now % _SECOND - _SECOND + _intact_mark()))
 
 
 def _files(folder: Path) -> list[tuple[Path, os.stat_result]]:
@@ -204,7 +199,8 @@ class Entry:
 
     def read(self) -> Program | None:
         with suppress(OSError, ValueError, OnnxiteError):
-            program = artifact.read(self._path, self._path.stat().st_mtime_ns % _SECOND != _seal())
+            is_intact = self._path.stat().st_mtime_ns % _SECOND == _intact_mark()
+            program = artifact.read(self._path, verify_weights=not is_intact)
             _mark_used(self._path)
             return program
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 from onnxite.driver.background import in_background
@@ -41,10 +42,11 @@ def to_object(module: Module, target: Target, *, quick: bool = False) -> bytes:
 
 
 @cache
-def _shared_objects(arch: str) -> tuple[bytes, bytes]:
+def _shared_objects(arch: str, platform: str) -> tuple[bytes, bytes]:
     """The runtime and the bridge serve every model in a process, so they ask least of the CPU."""
     target = min((t for t in TARGETS.values() if t.arch == arch), key=lambda t: len(t.features))
-    modules = native.runtime_module(arch), native.bridge_module()
+    target = replace(target, platform=platform)
+    modules = native.runtime_module(target), native.bridge_module()
     runtime, bridge = (to_object(module, target) for module in modules)
     return runtime, bridge
 
@@ -66,9 +68,11 @@ def _build(graph: Graph, options: Options, report: Callable[[str], None]) -> Pro
     module = checked(entry.module) if options.checked else entry.module
     with in_background(entry.weights.block) as weights:  # LLVM and NumPy's copies release the GIL
         code = to_object(in_own_float_mode(outlined(module)), target, quick=options.checked)
-        shared = _shared_objects(target.arch)
+        shared = _shared_objects(target.arch, target.platform)
     features = tuple(sorted(target.features))
-    return Program(entry.plan, target.arch, features, code, *shared, weights[0])
+    return Program(
+        entry.plan, target.arch, features, code, *shared, weights[0], platform=target.platform
+    )
 
 
 def stage_text(graph: Graph, options: Options, stage: str) -> str:

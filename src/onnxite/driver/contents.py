@@ -11,7 +11,6 @@ import hashlib
 import json
 import os
 import stat
-import struct
 import time
 import zlib
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
@@ -20,13 +19,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from onnxite import platforms
 from onnxite.errors import OnnxiteError
 from onnxite.runtime import artifact
 
 NOTE_SUFFIX = ".note"
 _CLOCK_STEP = 2 * 10**9  # the coarsest timestamps: two writes this close may look like one
-# From linux/fiemap.h: a request for no extents of the whole file, with FIEMAP_FLAG_SYNC.
-_FS_IOC_FIEMAP, _WRITE_BACK = 0xC020660B, struct.pack("QQIIII", 0, 2**64 - 1, 1, 0, 0, 0)
 
 
 class Identity(NamedTuple):
@@ -74,20 +72,8 @@ def _remember(notes: Path | None, subject: Any, fact: Any) -> None:
 
 
 def _make_writes_show(path: str) -> bool:
-    """See to it that the next write changes `ctime`, and say whether that could be done.
-
-    A write through a mapping does so only if it faults, which it does once the page has been
-    written back to a disk. `fsync` would succeed where there is none, as on tmpfs or an overlay of
-    it. This request writes back too, and only a file system with blocks knows it.
-    """
-    import fcntl  # Windows has none, and must get as far as being refused
-
-    try:
-        with open(path, "rb") as file:
-            fcntl.ioctl(file, _FS_IOC_FIEMAP, _WRITE_BACK)
-    except OSError:
-        return False
-    return True
+    here = platforms.find()
+    return here is not None and here.files.make_writes_show(path)
 
 
 class Contents:

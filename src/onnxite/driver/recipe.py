@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import os
 import pickle
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+from onnxite import platforms
 from onnxite.driver.lock import compiling
 from onnxite.driver.options import Options
 from onnxite.driver.progress import progress
@@ -51,8 +50,8 @@ def _output_names(outputs: Any) -> tuple[str, ...]:
 def _return_free_memory() -> None:
     """A compile leaves copies of the weights behind, which the C library would keep for reuse."""
     gc.collect()
-    with suppress(AttributeError):  # only glibc has it
-        ctypes.CDLL(None).malloc_trim(0)
+    if here := platforms.find():
+        here.memory.return_free_memory()
 
 
 def _overlaid(record: Any, values: Mapping[str, Any]) -> Any:

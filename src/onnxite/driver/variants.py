@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from onnxite import host
+from onnxite import host, platforms
 from onnxite.driver.lock import compiling
 from onnxite.driver.recipe import Recipe
 from onnxite.driver.settings import RunSettings
@@ -23,7 +23,6 @@ from onnxite.runtime.containers import flatten, unflatten
 from onnxite.runtime.encoding import decode, encode
 from onnxite.runtime.executable import AssumptionError, Control, Executable
 from onnxite.runtime.program import Program
-from onnxite.runtime.resources import default_memory, default_threads
 from onnxite.runtime.signature import TensorInfo
 
 Overrides: TypeAlias = dict[str, tuple[int | str | None, ...]]
@@ -66,8 +65,8 @@ class Variants:
     ) -> None:
         self.first_form, self.recipe, self._settings = first_form, recipe, settings
         self._functions = host.users_operators() if functions is None else dict(functions)
-        self.threads = settings.threads or default_threads()
-        self._max_memory = settings.max_memory or default_memory()
+        self.threads = settings.threads or platforms.current().resources.default_threads()
+        self._max_memory = settings.max_memory or platforms.current().resources.default_memory()
         self._others: dict[Any, Executable] = {}  # from the least recently used to the most
         self.first: Executable | None = None
         if isinstance(first_form, Program):

@@ -1,4 +1,4 @@
-"""A program as a C library that needs only libc, libm and POSIX threads."""
+"""A program as a C library that needs only the system's own libraries."""
 
 from __future__ import annotations
 
@@ -11,29 +11,34 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from onnxite import platforms
 from onnxite.driver.guard import Output, check_outputs
 from onnxite.errors import InputError
 from onnxite.export import c_files, ownership
 from onnxite.export.interface import Interface
-from onnxite.export.symbols import renamed
 from onnxite.export.toolchain import Toolchain
 from onnxite.runtime import abi, artifact
 from onnxite.runtime.program import Program
 
 
+def _library_files(name: str, platform: str) -> tuple[str, str]:
+    linking = platforms.named(platform).linking()
+    return linking.STATIC_LIBRARY.format(name=name), linking.SHARED_LIBRARY.format(name=name)
+
+
 def _build(program: Program, interface: Interface, toolchain: Toolchain, folder: Path) -> None:
-    name = interface.name
+    name, linking = interface.name, platforms.named(program.platform).linking()
     # Libraries whose runtimes are the same code name them alike, and so share one thread pool.
     runtime = f"{abi.RUNTIME_TABLE}_{hashlib.sha256(program.runtime).hexdigest()[:12]}"
     entry = f"{abi.ENTRY}_{name}"
     stamp = ownership.stamp_of(program.weights.data)
     objects = {
-        "kernels.o": renamed(program.code, abi.ENTRY, entry, shared=False),
-        "runtime.o": renamed(program.runtime, abi.RUNTIME_TABLE, runtime, shared=True),
+        "kernels.o": linking.renamed(program.code, abi.ENTRY, entry, shared=False),
+        "runtime.o": linking.renamed(program.runtime, abi.RUNTIME_TABLE, runtime, shared=True),
     }
     texts = {
         f"{name}.h": c_files.header(interface, program),
-        "example.c": c_files.example(interface),
+        "example.c": c_files.example(interface, program),
         "glue.c": c_files.glue(interface, program, entry=entry, runtime=runtime, stamp=stamp),
     }
     for file, content in (objects | {n: text.encode() for n, text in texts.items()}).items():
@@ -42,35 +47,39 @@ def _build(program: Program, interface: Interface, toolchain: Toolchain, folder:
         weights.writelines([program.weights.data, stamp.encode()])
 
     members = ["glue.o", *objects]
-    toolchain.cc(folder, "-O2", "-g0", "-fPIC", "-c", "glue.c", "-o", "glue.o")
-    toolchain.ar(folder, "rcs", f"lib{name}.a", *members)
-    # `nodelete`: the pool's threads and its fork handler outlive a dlclose.
-    linking = f"-Wl,-soname,lib{name}.so", "-Wl,-z,nodelete", "-Wl,-z,defs", "-lm", "-pthread"
-    toolchain.cc(folder, "-shared", "-s", *members, "-o", f"lib{name}.so", *linking)
+    static, shared = _library_files(name, program.platform)
+    toolchain.cc(folder, "-O2", "-g0", *linking.COMPILE_FLAGS, "-c", "glue.c", "-o", "glue.o")
+    toolchain.ar(folder, "rcs", static, *members)
+    flags = (flag.format(name=name) for flag in (*linking.SHARED_FLAGS, *linking.LIBRARY_FLAGS))
+    toolchain.cc(folder, "-shared", "-s", *members, "-o", shared, *flags)
 
 
-def destinations(directory: Path, name: str, reads: Iterable[Path] = ()) -> list[Path]:
+def destinations(
+    directory: Path, name: str, reads: Iterable[Path] = (), platform: str = platforms.DEFAULT
+) -> list[Path]:
     """The files that an export may write. An example that the user has edited is left to them."""
     if os.path.exists(directory) and not os.path.isdir(directory):
         raise InputError(f"cannot write to {str(directory)!r}: it is not a folder")
-    example = directory / "example.c"
+    example, system = directory / "example.c", platforms.named(platform)
+    static, shared = _library_files(name, platform)
     tests: dict[Path, Callable[[Path], bool]] = {
         directory / f"{name}.weights": ownership.is_weights,
-        directory / f"lib{name}.a": ownership.is_static_library,
-        directory / f"lib{name}.so": ownership.is_shared_library,
-        directory / f"{name}.h": partial(ownership.is_unedited, "header.h"),
-        example: ownership.began_as_example,
+        directory / static: ownership.is_static_library,
+        directory / shared: partial(ownership.is_shared_library, name, system),
+        directory / f"{name}.h": partial(ownership.is_unedited, "header.h", system),
+        example: partial(ownership.began_as_example, system),
     }
     check_outputs([Output(path, partial(test, path)) for path, test in tests.items()], reads)
-    if os.path.exists(example) and not ownership.is_unedited("example.c", example):
+    if os.path.exists(example) and not ownership.is_unedited("example.c", system, example):
         del tests[example]
     return list(tests)
 
 
 def export(program: Program, directory: Path, name: str) -> list[Path]:
     """Write the library's files and return their paths. None appears until all are built."""
-    interface, toolchain = Interface.of(program.plan, name), Toolchain.find(program.arch)
-    paths = destinations(directory, name)
+    interface = Interface.of(program.plan, name)
+    toolchain = Toolchain.find(program.arch, program.platform)
+    paths = destinations(directory, name, platform=program.platform)
     artifact.check_weights(program)
     try:
         directory.mkdir(parents=True, exist_ok=True)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from importlib.resources import files
 from string import Formatter, Template
 
+from onnxite import platforms
 from onnxite.errors import UnsupportedError
 from onnxite.export.interface import Interface, Member, distinct
+from onnxite.export.templates import template
 from onnxite.runtime import abi
 from onnxite.runtime.program import Program
 from onnxite.target.features import FEATURES, Cpuid
@@ -16,8 +17,8 @@ from onnxite.target.features import FEATURES, Cpuid
 _EXAMPLE_SIZE = "argc > 2 ? atoll(argv[2]) : 256"  # 256 suits the strides of most networks
 
 
-def _filled(template: str, **values: object) -> str:
-    return Template((files(__package__) / f"{template}.in").read_text()).substitute(values)
+def _filled(file: str, program: Program, **values: object) -> str:
+    return Template(template(file, platforms.named(program.platform))).substitute(values)
 
 
 def _lines(lines: Iterable[str]) -> str:
@@ -48,6 +49,7 @@ def _struct(members: Sequence[Member], qualifier: str) -> str:
 def header(interface: Interface, program: Program) -> str:
     return _filled(
         "header.h",
+        program,
         name=interface.name,
         arch=program.arch,
         inputs=_struct(interface.inputs, "const "),
@@ -55,9 +57,9 @@ def header(interface: Interface, program: Program) -> str:
     )
 
 
-def _message(template: str) -> str:
+def _message(message: str) -> str:
     """A Python format string for the glue, where value `i` is the two bytes 1 and `i` + 1."""
-    parts = Formatter().parse(template)
+    parts = Formatter().parse(message)
     return _string(
         "".join(
             re.sub("[\0\1]", "?", text) + (f"\1{int(field) + 1:c}" if field else "")
@@ -87,6 +89,7 @@ def glue(interface: Interface, program: Program, *, entry: str, runtime: str, st
     name, records = interface.name, (abi.Context, abi.Slot, abi.Table, abi.Status)
     return _filled(
         "glue.c",
+        program,
         name=name,
         entry=entry,
         runtime=runtime,
@@ -104,7 +107,7 @@ def glue(interface: Interface, program: Program, *, entry: str, runtime: str, st
     )
 
 
-def example(interface: Interface) -> str:
+def example(interface: Interface, program: Program) -> str:
     sizes: dict[str, str] = {}
     for member in interface.inputs:
         symbols = [dim for dim in member.shape if isinstance(dim, str)]
@@ -126,6 +129,7 @@ def example(interface: Interface) -> str:
         show.append(f'    show("{x.name}", {shape}, {x.rank}, {first});')
     return _filled(
         "example.c",
+        program,
         name=interface.name,
         fill=_lines(fill),
         show=_lines(show),

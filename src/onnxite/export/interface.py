@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from onnxite.dtypes import as_dtype
 from onnxite.errors import InputError, UnsupportedError
+from onnxite.platforms import PLATFORMS
 from onnxite.runtime.program import Plan
 from onnxite.runtime.signature import TensorInfo
 
@@ -24,7 +25,8 @@ _TAKEN = re.compile(
     |while|xor|xor_eq|\w+_t|st_[acm]time""",
     re.VERBOSE,
 )
-_SYSTEM_LIBRARIES = ("c", "m", "dl", "rt", "gcc", "pthread")
+# Those of any platform, so that one name serves for them all.
+_SYSTEM_LIBRARIES = {name for x in PLATFORMS.values() for name in x.linking().SYSTEM_LIBRARIES}
 
 
 def identifier(text: str, fallback: str) -> str:

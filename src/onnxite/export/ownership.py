@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import re
-from importlib.resources import files
 from pathlib import Path
 
+from onnxite.export.templates import template
+from onnxite.platforms.interface import Platform
 from onnxite.runtime import abi, artifact
 
 _STAMP_BYTES = 32
@@ -32,18 +33,18 @@ def stamp_of(weights: memoryview) -> str:
     return hashlib.sha256(weights).hexdigest()[:_STAMP_BYTES]
 
 
-def _pattern(template: str) -> str:
-    pieces = re.split(r"\$\{(\w+)\}\n?", (files(__package__) / f"{template}.in").read_text())
+def _pattern(file: str, platform: Platform) -> str:
+    pieces = re.split(r"\$\{(\w+)\}\n?", template(file, platform))
     return "".join(_FIELDS[x] if i % 2 else re.escape(x) for i, x in enumerate(pieces))
 
 
-def is_unedited(template: str, path: Path) -> bool:
-    return re.fullmatch(_pattern(template), path.read_text("latin-1")) is not None
+def is_unedited(file: str, platform: Platform, path: Path) -> bool:
+    return re.fullmatch(_pattern(file, platform), path.read_text("latin-1")) is not None
 
 
-def began_as_example(path: Path) -> bool:
+def began_as_example(platform: Platform, path: Path) -> bool:
     """Edited or not."""
-    first_line = _pattern("example.c").partition("\\\n")[0]
+    first_line = _pattern("example.c", platform).partition("\\\n")[0]
     return re.match(first_line, path.read_text("latin-1")) is not None
 
 
@@ -63,7 +64,9 @@ def is_static_library(path: Path) -> bool:
     return is_alike and content.find(abi.ENTRY.encode()) >= 0
 
 
-def is_shared_library(path: Path) -> bool:
-    content, name = artifact.mapped(path), path.stem.removeprefix("lib")
+def is_shared_library(name: str, platform: Platform, path: Path) -> bool:
+    content, magic = artifact.mapped(path), platform.linking().SHARED_MAGIC
     marks = abi.RUNTIME_TABLE, f"{name}_free_outputs\0", f"{path.name}\0"
-    return content[:4] == b"\x7fELF" and all(content.find(mark.encode()) >= 0 for mark in marks)
+    return content[: len(magic)] == magic and all(
+        content.find(mark.encode()) >= 0 for mark in marks
+    )

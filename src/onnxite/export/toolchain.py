@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import platform
 import shlex
 import shutil
 import subprocess
@@ -12,9 +11,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from onnxite import platforms
 from onnxite.errors import UnsupportedError
-
-_OLDEST_GLIBC = "2.17"
 
 
 @dataclass(frozen=True)
@@ -23,11 +21,14 @@ class Toolchain:
     archiver: tuple[str, ...]
 
     @classmethod
-    def find(cls, arch: str) -> Toolchain:
-        if sys.platform == "linux" and platform.machine() == arch:
+    def find(cls, arch: str, platform: str = platforms.DEFAULT) -> Toolchain:
+        wanted = platforms.named(platform)
+        linking = wanted.linking()
+        if wanted.is_current() and wanted.cpu.arch() == arch:
             compiler, archiver = shlex.split(os.environ.get("CC", "")) or ["cc"], "ar"
         else:
-            compiler, archiver = [f"{arch}-linux-gnu-gcc"], f"{arch}-linux-gnu-ar"
+            compiler = [linking.CROSS_COMPILER.format(arch=arch)]
+            archiver = linking.CROSS_ARCHIVER.format(arch=arch)
         if shutil.which(compiler[0]) and shutil.which(archiver):
             return cls(tuple(compiler), (archiver,))
         if find_spec("ziglang") is None:
@@ -36,7 +37,7 @@ class Toolchain:
                 "or Onnxite's `link` extra: pip install ziglang"
             )
         zig = sys.executable, "-m", "ziglang"
-        return cls((*zig, "cc", "-target", f"{arch}-linux-gnu.{_OLDEST_GLIBC}"), (*zig, "ar"))
+        return cls((*zig, "cc", "-target", linking.ZIG_TARGET.format(arch=arch)), (*zig, "ar"))
 
     def cc(self, folder: Path, *arguments: str) -> None:
         _run([*self.compiler, *arguments], folder)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from onnxite.dtypes import DType, int64
+from onnxite.dtypes import DType
 from onnxite.loops import ir
+from onnxite.loops.externs import Prototype
 from onnxite.loops.ir import Buffer
 from onnxite.symbolic import TRUE, Const, Dim, Expr, Scalar, Var, as_expr, as_index
 from onnxite.symbolic.expr import INT_MAX, INT_MIN
@@ -68,9 +69,9 @@ class Builder:
         self.body.append(ir.Allocate(address, max(count, 1) * dtype.itemsize))
         return Buffer(address, dtype, as_index(count))
 
-    def call(self, callee: str | Expr, *args: Scalar, returns: DType = int64) -> Var:
-        result = Var("r", returns, bounds=_ANY_INDEX if returns is int64 else None)
-        self.body.append(ir.Call(result, callee, tuple(as_expr(arg) for arg in args)))
+    def call(self, callee: str | Expr, *args: Scalar, prototype: Prototype | None = None) -> Var:
+        result = Var("r", bounds=_ANY_INDEX)
+        self.body.append(ir.Call(result, callee, tuple(map(as_expr, args)), prototype))
         return result
 
     def reach(self, buffer: Buffer, first: Dim, count: Dim, mask: Expr = TRUE) -> None:

@@ -6,14 +6,16 @@ repeated in each lane. Addresses are int64 values.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from onnxite.dtypes import DType
-from onnxite.runtime.abi import ALIGNMENT
+from onnxite.loops.externs import Prototype
 from onnxite.symbolic import TRUE, Dim, Expr, Var, as_index
 from onnxite.symbolic.expr import intern, next_serial
+
+STACK_ALIGNMENT = 64  # the widest vector's
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +92,7 @@ class Allocate:
 
     @property
     def padded_size(self) -> int:
-        return -(-self.size // ALIGNMENT) * ALIGNMENT
+        return -(-self.size // STACK_ALIGNMENT) * STACK_ALIGNMENT
 
 
 # Bytes that a kernel or an entry allocates on its caller's stack, which may be as small as 32 kB.
@@ -99,11 +101,12 @@ MOST_STACK = 4096
 
 @dataclass(slots=True)
 class Call:
-    """Call a function of the module, of libc, or at an address; or one of `INTRINSICS`."""
+    """Call a function of the module, an extern, or one at an address; or one of `INTRINSICS`."""
 
     result: Var | None
     callee: str | Expr
     args: tuple[Expr, ...]
+    prototype: Prototype | None = None  # of a C function at an address; ours take words
 
 
 # On int64 words, sequentially consistent. Those that change a word return its old value.
@@ -170,6 +173,7 @@ class Function:
 class Module:
     functions: list[Function] = field(default_factory=list)
     globals: dict[str, int] = field(default_factory=dict)  # zeroed memory: name and size
+    externs: Mapping[str, Prototype] = field(default_factory=dict)  # beyond `STANDARD_C`
 
 
 def blocks(stmt: Stmt) -> tuple[list[Stmt], ...]:

@@ -8,16 +8,40 @@ from __future__ import annotations
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from platform import machine
 
+from onnxite.errors import UnsupportedError
 from onnxite.platforms.interface import Platform
 from onnxite.platforms.linux import LINUX
 
 PLATFORMS = {platform.name: platform for platform in (LINUX,)}
+DEFAULT = LINUX.name  # what a target or a program is for if it names none
+
+
+def named(name: str) -> Platform:
+    if name not in PLATFORMS:
+        raise UnsupportedError(f"unknown platform {name!r}; there is {', '.join(PLATFORMS)}")
+    return PLATFORMS[name]
 
 
 def find() -> Platform | None:
     """The platform that this process runs on, for work that can do without one."""
-    return PLATFORMS.get(sys.platform)
+    return next((platform for platform in PLATFORMS.values() if platform.is_current()), None)
+
+
+def current() -> Platform:
+    """The platform that this process runs on."""
+    if here := find():
+        return here
+    raise unsupported_machine()
+
+
+def unsupported_machine() -> UnsupportedError:
+    systems = " or ".join(platform.title for platform in PLATFORMS.values())
+    return UnsupportedError(
+        f"Onnxite runs on {systems}, on x86-64-v2 or later or on AArch64; "
+        f"this is {sys.platform} on {machine()}"
+    )
 
 
 def default_float_mode() -> AbstractContextManager[None]:

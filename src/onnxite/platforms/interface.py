@@ -1,9 +1,62 @@
-"""What a platform provides."""
+"""What a platform provides. Each part is a module of the same name in the platform's folder."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from mmap import mmap
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from onnxite.loops import Builder
+    from onnxite.loops.externs import Prototype
+    from onnxite.symbolic import Expr
+
+
+class Image(Protocol):
+    """Loaded code. It is unmapped when the last reference to it goes."""
+
+    addresses: dict[str, int]  # of its functions, by name
+
+
+class Loader(Protocol):
+    def load(self, code: bytes, /) -> Image:
+        """Map an object of the platform's format, and bind it to the C library and to Python."""
+
+
+class Cpu(Protocol):
+    """How to ask about the processor. `target/features.py` knows what the answers mean."""
+
+    def arch(self) -> str:
+        """As a target spells it."""
+
+    def cpuid(self, leaf: int, subleaf: int) -> list[int]:
+        """On x86-64: EAX, EBX, ECX and EDX after that instruction."""
+
+    def xcr0(self) -> int:
+        """On x86-64: which registers the system keeps across a switch of threads."""
+
+    def hwcap(self) -> int:
+        """On AArch64: a bit for each feature."""
+
+    def cache_bytes(self, level: int) -> int | None:
+        """The size of a core's data cache."""
+
+
+class Memory(Protocol):
+    def prefer_huge_pages(self, mapping: mmap) -> None: ...
+
+    def return_free_memory(self) -> None:
+        """Give the system what the C library keeps for reuse."""
+
+
+class Resources(Protocol):
+    """How much of the machine this process may use."""
+
+    def default_threads(self) -> int: ...
+
+    def default_memory(self) -> int: ...
 
 
 class Threads(Protocol):
@@ -14,6 +67,83 @@ class Threads(Protocol):
     def stack_bytes(self) -> int | None: ...
 
 
+class Files(Protocol):
+    """What the cache of compiled models relies on."""
+
+    def cache_home(self) -> Path:
+        """Where the user's programs keep their caches."""
+
+    def is_private(self, folder: Path) -> bool:
+        """Whether only this user can write in the folder, or put another in its place."""
+
+    def boot_id(self) -> bytes | None:
+        """The same until the machine next starts."""
+
+    def make_writes_show(self, path: str) -> bool:
+        """See to it that the next write changes `ctime`, and say whether that could be done."""
+
+
+class SystemCalls(NamedTuple):
+    """Functions in the loop IR, which the native runtime calls by these names.
+
+    A mutex and a condition each have 8 words, which start as zeros.
+    """
+
+    externs: Mapping[str, Prototype]  # what they call in turn, beyond standard C
+    # (handle, function, argument): 1 if it started, with a large stack and deaf to signals
+    start_thread: Callable[[Builder, Expr, Expr, Expr], None]
+    join_thread: Callable[[Builder, Expr], None]  # (thread)
+    widen_affinity: Callable[[Builder, Expr], None]  # (thread): let it run where this one may
+    yield_core: Callable[[Builder], None]
+    call_after_fork: Callable[[Builder, Expr], None]  # (function), in each child
+    lock: Callable[[Builder, Expr], None]  # (mutex)
+    unlock: Callable[[Builder, Expr], None]  # (mutex)
+    await_notice: Callable[[Builder, Expr, Expr], None]  # (condition, mutex)
+    notify: Callable[[Builder, Expr], None]  # (condition)
+    allocate: Callable[[Builder, Expr, Expr], None]  # (size, alignment): a block for `free`, or 0
+    deallocate: Callable[[Builder, Expr, Expr], None]  # (block, size)
+    clock_ns: Callable[[Builder], None]  # the clock of Python's `time.monotonic_ns`
+    fill_random: Callable[[Builder, Expr, Expr], None]  # (address, size): 1 if it could
+    process_id: Callable[[Builder], None]
+
+
+class Linking(Protocol):
+    """How object code becomes a C library. `{name}` is the library's, and `{arch}` its target's."""
+
+    STATIC_LIBRARY: str  # a file's name
+    SHARED_LIBRARY: str
+    SHARED_MAGIC: bytes  # how that file starts
+    SYSTEM_LIBRARIES: tuple[str, ...]  # names that are taken
+    CROSS_COMPILER: str
+    CROSS_ARCHIVER: str
+    ZIG_TARGET: str
+    COMPILE_FLAGS: tuple[str, ...]
+    SHARED_FLAGS: tuple[str, ...]
+    LIBRARY_FLAGS: tuple[str, ...]  # what the code must be linked with
+
+    def system_glue(self) -> str:
+        """C text that defines what `export/glue.c.in` asks of the system."""
+
+    def renamed(self, code: bytes, old: str, new: str, /, *, shared: bool) -> bytes:
+        """The object with a function renamed, so that several models can be in one program.
+
+        A `shared` function may be in many libraries, which all use the first; another is hidden.
+        """
+
+
 class Platform(NamedTuple):
-    name: str
+    name: str  # as targets and artifacts hold it
+    title: str  # as messages spell it
+    triple: str  # LLVM's, with `{arch}`: it decides the object format and the calling convention
+    is_current: Callable[[], bool]
+    # These serve a process that runs on the platform.
+    loader: Loader
+    cpu: Cpu
+    memory: Memory
+    resources: Resources
     threads: Threads
+    files: Files
+    # These serve a compile or an export for it, on any system. They import their part when called,
+    # since loading a model needs neither.
+    system_calls: Callable[[str], SystemCalls]  # for an architecture
+    linking: Callable[[], Linking]

@@ -9,11 +9,11 @@ from functools import cache
 from threading import Thread
 from typing import NamedTuple
 
+from onnxite import platforms
 from onnxite.driver import compiler
 from onnxite.dtypes import float32
 from onnxite.loops import Buffer, Builder, Module, lane
 from onnxite.lowering.records import define
-from onnxite.runtime.loader import Image
 from onnxite.runtime.program import allocate_weights
 from onnxite.symbolic import Expr, apply
 from onnxite.target import Target, host
@@ -75,7 +75,7 @@ def _best_seconds(function: Callable[..., int], calls: list[tuple[int, int]]) ->
 @cache
 def measure(threads: int) -> Peaks:
     target = host()
-    image = Image(compiler.to_object(_module(target), target))
+    image = platforms.current().loader.load(compiler.to_object(_module(target), target))
     native = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)
     memory = allocate_weights(_BYTES)
     memory.fill(0)  # untouched pages would all be one page, which stays in cache

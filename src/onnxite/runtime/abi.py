@@ -20,7 +20,6 @@ BRIDGE_HOST = "onnxite_bridge_host_v1"  # for `Context.HOST`: calls the Python o
 BRIDGE_POLL = "onnxite_bridge_poll_v1"  # for `Context.POLL`: minds `DEADLINE` and Python's signals
 WORD = 8
 ALIGNMENT = 64
-HUGE_PAGE = 2 << 20
 ERROR_VALUES = 32
 
 

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from onnxite import platforms
 from onnxite.errors import InputError, ModelError, UnsupportedError
-from onnxite.runtime.abi import HUGE_PAGE
 from onnxite.runtime.encoding import decode, encode, saved_fields
-from onnxite.runtime.program import Program, allocate_weights
+from onnxite.runtime.program import HUGE_PAGE, Program, allocate_weights
 from onnxite.target import host_features
 
 FilePath: TypeAlias = "str | os.PathLike[str]"
@@ -96,14 +96,14 @@ def _parse(content: Any, label: str, verify_weights: bool) -> Program:
     return program
 
 
-def _machine() -> str:
-    return os.uname().machine if sys.platform == "linux" else sys.platform
-
-
 def check_cpu(program: Program, label: str) -> None:
-    if program.arch != _machine():
+    here = platforms.find()
+    machine = here.cpu.arch() if here and here.name == program.platform else sys.platform
+    if program.arch != machine:
+        wanted = platforms.PLATFORMS.get(program.platform)
         raise UnsupportedError(
-            f"{label} was compiled for Linux on {program.arch}, and this is {_machine()}"
+            f"{label} was compiled for {wanted.title if wanted else program.platform} "
+            f"on {program.arch}, and this is {machine}"
         )
     if missing := sorted(set(program.features) - host_features()):
         raise UnsupportedError(
@@ -151,9 +151,8 @@ def read(path: FilePath, verify_weights: bool = False, *, any_cpu: bool = False)
         content = mapped(path)
     except OSError as error:
         raise ModelError(f"cannot read {label}: {error.strerror}") from error
-    if isinstance(content, mmap.mmap) and len(content) > HUGE_PAGE:
-        with suppress(OSError):
-            content.madvise(mmap.MADV_HUGEPAGE)
+    if isinstance(content, mmap.mmap) and len(content) > HUGE_PAGE and (here := platforms.find()):
+        here.memory.prefer_huge_pages(content)
     program = _parse(content, label, verify_weights)
     if not any_cpu:
         check_cpu(program, label)

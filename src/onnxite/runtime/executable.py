@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxite import host
+from onnxite import host, platforms
 from onnxite.dtypes import Array, as_dtype
 from onnxite.errors import InputError, OnnxiteError, RunError
 from onnxite.runtime import abi
 from onnxite.runtime.abi import Call, Context, Slot, Status, Table
 from onnxite.runtime.callback import Callback, Objects
-from onnxite.runtime.loader import Image
 from onnxite.runtime.program import Program
 
 _WORD = ctypes.c_int64
@@ -46,7 +45,8 @@ def _load_shared(program: Program) -> _Shared:
     """It takes no lock, which a fork could strand: if threads race, the first one wins."""
     key = program.runtime, program.bridge
     if key not in _shared:
-        images = runtime, bridge = Image(program.runtime), Image(program.bridge)
+        load = platforms.current().loader.load
+        images = runtime, bridge = load(program.runtime), load(program.bridge)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(images))  # not even at exit
         unwrap = ctypes.PYFUNCTYPE(_WORD, ctypes.py_object, _WORD)
         capsule = np._core.multiarray._ARRAY_API  # type: ignore[attr-defined]
@@ -170,7 +170,7 @@ class Executable:
             element.kind == "handle" for element in (*self._takes, *self._gives)
         )
         self._shared = _load_shared(program)
-        self._image = Image(program.code)
+        self._image = platforms.current().loader.load(program.code)
         self._bridge = self._shared.bridge
         self._idle: list[Frame] = []
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnxite import platforms
 from onnxite.dtypes import Array
-from onnxite.runtime.abi import HUGE_PAGE
 from onnxite.runtime.signature import Signature, TensorInfo
 
+HUGE_PAGE = 2 << 20  # large weights are aligned to this, in memory and in an artifact
 UNSAVED = {"saved": False}  # the metadata of a field that is no part of an artifact
 
 
@@ -86,11 +86,12 @@ class Program:
     plan: Plan
     arch: str
     features: tuple[str, ...]  # what a CPU needs to run the code
-    code: bytes  # this and the next two are ELF objects
+    code: bytes  # this and the next two are relocatable objects, in the platform's format
     runtime: bytes
     bridge: bytes
     weights: Array  # bytes, page-aligned
     declared: Declared = field(default_factory=Declared)
+    platform: str = platforms.DEFAULT
     # For weights that lie in a file: how errors name it, and the checksum that it gives for them.
     weights_file: tuple[str, int] | None = field(default=None, metadata=UNSAVED)
 
@@ -98,10 +99,10 @@ class Program:
 def allocate_weights(size: int) -> Array:
     """Zeroed bytes, on huge pages where there are any: weights are streamed on every run."""
     slack = HUGE_PAGE if size >= HUGE_PAGE else 0
-    memory = mmap.mmap(-1, size + slack + 1, flags=mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, size + slack + 1, access=mmap.ACCESS_COPY)
     block = np.frombuffer(memory, np.uint8)
     if slack:
-        with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
+        if here := platforms.find():
+            here.memory.prefer_huge_pages(memory)
         block = block[-block.ctypes.data % HUGE_PAGE :]
     return block[:size]

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import platform
-import sys
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 
+from onnxite import platforms
 from onnxite.dtypes import DType, int8, int16, uint8
-from onnxite.errors import InputError, UnsupportedError
+from onnxite.errors import InputError
 from onnxite.target.features import host_features
 
 __all__ = ["TARGETS", "Target", "host", "host_features", "resolve"]
@@ -19,7 +17,7 @@ KIB = 1024
 
 @dataclass(frozen=True)
 class Target:
-    """A kind of CPU. `features` are LLVM's names for all that the code may use."""
+    """A kind of CPU, on a platform. `features` are LLVM's names for all that the code may use."""
 
     name: str
     arch: str
@@ -30,6 +28,7 @@ class Target:
     address_registers: int  # free for row pointers in an inner loop
     l2_bytes: int = 512 * KIB
     cache_line: int = 64
+    platform: str = platforms.DEFAULT
 
     def lanes(self, dtype: DType) -> int:
         """Elements in a vector. Narrow types count as 32 bits, the width they are computed at."""
@@ -69,35 +68,20 @@ TARGETS = {
 _OPTIONAL = frozenset({"avx512vnni", "avxvnni", "dotprod"})
 
 
-def _cache_bytes(level: int, default: int) -> int:
-    """It only chooses between right answers, so an emulator's host's size does no harm."""
-    for entry in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
-        try:
-            found, kind, size = ((entry / n).read_text().strip() for n in ("level", "type", "size"))
-            if int(found) == level and kind != "Instruction":
-                return int(size.removesuffix("K")) * KIB or default
-        except (OSError, ValueError):
-            continue
-    return default
-
-
 @cache
 def host() -> Target:
     """The CPU that this process runs on."""
-    machine = platform.machine()
-    if sys.platform == "linux":
-        for target in TARGETS.values():
-            if target.arch == machine and target.features <= host_features():
-                return replace(
-                    target,
-                    name="host",
-                    features=target.features | (_OPTIONAL & host_features()),
-                    l2_bytes=_cache_bytes(2, target.l2_bytes),
-                )
-    raise UnsupportedError(
-        f"Onnxite runs on Linux, on x86-64-v2 or later or on AArch64; "
-        f"this is {sys.platform} on {machine}"
-    )
+    here = platforms.current()
+    for target in TARGETS.values():
+        if target.arch == here.cpu.arch() and target.features <= host_features():
+            return replace(
+                target,
+                name="host",
+                features=target.features | (_OPTIONAL & host_features()),
+                l2_bytes=here.cpu.cache_bytes(2) or target.l2_bytes,
+                platform=here.name,
+            )
+    raise platforms.unsupported_machine()
 
 
 def resolve(target: str | Target) -> Target:

@@ -1,24 +1,19 @@
 """What this CPU can run, as it says itself. An exported library asks from the same table.
 
-/proc/cpuinfo may be absent, or describe the host of an emulator; and importing LLVM to ask would
-slow every start.
+Importing LLVM to ask would slow every start.
 """
 
 from __future__ import annotations
 
-import ctypes
-import mmap
-import os
 import sys
-from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from onnxite.errors import UnsupportedError
+from onnxite import platforms
+from onnxite.platforms.interface import Cpu
 
 _EAX, _EBX, _ECX, _EDX = range(4)
 _YMM, _ZMM = 0x06, 0xE6
-_AT_HWCAP = 16
 
 
 class Cpuid(NamedTuple):
@@ -32,7 +27,7 @@ class Cpuid(NamedTuple):
 
 
 class Hwcap(NamedTuple):
-    """A bit of `getauxval(AT_HWCAP)`."""
+    """A bit of the word in which the system lists an AArch64 CPU's features."""
 
     bit: int
 
@@ -65,58 +60,16 @@ FEATURES: dict[str, Cpuid | Hwcap] = {
 }
 _HAS_XGETBV = Cpuid(1, 0, _ECX, 27)
 
-# void cpuid(leaf, subleaf, uint32 registers[4])
-_CPUID = bytes.fromhex(
-    "53"  # push rbx
-    "89f8"  # mov eax, edi
-    "89f1"  # mov ecx, esi
-    "4889d7"  # mov rdi, rdx
-    "0fa2"  # cpuid
-    "8907"  # mov [rdi], eax
-    "895f04"  # mov [rdi + 4], ebx
-    "894f08"  # mov [rdi + 8], ecx
-    "89570c"  # mov [rdi + 12], edx
-    "5b"  # pop rbx
-    "c3"  # ret
-)
-# uint32 xcr0(void)
-_XCR0 = bytes.fromhex(
-    "31c9"  # xor ecx, ecx
-    "0f01d0"  # xgetbv
-    "c3"  # ret
-)
 
-
-def make_executable(address: int, size: int) -> None:
-    mprotect, protection = ctypes.CDLL(None).mprotect, mmap.PROT_READ | mmap.PROT_EXEC
-    if mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), protection):
-        raise UnsupportedError("this system does not let the process make memory executable")
-
-
-def _function(code: bytes, *arguments: type) -> Callable[..., int]:
-    memory = mmap.mmap(-1, len(code), flags=mmap.MAP_PRIVATE)
-    memory.write(code)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    make_executable(address, len(code))
-    function = ctypes.CFUNCTYPE(ctypes.c_uint32, *arguments)(address)
-    vars(function)["memory"] = memory  # it is unmapped along with the function
-    return function
-
-
-def _x86_features() -> frozenset[str]:
-    cpuid = _function(_CPUID, ctypes.c_uint32, ctypes.c_uint32, ctypes.c_void_p)
-
-    @cache  # a hypervisor traps each one
-    def registers(leaf: int, subleaf: int) -> list[int]:
-        cpuid(leaf, subleaf, found := (ctypes.c_uint32 * 4)())
-        return list(found)
+def _x86_features(cpu: Cpu) -> frozenset[str]:
+    registers = cache(cpu.cpuid)  # a hypervisor traps each one
 
     def is_set(test: Cpuid) -> bool:
         last_leaf = registers(test.leaf & 0x8000_0000, 0)[_EAX]
         word = registers(test.leaf, test.subleaf)[test.register]
         return test.leaf <= last_leaf and bool(word >> test.bit & 1)
 
-    kept = _function(_XCR0)() if is_set(_HAS_XGETBV) else 0
+    kept = cpu.xcr0() if is_set(_HAS_XGETBV) else 0
     return frozenset(
         name
         for name, test in FEATURES.items()
@@ -124,9 +77,8 @@ def _x86_features() -> frozenset[str]:
     )
 
 
-def _arm_features() -> frozenset[str]:
-    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
-    bits = getauxval(_AT_HWCAP)
+def _arm_features(cpu: Cpu) -> frozenset[str]:
+    bits = cpu.hwcap()
     return frozenset(
         name for name, test in FEATURES.items() if isinstance(test, Hwcap) and bits >> test.bit & 1
     )
@@ -135,7 +87,8 @@ def _arm_features() -> frozenset[str]:
 @cache
 def host_features() -> frozenset[str]:
     """Those of `FEATURES` that this process can use."""
-    if sys.platform != "linux" or sys.maxsize < 2**32:
+    here = platforms.find()
+    if here is None or sys.maxsize < 2**32:
         return frozenset()
-    ask = {"x86_64": _x86_features, "aarch64": _arm_features}.get(os.uname().machine)
-    return ask() if ask else frozenset()
+    ask = {"x86_64": _x86_features, "aarch64": _arm_features}.get(here.cpu.arch())
+    return ask(here.cpu) if ask else frozenset()

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from onnxite import platforms
 from onnxite.cpu.native import bridge, pool, services
 from onnxite.loops import Builder, Module, address_of
 from onnxite.lowering.records import define, words
 from onnxite.runtime import abi
+from onnxite.target import Target
 
 
 def _table(b: Builder) -> None:
@@ -17,12 +19,16 @@ def _table(b: Builder) -> None:
     b.return_if(True, address_of("table"))
 
 
-def runtime_module(arch: str) -> Module:
-    """The pool, the arena and the clock. It needs only libc and POSIX threads."""
-    writers = (*pool.FUNCTIONS, *services.FUNCTIONS, services.reseed_on(arch))
-    functions = [define(write) for write in writers]
-    functions.append(define(_table, abi.RUNTIME_TABLE, exported=True))
-    return Module(functions, {**pool.GLOBALS, "table": abi.Table.WORDS * abi.WORD})
+def runtime_module(target: Target) -> Module:
+    """The pool and the arena, which reach the system only through the platform's `SystemCalls`."""
+    system = platforms.named(target.platform).system_calls(target.arch)._asdict()
+    externs = system.pop("externs")
+    functions = [
+        *(define(write, name) for name, write in system.items()),
+        *map(define, (*pool.FUNCTIONS, *services.FUNCTIONS)),
+        define(_table, abi.RUNTIME_TABLE, exported=True),
+    ]
+    return Module(functions, {**pool.GLOBALS, "table": abi.Table.WORDS * abi.WORD}, externs)
 
 
 def bridge_module() -> Module:
@@ -32,4 +38,4 @@ def bridge_module() -> Module:
         abi.BRIDGE_POLL: bridge.poll,
     }
     functions = [define(write, name, exported=True) for name, write in exports.items()]
-    return Module([define(bridge.free_block), *functions])
+    return Module([define(bridge.free_block), *functions], externs=bridge.CPYTHON)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnxite.dtypes import int32, int64
 from onnxite.loops import Buffer, Builder, address_of
+from onnxite.loops.externs import INT, INT64, POINTER, SIZE, VOID, Prototype
 from onnxite.lowering.records import (
     call_runtime,
     enter_float_mode,
@@ -12,11 +13,36 @@ from onnxite.lowering.records import (
     words,
 )
 from onnxite.runtime.abi import Call, Context, Slot, Status, Table
-from onnxite.symbolic import Expr, all_of, as_index, equal
+from onnxite.symbolic import Dim, Expr, all_of, as_index, equal
+
+CPYTHON = {
+    "PyCapsule_GetPointer": Prototype(POINTER, (POINTER, POINTER)),
+    "PyCapsule_New": Prototype(POINTER, (POINTER, POINTER, POINTER)),
+    "PyErr_CheckSignals": Prototype(INT, ()),
+    "PyEval_RestoreThread": Prototype(VOID, (POINTER,)),
+    "PyEval_SaveThread": Prototype(POINTER, ()),
+    "PyGILState_Ensure": Prototype(INT, ()),
+    "PyGILState_Release": Prototype(VOID, (INT,)),
+    "PyLong_AsLongLong": Prototype(INT64, (POINTER,)),
+    "PyLong_FromLongLong": Prototype(POINTER, (INT64,)),
+    "PyObject_Vectorcall": Prototype(POINTER, (POINTER, POINTER, SIZE, POINTER)),
+    "PyTuple_GetItem": Prototype(POINTER, (POINTER, SIZE)),
+    "PyTuple_New": Prototype(POINTER, (SIZE,)),
+    "PyTuple_SetItem": Prototype(INT, (POINTER, SIZE, POINTER)),
+    "PyTuple_Size": Prototype(SIZE, (POINTER,)),
+    "Py_DecRef": Prototype(VOID, (POINTER,)),
+    "Py_IncRef": Prototype(VOID, (POINTER,)),
+}
 
 # Positions in NumPy's table of C functions, and in an array after its object header. Both are
 # part of NumPy's binary interface.
 _ARRAY_TYPE, _NEW_FROM_DESCR, _SET_BASE = 2, 94, 282
+_NUMPY = {
+    _NEW_FROM_DESCR: Prototype(
+        POINTER, (POINTER, POINTER, INT, POINTER, POINTER, POINTER, INT, POINTER)
+    ),
+    _SET_BASE: Prototype(INT, (POINTER, POINTER)),
+}
 _DATA, _RANK, _DIMENSIONS, _DESCR, _FLAGS = 0, 1, 2, 5, 6
 _TYPE_OF_OBJECT = -1
 _DENSE_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
@@ -35,7 +61,7 @@ def free_block(b: Builder, capsule: Expr) -> None:
 def host(
     b: Builder, context: Expr, operator: Expr, inputs: Expr, slots: Expr, shapes: Expr
 ) -> None:
-    gil = b.call("PyGILState_Ensure", returns=int32)
+    gil = b.call("PyGILState_Ensure")
     status = b.variable(int(Status.HOST_FAILED), "status")
     numbers = [b.call("PyLong_FromLongLong", word) for word in (operator, inputs, slots, shapes)]
     with b.when(all_of(~equal(number, 0) for number in numbers)):
@@ -61,8 +87,8 @@ def poll(b: Builder, context: Expr) -> None:
     b.return_if((polled > 0) & (now - polled < _SIGNAL_NANOSECONDS), 0)
     b.store(words(context), Context.POLLED, now)
     b.return_if(equal(polled, 0), 0)
-    gil = b.call("PyGILState_Ensure", returns=int32)
-    raised = b.call("PyErr_CheckSignals", returns=int32)
+    gil = b.call("PyGILState_Ensure")
+    raised = b.call("PyErr_CheckSignals")
     b.call("PyGILState_Release", gil)
     enter_float_mode(b, context)
     b.return_if(~equal(raised, 0), 1)
@@ -77,6 +103,9 @@ def bridge(b: Builder, call: Expr, arrays: Expr) -> None:
     entry, context, numpy, header, input_count, output_count, inputs, shapes = (
         b.let(field(call, name)) for name in list(Call)[: Call.TYPES]
     )
+
+    def call_numpy(function: int, *args: Dim) -> Expr:
+        return b.call(field(numpy, function), *args, prototype=_NUMPY[function])
 
     def expected(port: Expr) -> tuple[Expr, Expr]:
         return field(call, port * 2 + Call.TYPES), field(call, port * 2 + Call.TYPES + 1)
@@ -108,7 +137,7 @@ def bridge(b: Builder, call: Expr, arrays: Expr) -> None:
         b.call("Py_IncRef", descr)
         dimensions = words(shapes).address_of(position)
         described = (field(numpy, _ARRAY_TYPE), descr, rank, dimensions, 0)
-        array = b.call(field(numpy, _NEW_FROM_DESCR), *described, block, _WRITEABLE, 0)
+        array = call_numpy(_NEW_FROM_DESCR, *described, block, _WRITEABLE, 0)
         b.call("PyTuple_SetItem", results, i, array)
         owner = b.variable(0, "owner")
         with b.when(~equal(array, 0)):
@@ -116,7 +145,7 @@ def bridge(b: Builder, call: Expr, arrays: Expr) -> None:
         with b.when(equal(owner, 0)):  # Python has an exception ready
             b.call("Py_DecRef", results)
             b.return_if(True, 0)
-        b.call(field(numpy, _SET_BASE), array, owner)
+        call_numpy(_SET_BASE, array, owner)
         b.store(
             words(context), Context.MEMORY, field(context, Context.MEMORY) - slot[Slot.CAPACITY]
         )

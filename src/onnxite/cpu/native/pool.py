@@ -14,22 +14,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from enum import IntEnum
 
-from onnxite.dtypes import int32, int64
 from onnxite.loops import Builder, address_of
 from onnxite.lowering.records import field, words
 from onnxite.runtime.abi import WORD, Context
-from onnxite.symbolic import Dim, Expr, as_index, equal, maximum, minimum
+from onnxite.symbolic import Dim, Expr, equal, maximum, minimum
 
 MAX_THREADS = 256
 _SPIN_NANOSECONDS = 300_000  # longer than the gaps within a run, and between back-to-back runs
 _SPINS_PER_LOOK = 128
 _CHUNKS_PER_SHARE = 4  # each grab takes this fraction of what is left
 _LINE_WORDS = 16  # two cache lines, since prefetchers fetch them in pairs
-_STACK_BYTES = 8 << 20
-_OPAQUE_WORDS = 16  # room for a `pthread_attr_t` or a `sigset_t`
-_SIG_SETMASK = 2
-_FAULTS = (4, 5, 7, 8, 11, 31)  # SIGILL, SIGTRAP, SIGBUS, SIGFPE, SIGSEGV, SIGSYS: a thread's own
-_AFFINITY_WORDS = 128  # 8,192 CPUs, the most that Linux is built for
 _AFFINITY_NANOSECONDS = 2_000_000  # between looks, for each thread: a look takes a microsecond
 _IDLE, _BUSY, _STOP = 0, 1, 2  # any other mail is the address of a job
 
@@ -40,7 +34,7 @@ class _Worker(IntEnum):
     STARTED = 2
     HANDLE = 3
     PREPARE_AT = 4  # a time; 0 until it is started
-    MUTEX = 16  # all zeros is how glibc and musl both initialise a mutex and a condition
+    MUTEX = 16
     CONDITION = 24
     WORDS = 32
 
@@ -84,12 +78,12 @@ def take_part(b: Builder, job: Expr, thread: Expr) -> None:
 
 def _sleep_until_mail(b: Builder, worker: Expr) -> None:
     mutex = _at(worker, _Worker.MUTEX)
-    b.call("pthread_mutex_lock", mutex)
+    b.call("lock", mutex)
     b.call("atomic.swap", _at(worker, _Worker.ASLEEP), 1)
     with b.when(equal(b.call("atomic.load", worker), _IDLE)):
-        b.call("pthread_cond_wait", _at(worker, _Worker.CONDITION), mutex)
+        b.call("await_notice", _at(worker, _Worker.CONDITION), mutex)
     b.call("atomic.swap", _at(worker, _Worker.ASLEEP), 0)
-    b.call("pthread_mutex_unlock", mutex)
+    b.call("unlock", mutex)
 
 
 def serve(b: Builder, worker: Expr) -> None:
@@ -115,47 +109,12 @@ def serve(b: Builder, worker: Expr) -> None:
             b.assign(spins, 0)
 
 
-def start(b: Builder, worker: Expr) -> None:
-    """It is born with the process's signals blocked, so that they go to the program's threads."""
-    attributes, blocked, callers = (b.stack(int64, _OPAQUE_WORDS).address for _ in range(3))
-    b.call("pthread_attr_init", attributes)
-    b.call("pthread_attr_setstacksize", attributes, _STACK_BYTES)
-    b.call("sigfillset", blocked)
-    for fault in _FAULTS:
-        b.call("sigdelset", blocked, fault)
-    b.call("pthread_sigmask", _SIG_SETMASK, blocked, callers)
-    arguments = (_at(worker, _Worker.HANDLE), attributes, address_of("serve"), worker)
-    with b.when(equal(b.call("pthread_create", *arguments, returns=int32), 0)):
-        b.call("atomic.swap", _at(worker, _Worker.STARTED), 1)
-    b.call("pthread_sigmask", _SIG_SETMASK, callers, 0)
-    b.call("pthread_attr_destroy", attributes)
-
-
-def widen_affinity(b: Builder, thread: Expr) -> None:
-    """Let a worker also run wherever its caller or the main thread may.
-
-    The main thread's mask is the process's, which `taskset` sets. So a pinned caller does not pin
-    the workers, and they never run where none of the program's threads could.
-    """
-    size = _AFFINITY_WORDS * WORD
-    own, other = (b.stack(int64, _AFFINITY_WORDS) for _ in range(2))
-    failed = b.call("pthread_getaffinity_np", thread, size, own.address, returns=int32)
-    b.return_if(~equal(failed, 0), 0)
-    gained = b.variable(0, "gained")
-    for task in (0, as_index(b.call("getpid", returns=int32))):
-        failed = b.call("sched_getaffinity", task, size, other.address, returns=int32)
-        with b.when(equal(failed, 0)), b.loop(_AFFINITY_WORDS) as i:
-            b.assign(gained, gained | (other[i] & ~own[i]))
-            b.store(own, i, own[i] | other[i])
-    with b.when(~equal(gained, 0)):
-        b.call("pthread_setaffinity_np", thread, size, own.address)
-
-
 def prepare(b: Builder, worker: Expr, again_at: Expr) -> None:
     """A thread is started, moved or stopped only by whoever holds its mail."""
     b.return_if(~equal(b.call("atomic.compare_swap", worker, _IDLE, _BUSY), _IDLE), 0)
     with b.when(equal(b.call("atomic.load", _at(worker, _Worker.STARTED)), 0)):
-        b.call("start", worker)
+        started = b.call("start_thread", _at(worker, _Worker.HANDLE), address_of("serve"), worker)
+        b.call("atomic.swap", _at(worker, _Worker.STARTED), started)
     with b.when(b.call("atomic.load", _at(worker, _Worker.STARTED)) > 0):
         b.call("widen_affinity", field(worker, _Worker.HANDLE))
     b.call("atomic.swap", _at(worker, _Worker.PREPARE_AT), again_at)
@@ -164,9 +123,9 @@ def prepare(b: Builder, worker: Expr, again_at: Expr) -> None:
 
 def wake(b: Builder, worker: Expr) -> None:
     with b.when(b.call("atomic.load", _at(worker, _Worker.ASLEEP)) > 0):
-        b.call("pthread_mutex_lock", _at(worker, _Worker.MUTEX))
-        b.call("pthread_cond_signal", _at(worker, _Worker.CONDITION))
-        b.call("pthread_mutex_unlock", _at(worker, _Worker.MUTEX))
+        b.call("lock", _at(worker, _Worker.MUTEX))
+        b.call("notify", _at(worker, _Worker.CONDITION))
+        b.call("unlock", _at(worker, _Worker.MUTEX))
 
 
 def stop_workers(b: Builder) -> None:
@@ -176,7 +135,7 @@ def stop_workers(b: Builder) -> None:
         with b.when(equal(b.call("atomic.compare_swap", worker, _IDLE, _STOP), _IDLE)):
             with b.when(b.call("atomic.load", _at(worker, _Worker.STARTED)) > 0):
                 b.call("wake", worker)
-                b.call("pthread_join", field(worker, _Worker.HANDLE), 0)
+                b.call("join_thread", field(worker, _Worker.HANDLE))
                 b.call("atomic.swap", _at(worker, _Worker.STARTED), 0)
             b.call("atomic.swap", _at(worker, _Worker.PREPARE_AT), 0)
             b.call("atomic.swap", worker, _IDLE)
@@ -197,7 +156,7 @@ def parallel(b: Builder, context: Expr, task: Expr, closure: Expr, units: Expr) 
         b.call(task, closure, 0, units, 0)
         b.return_if(True, 0)
     with b.when(equal(b.call("atomic.swap", address_of("watches_forks"), 1), 0)):
-        b.call("__register_atfork", 0, 0, address_of("forget_workers"), 0)
+        b.call("call_after_fork", address_of("forget_workers"))
 
     job = words(b.let(block, "job"))
     fields: list[Dim] = [
@@ -237,15 +196,13 @@ def parallel(b: Builder, context: Expr, task: Expr, closure: Expr, units: Expr) 
         b.call("pause")
         b.assign(spins, spins + 1)
         with b.when(equal(spins % (16 * _SPINS_PER_LOOK), 0)):
-            b.call("sched_yield")  # the helper may be waiting for this very core
+            b.call("yield_core")  # the helper may be waiting for this very core
     b.call("free", job.address)
 
 
 FUNCTIONS: tuple[Callable[..., None], ...] = (
     take_part,
     serve,
-    start,
-    widen_affinity,
     prepare,
     wake,
     stop_workers,

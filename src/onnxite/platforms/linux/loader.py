@@ -8,15 +8,14 @@ from __future__ import annotations
 import ctypes
 import mmap
 import struct
-from functools import cache
-from typing import NamedTuple
 
 from onnxite.errors import UnsupportedError
-from onnxite.target.features import make_executable
+from onnxite.platforms.linux.elf import SYMBOL, SYMTAB, section_table
+from onnxite.platforms.linux.libc import libc, libm
+from onnxite.platforms.linux.memory import make_executable
 
 _X86_64 = 62
-SECTION, SYMBOL = struct.Struct("<IIQQQQIIQQ"), struct.Struct("<IBBHQQ")
-SYMTAB, _RELA, _NOBITS = 2, 4, 8
+_RELA, _NOBITS = 4, 8
 _WRITE, _ALLOC = 1, 2
 _STUB_BYTES, _STUB_TARGET = 16, 8
 # Jump through the address in the stub's second word, which also serves as the GOT entry.
@@ -24,39 +23,8 @@ _X86_STUB = b"\xff\x25\x02\x00\x00\x00\xcc\xcc"
 _ARM_STUB = struct.pack("<II", 0x58000050, 0xD61F0200)
 
 
-class Section(NamedTuple):
-    name: int
-    type: int
-    flags: int
-    address: int
-    offset: int
-    size: int
-    link: int
-    info: int
-    alignment: int
-    entry_size: int
-
-    def content(self, elf: bytes) -> bytes:
-        return elf[self.offset : self.offset + self.size]
-
-
-def section_table(elf: bytes) -> tuple[int, list[Section]]:
-    """Where the table is, and what it holds."""
-    (table,), (count,) = struct.unpack_from("<Q", elf, 40), struct.unpack_from("<H", elf, 60)
-    rows = SECTION.iter_unpack(elf[table : table + count * SECTION.size])
-    return table, [Section(*row) for row in rows]
-
-
-@cache
-def _libraries() -> tuple[ctypes.CDLL, ...]:
-    try:
-        return ctypes.CDLL(None, use_errno=True), ctypes.CDLL("libm.so.6")
-    except OSError as error:
-        raise UnsupportedError(f"compiled code needs Linux with glibc: {error}") from error
-
-
 def _external(name: str) -> int:
-    for library in _libraries():
+    for library in (libc(), libm()):
         if hasattr(library, name):
             return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
     raise UnsupportedError(f"the compiled code needs {name}, which this system's libc lacks")
@@ -66,9 +34,7 @@ def _round_up(size: int, alignment: int) -> int:
     return -(-size // alignment) * alignment
 
 
-class Image:
-    """Loaded code. It is unmapped when the last reference to it goes."""
-
+class _Image:
     def __init__(self, elf: bytes) -> None:
         self._is_x86 = struct.unpack_from("<H", elf, 18)[0] == _X86_64
         _, sections = section_table(elf)
@@ -138,3 +104,7 @@ class Image:
         struct.pack_into(
             "<I", self._memory, at, struct.unpack_from("<I", self._memory, at)[0] | bits
         )
+
+
+def load(elf: bytes) -> _Image:
+    return _Image(elf)

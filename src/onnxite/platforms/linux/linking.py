@@ -1,0 +1,27 @@
+"""The tools, flags and file names of a C library."""
+
+from __future__ import annotations
+
+from importlib.resources import files
+
+from onnxite.platforms.linux import elf
+
+STATIC_LIBRARY = "lib{name}.a"
+SHARED_LIBRARY = "lib{name}.so"
+SHARED_MAGIC = b"\x7fELF"
+SYSTEM_LIBRARIES: tuple[str, ...] = ("c", "m", "dl", "rt", "gcc", "pthread")
+
+CROSS_COMPILER = "{arch}-linux-gnu-gcc"
+CROSS_ARCHIVER = "{arch}-linux-gnu-ar"
+ZIG_TARGET = "{arch}-linux-gnu.2.17"  # the oldest glibc that the library is to run on
+
+COMPILE_FLAGS: tuple[str, ...] = ("-fPIC",)
+# `nodelete`: the pool's threads and its fork handler outlive a dlclose.
+SHARED_FLAGS: tuple[str, ...] = (f"-Wl,-soname,{SHARED_LIBRARY}", "-Wl,-z,nodelete", "-Wl,-z,defs")
+LIBRARY_FLAGS: tuple[str, ...] = ("-lm", "-pthread")
+
+renamed = elf.renamed
+
+
+def system_glue() -> str:
+    return (files(__package__) / "glue.h").read_text()
