@@ -2,12 +2,18 @@
 
 from pathlib import Path
 
+import onnx
 import pytest
 
 import onnxite
-from support import assert_matches, read_tensors
+from support import assert_matches
 
 CASES = sorted(path.parent for path in (Path(__file__).parents[1] / "cases").glob("*/*/model.onnx"))
+
+
+def read_tensors(folder, prefix):
+    files = sorted(folder.glob(f"{prefix}_*.pb"), key=lambda f: int(f.stem.split("_")[1]))
+    return {t.name: onnx.numpy_helper.to_array(t) for t in map(onnx.load_tensor, files)}
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.parent.name}/{case.name}")

@@ -17,11 +17,10 @@ import pytest
 from onnx import numpy_helper
 
 import onnxite
-from benchmarks.c_driver import Driver, DriverError, emulator
+from benchmarks.c_driver import Driver, DriverError
 from onnxite import ops
 from onnxite.driver import compiler
 from onnxite.driver.options import Options
-from onnxite.errors import UnsupportedError
 from onnxite.export import export
 from onnxite.export.toolchain import Toolchain
 from onnxite.platforms.linux import loader
@@ -30,6 +29,7 @@ from onnxite.runtime.abi import Context
 from onnxite.target import _OPTIONAL, TARGETS, host, host_features
 from onnxite.target.features import FEATURES
 from support import assert_matches, graph_of, random, run_onnxruntime
+from support.emulation import needs_to_run
 
 TEXT = """
 <ir_version: 10, opset_import: ["" : 21]>
@@ -86,16 +86,6 @@ def assert_right(outputs):
 
 def build(graph, target):
     return compiler.build(graph, Options(TARGETS[target]))
-
-
-def needs_to_run(arch):
-    if (prefix := emulator(arch)) is None:
-        pytest.skip(f"running {arch} code needs qemu-user and that architecture's libc")
-    try:
-        Toolchain.find(arch)
-    except UnsupportedError as error:
-        pytest.skip(str(error))
-    return prefix
 
 
 @pytest.mark.parametrize("name", TARGETS)

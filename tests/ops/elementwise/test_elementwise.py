@@ -9,7 +9,8 @@ from onnx import TensorProto
 from onnx.helper import make_node
 
 import onnxite
-from support import assert_agrees, assert_folded_and_run, make_model, run_onnxruntime, run_reference
+from support import assert_agrees, make_model, run_onnxruntime, run_reference
+from support.nodes import assert_folded_and_run, node_model, run
 
 CORNERS = np.float32([0, 1e-30, 1e-4, 0.5, 1, 1.5, 2.5, 20, 100, 8388609, 3e38, np.inf])
 CORNERS = np.concatenate([CORNERS, -CORNERS, np.float32([np.nan])])
@@ -185,10 +186,6 @@ def test_bit_cast_keeps_the_payload_of_a_nan():
     assert run.tolist() == folded.tolist() == bits.tolist()
 
 
-def cast_model(x, to):
-    return make_model([make_node("Cast", ["x"], ["y"], to=to)], {"x": x}, ["y"])
-
-
 @pytest.mark.parametrize(
     ("x", "to"),
     [
@@ -200,11 +197,11 @@ def cast_model(x, to):
     ],
 )
 def test_casts_of_strings(x, to):
-    model = cast_model(x, to)
+    model = node_model("Cast", {"x": x}, symbolic=(), to=to)
     np.testing.assert_array_equal(onnxite.compile(model)(x), run_onnxruntime(model, {"x": x})[0])
 
 
 def test_a_string_that_is_no_number():
     x = np.array(["1", "one"], object)
     with pytest.raises(onnxite.OnnxiteError, match=r"(?s)Cast.*'one' is not a number"):
-        onnxite.compile(cast_model(x, TensorProto.FLOAT))(x)
+        run("Cast", x, to=TensorProto.FLOAT)

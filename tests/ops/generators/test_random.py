@@ -12,15 +12,14 @@ from onnx.helper import make_node
 import onnxite
 from onnxite.lowering import entry
 from support import make_model, random
+from support.nodes import node_model
 
 COUNT = 200_000
 SIGMAS = 5
 
 
 def generator(name, inputs=None, outputs=("y",), opset=22, threads=None, **attributes):
-    inputs = inputs or {}
-    node = make_node(name, list(inputs), outputs, **attributes)
-    model = make_model([node], inputs, outputs, opset=opset, symbolic=["x"])
+    model = node_model(name, inputs or {}, outputs=outputs, opset=opset, **attributes)
     return onnxite.compile(model, threads=threads)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import onnxite
 from support import assert_agrees, assert_matches, random, run_onnxruntime
-from support.single_node import Fixed, check, single
+from support.nodes import Fixed, check, model_and_feed
 
 
 def ms(op, *operands, **options):
@@ -130,7 +130,9 @@ def test_cross_attention():
 
 def test_multi_head_attention_gives_its_scores():
     operands = *(random(2, 3, 8, seed=seed) for seed in range(3)), None, None, random(2, 2, 3, 3)
-    model, feed = single("com.microsoft:MultiHeadAttention", operands, num_heads=2, outputs=4)
+    model, feed = model_and_feed(
+        "com.microsoft:MultiHeadAttention", operands, num_heads=2, outputs=4
+    )
     model.graph.output[3].type.tensor_type.elem_type = 1  # ONNX Runtime cannot infer it
     assert_agrees(model, feed)
 
@@ -138,9 +140,9 @@ def test_multi_head_attention_gives_its_scores():
 def test_packed_multi_head_attention_equals_the_unpacked():
     packed, op = random(2, 3, 2, 3, 4), "com.microsoft:MultiHeadAttention"
     apart = [packed[:, :, :, i].reshape(2, 3, 8) for i in range(3)]
-    (want,) = run_onnxruntime(*single(op, apart, num_heads=2))
+    (want,) = run_onnxruntime(*model_and_feed(op, apart, num_heads=2))
     for operands in ([packed], [apart[0], packed[:, :, :, 1:]]):
-        model, feed = single(op, operands, num_heads=2)
+        model, feed = model_and_feed(op, operands, num_heads=2)
         assert_matches(onnxite.compile(model)(**feed), want)
 
 
@@ -148,10 +150,10 @@ def test_multi_head_attention_follows_beams_through_a_buffer():
     new, op = [random(2, 1, 8, seed=seed) for seed in range(3)], "com.microsoft:MultiHeadAttention"
     buffers, beams = [random(2, 2, 5, 4, seed=k) for k in range(2)], ints([[[1, 0, 1, 0, 0]] * 2])
     pasts = [np.stack([x[[1, 0, 1], :, [0, 1, 2]].swapaxes(0, 1)] * 2) for x in buffers]
-    plain = single(op, [*new, None, None, None, *pasts], num_heads=2, outputs=3)
+    plain = model_and_feed(op, [*new, None, None, None, *pasts], num_heads=2, outputs=3)
     want, keys, _ = run_onnxruntime(*plain)
     operands = [*new, None, None, None, *buffers, ints([3]), beams]
-    model, feed = single(op, operands, num_heads=2, outputs=3)
+    model, feed = model_and_feed(op, operands, num_heads=2, outputs=3)
     got, present, _ = onnxite.compile(model)(**feed)
     buffers[0][:, :, 3] = keys[:, :, 3]
     assert_matches(got, want)
@@ -235,7 +237,7 @@ def test_group_query_attention_over_a_cache_that_gets_no_new_keys():
 def assert_specified_rows_agree(operands, outputs, cached, **attributes):
     """Only the first `outputs[n]` rows of the result and `cached[n]` of the caches are defined."""
     op = "com.microsoft:GroupQueryAttention"
-    model, feed = single(op, operands, num_heads=4, kv_num_heads=2, outputs=3, **attributes)
+    model, feed = model_and_feed(op, operands, num_heads=4, kv_num_heads=2, outputs=3, **attributes)
     pairs = zip(onnxite.compile(model)(**feed), run_onnxruntime(model, feed), strict=True)
     for (got, want), rows in zip(pairs, (outputs, cached, cached), strict=True):
         assert got.shape == want.shape
@@ -269,17 +271,17 @@ def test_group_query_attention_with_a_quantized_cache(bits, kind, past):
 def test_group_query_attention_normalizes_each_head():
     operands, weights = grouped(3, [7], 4), (random(16), random(16, seed=1))
     op, heads = "com.microsoft:GroupQueryAttention", {"num_heads": 4, "kv_num_heads": 2}
-    model, feed = single(op, [*operands, *[None] * 7, *weights], **heads)
+    model, feed = model_and_feed(op, [*operands, *[None] * 7, *weights], **heads)
     for i, weight in enumerate(weights):
         x = operands[i].reshape(1, 3, -1, 16)
         x = x / np.sqrt((x * x).mean(3, keepdims=True) + 1e-6) * weight
         operands[i] = x.reshape(1, 3, -1)
-    want = run_onnxruntime(*single(op, operands, outputs=3, **heads))[0]
+    want = run_onnxruntime(*model_and_feed(op, operands, outputs=3, **heads))[0]
     assert_matches(onnxite.compile(model)(**feed), want)
 
 
 def test_group_query_attention_refuses_lengths_beyond_its_cache():
     op = "com.microsoft:GroupQueryAttention"
-    model, feed = single(op, grouped(1, [9], 4), num_heads=4, kv_num_heads=2)
+    model, feed = model_and_feed(op, grouped(1, [9], 4), num_heads=4, kv_num_heads=2)
     with pytest.raises(onnxite.OnnxiteError, match="seqlens_k does not fit"):
         onnxite.compile(model)(**feed)

@@ -1,13 +1,13 @@
-"""ai.onnx.ml and the operators on strings, against ONNX Runtime."""
+"""The operators of ai.onnx.ml, against ONNX Runtime."""
 
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import onnxite
-from onnxite.host.patterns import compiled_pattern
-from support import assert_agrees, assert_matches, make_model, random, run_onnxruntime
-from support.tensors import check, floats, ints, node_model, run
+from support import assert_agrees, assert_matches, outputs_of, random, run_onnxruntime
+from support.arrays import floats, strings
+from support.nodes import node_model
 
 MODES = [f"BRANCH_{name}" for name in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ")]
 VALUES = floats(-np.inf, -1, 0, 0.5, 1, np.inf, np.nan)
@@ -15,7 +15,7 @@ SAMPLES = [{"x": random(n, 4)} for n in (1, 9, 33)]
 
 
 def ml_model(op, feed, version=1, **options):
-    model = node_model(op, feed, domain="ai.onnx.ml", **options)
+    model = node_model(f"ai.onnx.ml:{op}", feed, **options)
     model.opset_import[1].version = version
     return model
 
@@ -26,10 +26,6 @@ def check_ml(op, feeds, **options):
 
 def numbers(*shape):
     return random(*shape, seed=1).ravel().tolist()
-
-
-def strings(*values):
-    return np.array(values, object)
 
 
 def forest(trees, prefix, targets, votes=1, depth=5, least=-4):
@@ -103,7 +99,7 @@ def test_tree_classifier(classes, voted, least, transform):
         **nodes,
     )
     (feed,) = on_thresholds(99)
-    (labels, scores), want = run(model, feed), run_onnxruntime(model, feed)
+    (labels, scores), want = outputs_of(model, feed), run_onnxruntime(model, feed)
     np.testing.assert_allclose(scores, want[1], atol=1e-6)
     np.testing.assert_array_equal(labels, want[0] if voted != 2 else want[1].argmax(1))
 
@@ -138,7 +134,7 @@ def test_tree_membership():
         leaf_targetids=[0, 0],
         leaf_weights=tensor(floats(0, 1)),
     )
-    assert run(model, {"x": VALUES[:, None]})[0].ravel().tolist() == [1, 0, 1, 0, 1, 0, 0]
+    assert outputs_of(model, {"x": VALUES[:, None]})[0].ravel().tolist() == [1, 0, 1, 0, 1, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -154,7 +150,7 @@ def test_a_broken_tree_names_the_node(name, value, message):
     nodes = forest(1, "target", 1)
     nodes[name][0] = value
     with pytest.raises(onnxite.OnnxiteError, match=f"'it'.*{message}"):
-        run(ml_model("TreeEnsembleRegressor", SAMPLES[0], n_targets=1, **nodes), SAMPLES[0])
+        outputs_of(ml_model("TreeEnsembleRegressor", SAMPLES[0], n_targets=1, **nodes), SAMPLES[0])
 
 
 @pytest.mark.parametrize(("rows", "transform"), [(3, "SOFTMAX"), (3, "LOGISTIC"), (1, "NONE")])
@@ -223,7 +219,7 @@ def test_string_categories_that_the_model_has_never_seen():
     feeds = [{"x": strings("b", "new", "", "a")}, {"x": strings()}]
     check_ml("CategoryMapper", feeds, cats_strings=["a", "b", ""], cats_int64s=[5, 6, 7])
     with pytest.raises(onnxite.OnnxiteError, match=r"'it'.*category is unknown"):
-        run(ml_model("OneHotEncoder", feeds[0], cats_strings=["a", "b"], zeros=0), feeds[0])
+        outputs_of(ml_model("OneHotEncoder", feeds[0], cats_strings=["a", "b"], zeros=0), feeds[0])
 
 
 def test_label_encoder_matches_nan_and_takes_the_last_of_equal_keys():
@@ -232,13 +228,13 @@ def test_label_encoder_matches_nan_and_takes_the_last_of_equal_keys():
         "keys_floats": [0.0, np.nan, 2.0, 2.0],
         "values_strings": ["zero", "nan", "old", "new"],
     }
-    (got,) = run(ml_model("LabelEncoder", feed, version=4, **options), feed)
+    (got,) = outputs_of(ml_model("LabelEncoder", feed, version=4, **options), feed)
     assert got.tolist() == ["nan", "zero", "new", "_Unused"]
 
 
 def test_zip_map_gives_a_list_of_dicts():
     feed = {"x": floats([1, 2], [3, 4])}
-    (got,) = run(ml_model("ZipMap", feed, classlabels_strings=["a", "b"]), feed)
+    (got,) = outputs_of(ml_model("ZipMap", feed, classlabels_strings=["a", "b"]), feed)
     assert got == [{"a": 1, "b": 2}, {"a": 3, "b": 4}]
 
 
@@ -265,61 +261,4 @@ def test_dict_vectorizer_keeps_the_type_of_the_values(element, feed):
     value = helper.make_tensor_type_proto(element, None)
     model.graph.input[0].type.CopyFrom(helper.make_map_type_proto(TensorProto.STRING, value))
     want = np.array([[feed.get(key, 0) for key in "ab"]], helper.tensor_dtype_to_np_dtype(element))
-    assert_matches(run(model, {"x": feed})[0], want, rtol=0, atol=0)
-
-
-def test_counting_the_words_of_documents():
-    nodes = [
-        helper.make_node(
-            "Tokenizer",
-            ["x"],
-            ["words"],
-            domain="com.microsoft",
-            mark=0,
-            mincharnum=2,
-            pad_value="#",
-            tokenexp=r"\pL+",
-        ),
-        helper.make_node(
-            "TfIdfVectorizer",
-            ["words"],
-            ["y"],
-            mode="TFIDF",
-            min_gram_length=1,
-            max_gram_length=2,
-            max_skip_count=1,
-            pool_strings=["to", "été", "to", "be", "be", "to"],
-            ngram_counts=[0, 2],
-            ngram_indexes=[2, 0, 3, 1],
-            weights=[1.0, 2.0, 3.0, 4.0],
-        ),
-    ]
-    feed = {"x": strings("to be or to be", "un été, a to", "")}
-    assert_agrees(make_model(nodes, feed, ["words", "y"]), feed)
-
-
-@pytest.mark.parametrize(
-    "pattern",
-    [
-        r"\w+",
-        r"[[:alpha:]\d]+",
-        r"\p{Lu}\pL*",
-        r"a(?i)b|cd",
-        r"\Qa.\E\x{62}?",
-        r"[^\W_]+$\n?",
-        r"[]a[]+",
-    ],
-)
-def test_patterns_have_re2_s_meaning(pattern):
-    texts = strings("ab", "aB", "CD", "Été", "a.", "a.b", "a1", "ab\n", "a_", "[a]", "")
-    check("RegexFullMatch", [{"x": texts}], pattern=pattern)
-
-
-def test_a_bad_pattern_is_refused():
-    with pytest.raises(onnxite.OnnxiteError, match="no regular expression"):
-        compiled_pattern("(")
-
-
-def test_bytes_that_are_no_image_decode_to_nothing():
-    feed = {"x": ints(1, 2, 3).astype(np.uint8)}
-    assert run(node_model("ImageDecoder", feed), feed)[0].shape == (0, 0, 3)
+    assert_matches(outputs_of(model, {"x": feed})[0], want, rtol=0, atol=0)

@@ -7,7 +7,7 @@ import pytest
 
 import onnxite
 from support import random, run_reference
-from support.single_node import check, single
+from support.nodes import check, model_and_feed
 
 attention = partial(check, "Attention", opset=25, judge=run_reference)
 
@@ -50,7 +50,9 @@ def test_heads_packed_in_the_last_axis():
 
 
 def test_heads_that_form_no_groups_are_an_error():
-    model, _ = single("Attention", [random(1, 3, 2, 4), *[random(1, 2, 2, 4)] * 2], opset=23)
+    model, _ = model_and_feed(
+        "Attention", [random(1, 3, 2, 4), *[random(1, 2, 2, 4)] * 2], opset=23
+    )
     with pytest.raises(onnxite.OnnxiteError, match="heads do not form groups"):
         onnxite.compile(model)
 
@@ -69,6 +71,6 @@ def test_rotary_embedding_of_part_of_each_head(interleaved):
 
 def test_a_position_outside_the_table_is_an_error():
     operands = random(1, 1, 1, 4), random(3, 2), random(3, 2), np.array([[3]])
-    model, feed = single("RotaryEmbedding", operands, opset=23)
+    model, feed = model_and_feed("RotaryEmbedding", operands, opset=23)
     with pytest.raises(onnxite.OnnxiteError, match="position is outside the table"):
         onnxite.compile(model)(**feed)

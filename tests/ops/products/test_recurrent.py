@@ -5,7 +5,7 @@ import pytest
 
 import onnxite
 from support import assert_matches, random, run_onnxruntime
-from support.single_node import Fixed, check, single
+from support.nodes import Fixed, check, model_and_feed
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 HIDDEN = 9
@@ -63,9 +63,9 @@ def test_attributes(op, attributes):
 def test_batch_first_layout_is_the_transpose(op):
     given = operands(op, directions=2, lengths=[1, 4, 3])
     attributes = {"direction": "bidirectional", **options(op)}
-    y, *states = run_onnxruntime(*single(op, given, **attributes))
+    y, *states = run_onnxruntime(*model_and_feed(op, given, **attributes))
     given = [x.swapaxes(0, 1) if np.ndim(x) == 3 else x for x in given]
-    model, feed = single(op, given, layout=1, **attributes)
+    model, feed = model_and_feed(op, given, layout=1, **attributes)
     expected = [y.transpose(2, 0, 1, 3), *[state.swapaxes(0, 1) for state in states]]
     for got, want in zip(onnxite.compile(model)(**feed), expected, strict=True):
         assert_matches(got, want)
@@ -77,13 +77,15 @@ def test_a_single_step():
 
 @pytest.mark.parametrize("symbolic", [False, True])
 def test_no_steps_give_no_outputs_and_a_zero_state(symbolic):
-    model, feed = single("GRU", operands("GRU", steps=0), symbolic=symbolic, **options("GRU"))
+    model, feed = model_and_feed(
+        "GRU", operands("GRU", steps=0), symbolic=symbolic, **options("GRU")
+    )
     y, state = onnxite.compile(model)(**feed)
     assert y.shape == (0, 1, 3, HIDDEN)
     assert_matches(state, np.zeros((1, 3, HIDDEN), np.float32))
 
 
 def test_a_length_beyond_the_input_is_an_error():
-    model, feed = single("RNN", operands("RNN", lengths=[1, 5, 1]), **options("RNN"))
+    model, feed = model_and_feed("RNN", operands("RNN", lengths=[1, 5, 1]), **options("RNN"))
     with pytest.raises(onnxite.OnnxiteError, match="length is out of range"):
         onnxite.compile(model)(**feed)

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 from onnx.helper import make_node
-from test_targets import needs_to_run
 
 import onnxite
 from benchmarks.c_driver import Driver
@@ -20,22 +19,13 @@ from onnxite.graph import nodes
 from onnxite.ops.quantized.gguf import _FORMATS
 from onnxite.target import TARGETS, host, host_features
 from support import assert_agrees, assert_matches, make_model, random, run_reference
+from support.arrays import I8, U8, codes, scales
+from support.emulation import needs_to_run
 
 RUNNABLE = [
     "host",
     *[n for n in ("x86-64-v3", "x86-64-v2") if TARGETS[n].features <= host_features()],
 ]
-U8, I8 = np.uint8, np.int8
-
-
-def codes(dtype, *shape, seed=0):
-    limits = ml_dtypes.iinfo(dtype)
-    rng = np.random.default_rng([seed, *shape])
-    return np.asarray(rng.integers(limits.min, limits.max + 1, shape)).astype(dtype)
-
-
-def scales(*shape, seed=0):
-    return np.asarray(np.abs(random(*shape, seed=seed)) / 64 + 0.004, np.float32)
 
 
 def contractions(model):

@@ -5,7 +5,7 @@ import pytest
 
 import onnxite
 from support import assert_matches, random
-from support.single_node import Fixed, check, run
+from support.nodes import Fixed, check, run
 
 
 def statistics(*shape):

@@ -1,11 +1,12 @@
-"""The Reduce operators, ArgMax and its kin, and the losses."""
+"""The Reduce operators, and ArgMax and its kin."""
 
 import numpy as np
 import pytest
 from onnx.helper import make_node
 
 import onnxite
-from support import assert_agrees, assert_folded_and_run, assert_matches, make_model, random
+from support import assert_agrees, assert_matches, make_model, random
+from support.nodes import assert_folded_and_run
 
 FORMULAS = {
     "Sum": np.sum,
@@ -109,12 +110,3 @@ def test_hardmax_spans_the_trailing_axes_only_in_old_opsets(opset):
     feeds = [{"x": random(*shape).round()} for shape in [(2, 3, 4), (2, 0, 4)]]
     node = make_node("Hardmax", ["x"], ["y"], axis=1)
     assert_agrees(make_model([node], feeds[0], ["y"], opset=opset, symbolic=["x"]), *feeds)
-
-
-def test_loss_reads_nothing_at_an_ignored_label_and_refuses_a_wrong_one():
-    node = make_node("SoftmaxCrossEntropyLoss", ["x", "labels", "w"], ["y"], ignore_index=-(2**40))
-    feed = {"x": random(40, 3), "labels": np.int64([2, -(2**40), 0, 1] * 10), "w": abs(random(3))}
-    model = make_model([node], feed, ["y"], symbolic=feed)
-    assert_agrees(model, feed)
-    with pytest.raises(onnxite.OnnxiteError, match="not one of the classes"):
-        onnxite.compile(model).run(feed | {"labels": np.full(40, 3)})

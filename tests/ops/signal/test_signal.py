@@ -5,7 +5,8 @@ import pytest
 from onnx.helper import make_node
 
 import onnxite
-from support import assert_agrees, assert_folded_and_run, assert_matches, make_model, random
+from support import assert_agrees, assert_matches, make_model, random
+from support.nodes import assert_folded_and_run
 
 
 def as_complex(x):

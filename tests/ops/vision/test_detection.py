@@ -7,7 +7,7 @@ import onnxite
 from examples import detect
 from onnxite import ops
 from support import assert_agrees, assert_matches, compiled, random
-from support.single_node import Fixed, check, single
+from support.nodes import Fixed, check, model_and_feed
 
 
 def shape_of(function, **types):
@@ -117,7 +117,7 @@ def test_average_pool_divides_by_what_the_window_covers(shape):
 def test_average_pool_import_at_every_remainder(count_include_pad):
     attributes = {"kernel_shape": [3], "strides": [3], "pads": [2, 1], "dilations": [2]}
     options = {"ceil_mode": 1, "count_include_pad": count_include_pad, "symbolic": True}
-    model, _ = single("AveragePool", [random(1, 2, 5)], **attributes, **options)
+    model, _ = model_and_feed("AveragePool", [random(1, 2, 5)], **attributes, **options)
     assert_agrees(model, *[{"in0_": random(2, 3, n)} for n in range(3, 20)])
 
 

@@ -8,7 +8,7 @@ import pytest
 import onnxite
 from onnxite.tools import peers
 from support import assert_agrees, assert_matches, random, run_reference
-from support.single_node import Fixed, check, run, single
+from support.nodes import Fixed, check, model_and_feed, run
 
 
 @pytest.mark.parametrize(
@@ -133,12 +133,12 @@ def agrees_at_each_size(op, operands, sizes, **options):
 
     The symbolic model is saved and loaded, so it cannot compile again for a freakish size.
     """
-    symbolic, _ = single(op, operands(sizes[-1]), symbolic=True, **options)
+    symbolic, _ = model_and_feed(op, operands(sizes[-1]), symbolic=True, **options)
     with TemporaryDirectory() as folder:
         onnxite.compile(symbolic).save(f"{folder}/model.oxt")
         loaded = onnxite.load(f"{folder}/model.oxt")
         for size in sizes:
-            static, feed = single(op, operands(size), **options)
+            static, feed = model_and_feed(op, operands(size), **options)
             try:
                 want = peers.load(peers.Peer.ONNXRUNTIME, symbolic)(feed)
             except peers.PeerError:
@@ -251,7 +251,7 @@ def test_roi_align_with_regions_outside_inverted_and_absent(mode, opset, samplin
     rois = np.array([[1, 2, 13, 9], [-9, -7, 5, 30], [8, 8, 3, 3], [40, 40, 50, 50]], np.float32)
     operands = random(2, 3, 6, 7), rois, np.array([1, 0, 1, 0])
     attributes = {"output_height": 2, "output_width": 3, "spatial_scale": 0.5, "mode": mode}
-    model, feed = single(
+    model, feed = model_and_feed(
         "RoiAlign",
         operands,
         opset=opset,

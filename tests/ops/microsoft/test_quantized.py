@@ -5,15 +5,15 @@ import numpy as np
 import onnx
 import pytest
 from onnx.helper import make_node
-from test_quantization import I8, U8, codes, scales
 
 import onnxite
 from support import assert_agrees, make_model, random, run_onnxruntime
+from support.arrays import I8, U8, codes, scales
+from support.nodes import node_model
 
 
-def single(name, feed, weights, order=None, **attributes):
-    node = make_node(name, order or [*feed, *weights], ["y"], domain="com.microsoft", **attributes)
-    return make_model([node], feed, ["y"], weights)
+def microsoft(op, feed, weights, order=None, **options):
+    return node_model(f"com.microsoft:{op}", feed, weights, order=order, symbolic=(), **options)
 
 
 def assert_same_codes(model, feed):
@@ -42,14 +42,14 @@ def small_weights(*shape):
         ("QLinearLeakyRelu", 0.031, {"alpha": 0.2}),
         ("QLinearGlobalAveragePool", 0.011, {"channels_last": 1}),
         ("QLinearAveragePool", 0.023, {"kernel_shape": [3, 2], "pads": [1, 0, 1, 1]}),
-        ("QLinearSoftmax", 1 / 256, {"axis": 2, "opset": 13}),
-        ("QLinearSoftmax", 1 / 256, {"axis": 2, "opset": 11}),
+        ("QLinearSoftmax", 1 / 256, {"axis": 2, "opset_": 13}),
+        ("QLinearSoftmax", 1 / 256, {"axis": 2, "opset_": 11}),
     ],
 )
 def test_unary(name, y_scale, attributes):
     feed = {"x": codes(U8, 2, 6, 5, 7)}
     weights = pair("x", 0.037, 120) | pair("y", y_scale, 0 if "Softmax" in name else 40)
-    assert_same_codes(single(name, feed, weights, **attributes), feed)
+    assert_same_codes(microsoft(name, feed, weights, **attributes), feed)
 
 
 @pytest.mark.parametrize("name", ["QLinearAdd", "QLinearMul", "QLinearWhere", "QLinearConcat"])
@@ -58,12 +58,12 @@ def test_binary(name):
     weights = pair("a", 0.021, -3, I8) | pair("b", 0.013, 9, I8) | pair("y", 0.037, 5, I8)
     operands, result = ["a", *pair("a", 0, 0), "b", *pair("b", 0, 0)], list(pair("y", 0, 0))
     if name == "QLinearConcat":
-        model = single(name, feed, weights, result + operands, axis=0)
+        model = microsoft(name, feed, weights, result + operands, axis=0)
     elif name == "QLinearWhere":
         feed["c"] = random(3, 40) > 0
-        model = single(name, feed, weights, ["c", *operands, *result])
+        model = microsoft(name, feed, weights, ["c", *operands, *result])
     else:
-        model = single(name, feed, weights, operands + result)
+        model = microsoft(name, feed, weights, operands + result)
     assert_same_codes(model, feed)
 
 
@@ -77,20 +77,20 @@ def test_qgemm(quantized_result):
         "c": codes(np.int16, 21).astype(np.int32) // 16,
     }
     weights |= pair("y", 0.1, 128) if quantized_result else {}
-    model = single("QGemm", feed, weights, alpha=0.5, transA=1, transB=1)
+    model = microsoft("QGemm", feed, weights, alpha=0.5, transA=1, transB=1)
     (assert_same_codes if quantized_result else assert_agrees)(model, feed)
 
 
 def test_dynamic_quantize_matmul():
     feed = {"a": random(2, 5, 33)}
     weights = {"b": small_weights(33, 20), "s": scales(20), "z": small_weights(20), "c": random(20)}
-    assert_agrees(single("DynamicQuantizeMatMul", feed, weights), feed)
+    assert_agrees(microsoft("DynamicQuantizeMatMul", feed, weights), feed)
 
 
 def test_matmul_integer_to_float():
     feed = {"a": codes(U8, 2, 5, 33), "b": small_weights(2, 33, 20)}
     weights = {"sa": scales(1), "sb": scales(2, 1, 20), "za": codes(U8, 1)}
-    assert_agrees(single("MatMulIntegerToFloat", feed, weights), feed)
+    assert_agrees(microsoft("MatMulIntegerToFloat", feed, weights), feed)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_matmul_n_bits(bits, block, depth, zeros):
     order = ["a", "b", "s", "z" if zeros else "", "", "bias"]
     attributes = {"K": depth, "N": columns, "bits": bits, "block_size": block}
     weights["bias"] = random(columns)
-    model = single("MatMulNBits", {"a": random(1, 1, depth)}, weights, order, **attributes)
+    model = microsoft("MatMulNBits", {"a": random(1, 1, depth)}, weights, order, **attributes)
     model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "rows"
     assert_agrees(model, *[{"a": random(1, rows, depth)} for rows in (1, 20)], atol=1e-4)
 
@@ -122,7 +122,7 @@ def test_matmul_n_bits(bits, block, depth, zeros):
 def test_matmul_n_bits_with_weights_and_block_numbers_at_run_time():
     feed = {"a": random(3, 64), "b": codes(U8, 20, 4, 8), "s": scales(20, 4)}
     feed["g"] = (codes(U8, 64) % 4).astype(np.int32)
-    model = single("MatMulNBits", feed, {}, ["a", "b", "s", "", "g"], K=64, N=20, block_size=16)
+    model = microsoft("MatMulNBits", feed, {}, ["a", "b", "s", "", "g"], K=64, N=20, block_size=16)
     assert_agrees(model, feed)
     with pytest.raises(onnxite.OnnxiteError, match="a block is out of range"):
         onnxite.compile(model).run(feed | {"g": feed["g"] + 1})
@@ -136,13 +136,13 @@ def test_gather_block_quantized(dtype, with_zeros):
     weights |= {"z": codes(dtype, 11, -(-3 // each))} if with_zeros else {}
     feed = {"i": np.array([[0, -1, 5], [10, -11, 11]])}
     order = ["data", "i", *list(weights)[1:]]
-    assert_agrees(single("GatherBlockQuantized", feed, weights, order, block_size=16), feed)
+    assert_agrees(microsoft("GatherBlockQuantized", feed, weights, order, block_size=16), feed)
 
 
 @pytest.mark.parametrize("quant_type", [0, 1])
 def test_matmul_bnb4(quant_type):
     feed, weights = {"a": random(3, 41)}, {"b": codes(U8, 431), "s": scales(27)}
-    model = single("MatMulBnb4", feed, weights, K=41, N=21, block_size=32, quant_type=quant_type)
+    model = microsoft("MatMulBnb4", feed, weights, K=41, N=21, block_size=32, quant_type=quant_type)
     assert_agrees(model, feed)
 
 
@@ -150,7 +150,7 @@ def test_qattention():
     feed = {"x": codes(U8, 2, 7, 32)}
     weights = {"w": small_weights(32, 96), "bias": random(96), "sx": scales(), "sw": scales(96) / 8}
     weights |= {"mask": np.array([7, 4], np.int32), "zx": np.array(121, U8), "zw": np.zeros(96, I8)}
-    assert_agrees(single("QAttention", feed, weights, num_heads=4), feed)
+    assert_agrees(microsoft("QAttention", feed, weights, num_heads=4), feed)
 
 
 def test_qembed_layer_normalization():
@@ -160,10 +160,7 @@ def test_qembed_layer_normalization():
     weights["mask"] = np.ones((2, 5), np.int32)
     weights |= {f"s{i}": scales(seed=i) for i in range(5)}
     weights |= {f"z{i}": codes(U8, seed=i) for i in range(5)}
-    node = make_node(
-        "QEmbedLayerNormalization", [*feed, *weights], ["y", "n"], domain="com.microsoft"
-    )
-    assert_agrees(make_model([node], feed, ["y", "n"], weights), feed)
+    assert_agrees(microsoft("QEmbedLayerNormalization", feed, weights, outputs=2), feed)
 
 
 def test_dynamic_quantize_lstm():
@@ -176,12 +173,12 @@ def test_dynamic_quantize_lstm():
         "zr": np.zeros(2, I8),
     }
     order = ["x", "w", "r", "b", "", "", "", "", "sw", "zw", "sr", "zr"]
-    model = single(
+    model = microsoft(
         "DynamicQuantizeLSTM", feed, weights, order, hidden_size=8, direction="bidirectional"
     )
     assert_agrees(model, feed, atol=0.01)  # ONNX Runtime rounds the hidden state
     assert_agrees(
-        single(
+        microsoft(
             "DynamicQuantizeLSTM",
             {"x": feed["x"][:1]},
             weights,

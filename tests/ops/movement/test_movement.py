@@ -7,8 +7,9 @@ from onnx import TensorProto, helper
 import onnxite
 from onnxite import dtypes
 from onnxite.frontend.importer import import_model
-from support import assert_agrees, assert_matches, make_model, random, run_reference
-from support.tensors import EDGE_SIZES, check, floats, ints, node_model, run
+from support import assert_agrees, assert_matches, make_model, outputs_of, random
+from support.arrays import EDGE_SIZES, floats, ints
+from support.nodes import check_feeds, node_model
 
 ROWS = [{"x": random(3, n)} for n in EDGE_SIZES]
 WITH_EMPTY = [*ROWS, {"x": random(3, 0)}, {"x": random(0, 4)}]
@@ -28,7 +29,7 @@ def test_negative_pads_on_axes_that_arrive_at_run_time(mode):
     feeds = [
         {"x": x, "pads": ints(-1, 2, 2, -2), "axes": axes} for axes in (ints(-1, 1), ints(1, 2))
     ]
-    check("Pad", feeds, order=["x", "pads", "", "axes"], mode=mode)
+    check_feeds("Pad", feeds, order=["x", "pads", "", "axes"], mode=mode)
 
 
 def test_slice_by_run_time_axes_of_a_high_rank_has_no_branches():
@@ -41,7 +42,7 @@ def test_slice_by_run_time_axes_of_a_high_rank_has_no_branches():
         {**feed, "axes": axes, "steps": ints(-2, 1, 3, -1)}
         for axes in (ints(5, 0, -3, 4), ints(1, 2, 3, 5))
     ]
-    check("Slice", feeds)
+    check_feeds("Slice", feeds)
     assert not any(node.regions for node in import_model(node_model("Slice", feeds[0])).body.nodes)
 
 
@@ -93,7 +94,7 @@ def test_constant_of_shape_keeps_every_type():
         for t, fill in zip(types, fills, strict=True)
     ]
     feed = {"shape": ints(2, 9)}
-    results = run(make_model(nodes, feed, [t.name for t in types], opset=25), feed)
+    results = outputs_of(make_model(nodes, feed, [t.name for t in types], opset=25), feed)
     for got, fill in zip(results, fills, strict=True):
         assert_matches(got, np.tile(fill, (2, 9)))
 
@@ -112,27 +113,11 @@ def test_constant_of_shape_keeps_every_type():
     ],
 )
 def test_symbolic_and_empty_matrices(op, constants, options):
-    check(op, [*WITH_EMPTY, {"x": random(2, 130)}], constants, **options)
+    check_feeds(op, [*WITH_EMPTY, {"x": random(2, 130)}], constants, **options)
 
 
 def test_an_uneven_split_of_a_symbolic_axis():
-    check("Split", ROWS[1:], outputs=3, num_outputs=3, axis=-1)
-
-
-def test_range_reaches_the_ends_of_int64():
-    feed = lambda *values: dict(zip("abc", map(np.array, values), strict=True))
-    ours = onnxite.compile(node_model("Range", feed(0, 1, 1)))
-    for given in [(-(2**63), 2**63 - 1, 2**62), (2**63 - 1, 2**63 - 4, -2), (5, 1, 1), (3, 3, -1)]:
-        assert ours.run(feed(*given))["y0"].tolist() == list(range(*given))
-
-
-def test_one_hot_wraps_negative_indices_and_ignores_those_out_of_range():
-    constants = {"depth": np.float32(3), "values": floats(-1, 5)}
-    feed = {"x": floats(0, -1, 2.9, 3, -4, np.nan)}
-    (got,) = run(node_model("OneHot", feed, constants), feed)
-    assert_matches(
-        got, np.vstack([np.eye(3, dtype=np.float32)[[0, 2, 2]] * 6 - 1, -np.ones((3, 3), "f")])
-    )
+    check_feeds("Split", ROWS[1:], outputs=3, num_outputs=3, axis=-1)
 
 
 @pytest.mark.parametrize("count", [0, 2, 20])
@@ -143,12 +128,12 @@ def test_scatter_nd_by_negative_and_repeated_indices(count, depth):
     want = x.copy()
     for place, update in zip(at, feed["updates"], strict=True):
         want[tuple(place)] = update
-    assert_matches(run(node_model("ScatterND", feed), feed)[0], want)
+    assert_matches(outputs_of(node_model("ScatterND", feed), feed)[0], want)
 
 
 def test_an_integer_mean_of_updates_does_not_overflow():
     feed = {"x": ints(2**63 - 1, -3), "at": ints(0, 0, 1), "updates": ints(2**63 - 1, 2**63 - 4, 0)}
-    (got,) = run(node_model("ScatterElements", feed, opset=29, reduction="mean"), feed)
+    (got,) = outputs_of(node_model("ScatterElements", feed, opset=29, reduction="mean"), feed)
     assert got.tolist() == [2**63 - 2, -2]
 
 
@@ -171,67 +156,4 @@ def test_an_integer_mean_of_updates_does_not_overflow():
 def test_a_bad_operand_names_the_node(op, operands, message):
     feed = {"x": random(3, 4), **operands}
     with pytest.raises(onnxite.OnnxiteError, match=f"{op} 'it'.*{message}"):
-        run(node_model(op, feed, outputs=2 if op == "TopK" else 1), feed)
-
-
-@pytest.mark.parametrize("largest", [0, 1])
-def test_top_k_is_stable_for_any_k(largest):
-    x = np.random.default_rng(0).integers(0, 50, (300, 3)).astype(np.float32)
-    x[:, 1] = np.sort(x[:, 1])
-    feeds = [{"x": x, "k": ints(k)} for k in (0, 1, 5, 100, 300)]
-    check("TopK", feeds, outputs=2, axis=0, largest=largest)
-    check("TopK", [{"x": x - 25}, {"x": x[:5]}], {"k": ints(5)}, outputs=2, axis=0, largest=largest)
-
-
-@pytest.mark.parametrize("dtype", [np.uint64, np.int64, np.int8])
-def test_top_k_of_extreme_integers(dtype):
-    info = np.iinfo(dtype)
-    feed = {"x": np.array([1, info.max - 1, info.min, info.max], dtype)}
-    assert run(node_model("TopK", feed, {"k": ints(4)}, outputs=2), feed)[1].tolist() == [
-        3,
-        1,
-        0,
-        2,
-    ]
-
-
-def test_nan_is_the_top_value():
-    feed = {"x": floats(1, np.nan, np.inf, np.nan)}
-    assert run(node_model("TopK", feed, {"k": ints(3)}, outputs=2), feed)[1].tolist() == [1, 3, 2]
-
-
-@pytest.mark.parametrize("options", [{}, {"sorted": 0}, {"axis": 1}, {"axis": 0, "sorted": 0}])
-def test_unique(options):
-    feeds = [{"x": (random(*shape) > 0).astype(np.int64)} for shape in [(40, 3), (2, 33), (1, 1)]]
-    check("Unique", feeds, outputs=4, **options)
-
-
-def test_unique_strings_are_in_alphabetical_order():
-    check("Unique", [{"x": np.array(["b", "é", "a", "b", ""], object)}], outputs=4)
-
-
-@pytest.mark.parametrize(
-    ("equation", "shapes"),
-    [
-        ("bhqd,bhkd->bhqk", [(2, 3, 7, 9), (2, 3, 17, 9)]),
-        ("ij,jk,kl", [(3, 9), (9, 33), (33, 2)]),
-        ("...ii,...->i...", [(2, 4, 4), (1,)]),
-        ("Ba,c->", [(2, 3), (0,)]),
-    ],
-)
-def test_einsum(equation, shapes):
-    feed = dict(zip("xvw", [random(*shape) for shape in shapes], strict=False))
-    (got,) = run(node_model("Einsum", feed, equation=equation), feed)
-    assert_matches(got, np.einsum(equation, *feed.values()))
-
-
-def test_integer_products_are_exact():
-    feed = {"x": ints([2**53 + 1, 1]), "b": ints([3], [-1]), "c": ints(1)}
-    assert run(node_model("Gemm", feed, alpha=2.0, beta=-1.0), feed)[0].tolist() == [
-        [6 * 2**53 + 3]
-    ]
-
-
-def test_det_pivots_and_gives_zero_for_a_singular_matrix():
-    x = np.stack([random(5, 5), np.eye(5, dtype=np.float32)[::-1], np.ones((5, 5), np.float32)])
-    check("Det", [{"x": x}, {"x": random(2, 1, 1)}], judging={"judge": run_reference})
+        outputs_of(node_model(op, feed, outputs=2 if op == "TopK" else 1), feed)
