@@ -39,7 +39,7 @@ with default_float_mode():  # Python rounds a module's constants as it imports i
         transpose,
         unsqueeze,
     )
-    from onnxite.ops.products.linear import matmul
+    from onnxite.ops.products.matrices import matmul
     from onnxite.ops.reductions.normalization import layer_norm, softmax
     from onnxite.ops.reductions.reduction import reduce_max, reduce_mean, reduce_min, reduce_sum
     from onnxite.ops.vision.convolution import conv

@@ -10,7 +10,7 @@ from typing import Any
 
 from onnxite import symbolic as sym
 from onnxite.dtypes import as_dtype
-from onnxite.ops.elementwise.casting import explicit
+from onnxite.ops.elementwise.casting import explicit_cast
 from onnxite.symbolic import (
     Expr,
     Scalar,
@@ -61,4 +61,4 @@ def power(base: Scalar, exponent: Scalar) -> Expr:
 
 def cast(x: Scalar, dtype: Any) -> Expr:
     element = as_dtype(dtype)
-    return explicit(x, element) if isinstance(x, Expr) else sym.cast(x, element)
+    return explicit_cast(x, element) if isinstance(x, Expr) else sym.cast(x, element)

@@ -36,7 +36,7 @@ def _to_power_of_two(value: Expr, saturate: bool, round_mode: str) -> Expr:
     return sym.bitcast(code, dtypes.float8_e8m0fnu)
 
 
-def explicit(value: Expr, dtype: DType) -> Expr:
+def explicit_cast(value: Expr, dtype: DType) -> Expr:
     """A cast that the model asks for, and so rounds. One to the value's own type does nothing."""
     return value if value.dtype is dtype else sym.convert(value, dtype)
 
@@ -74,7 +74,7 @@ def cast(x: Tensor, to: Any, *, saturate: bool = True, round_mode: str = "up") -
         return elementwise(lambda value: saturated(value, dtype), x)
     if x.dtype.is_float and dtype.is_integer and dtype.is_narrow:
         return elementwise(lambda value: _zero_if_beyond(value, dtype), x)
-    return elementwise(lambda value: explicit(value, dtype), x)
+    return elementwise(lambda value: explicit_cast(value, dtype), x)
 
 
 @onnx_op("CastLike", since=15)

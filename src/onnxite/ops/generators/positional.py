@@ -6,18 +6,10 @@ from onnxite import symbolic as sym
 from onnxite.dtypes import as_dtype, float64, int64, uint64
 from onnxite.graph import Tensor, bind, compute, require
 from onnxite.ops.registry import onnx_op
-from onnxite.ops.support.axes import bounded, replaced
-from onnxite.ops.support.operands import Number, normalize_axis, scalar, wrap_index
+from onnxite.ops.support.axes import clamped_integer, replaced
+from onnxite.ops.support.operands import Number, normalize_axis, scalar, truncated_index, wrap_index
 from onnxite.ops.support.sizes import exact_index
-from onnxite.symbolic import MAX_SIZE, Const, Dim, Expr, as_index
-
-
-def truncated(value: Expr) -> Expr:
-    """Any number as an index. Floats lose their fraction; NaN and huge values exceed every size."""
-    if value.dtype.is_float or value.dtype is uint64:
-        wide = sym.cast(value, float64)
-        value = sym.cast(sym.select(abs(wide) <= MAX_SIZE, wide, 2.0 * MAX_SIZE), int64)
-    return as_index(value)
+from onnxite.symbolic import MAX_SIZE, Const, Dim, Expr
 
 
 def _range_length(start: Expr, limit: Expr, delta: Expr) -> Dim:
@@ -37,7 +29,7 @@ def _range_length(start: Expr, limit: Expr, delta: Expr) -> Dim:
         return sym.maximum(sym.ceil_div(span, abs(step.value)), 0)
     if start.dtype.is_float:
         steps = sym.cast(limit - start, float64) / sym.cast(delta, float64)
-        return truncated(sym.maximum(sym.apply("ceil", steps), 0))
+        return truncated_index(sym.maximum(sym.apply("ceil", steps), 0))
     # The distance between two int64s may not fit one.
 
     def unsigned(value: Expr) -> Expr:
@@ -46,7 +38,7 @@ def _range_length(start: Expr, limit: Expr, delta: Expr) -> Dim:
     low, high = sym.select(delta > 0, start, limit), sym.select(delta > 0, limit, start)
     stride = sym.select(delta > 0, unsigned(delta), unsigned(delta) * -1)
     count = (unsigned(high) - unsigned(low) - 1) / stride + 1
-    return truncated(sym.select(low < high, count, 0))
+    return truncated_index(sym.select(low < high, count, 0))
 
 
 @onnx_op("Range", since=11)
@@ -64,13 +56,13 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
 def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
     require(x.rank == 2, "expected a matrix", x)
     element = x.dtype if dtype is None else as_dtype(dtype)
-    return compute(x.shape, lambda i, j: sym.cast(sym.equal(j - i, bounded(k)), element))
+    return compute(x.shape, lambda i, j: sym.cast(sym.equal(j - i, clamped_integer(k)), element))
 
 
 @onnx_op("Trilu", since=14)
 def trilu(x: Tensor, k: Number = 0, *, upper: bool = True) -> Tensor:
     require(x.rank >= 2, "expected matrices", x)
-    edge = bounded(scalar(k))
+    edge = clamped_integer(scalar(k))
 
     def element(*at: Expr) -> Expr:
         diagonal = at[-1] - at[-2]
@@ -83,8 +75,8 @@ def trilu(x: Tensor, k: Number = 0, *, upper: bool = True) -> Tensor:
 def one_hot(indices: Tensor, depth: Number, values: Tensor, *, axis: int = -1) -> Tensor:
     """Open in the spec: a negative index counts from the end in opsets 9 and 10 too."""
     require(values.rank == 1 and sym.equal(values.size, 2), "expected [off, on]", values)
-    axis, classes = normalize_axis(axis, indices.rank + 1), bind(truncated(scalar(depth)))
-    hot = compute(indices.shape, lambda *at: wrap_index(truncated(indices[at]), classes))
+    axis, classes = normalize_axis(axis, indices.rank + 1), bind(truncated_index(scalar(depth)))
+    hot = compute(indices.shape, lambda *at: wrap_index(truncated_index(indices[at]), classes))
 
     def element(*at: Expr) -> Expr:
         return sym.select(sym.equal(hot[replaced(at, axis)], at[axis]), values[1], values[0])

@@ -11,8 +11,8 @@ from onnxite.ops.microsoft import DOMAIN
 from onnxite.ops.movement.indexing import consecutive
 from onnxite.ops.movement.reshaping import view
 from onnxite.ops.products.attention import (
-    additive,
     appended,
+    as_score_bias,
     attention_scores,
     biased,
     merge_heads,
@@ -22,7 +22,7 @@ from onnxite.ops.products.attention import (
     total_bias,
     weighted_values,
 )
-from onnxite.ops.products.linear import matmul
+from onnxite.ops.products.matrices import matmul
 from onnxite.ops.reductions.normalization import softmax
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.operands import require_all, require_shape, scalar, widened
@@ -56,7 +56,7 @@ def _padding_bias(mask: Tensor | None, scores: Tensor, penalty: float) -> Tensor
             kept = (j >= as_index(start)) & (j < as_index(mask[n]))
         else:
             kept = broadcast_read(mask, shape, (n, i, j) if mask.rank == 3 else (n, j)) > 0
-        return additive(kept, scores.dtype, penalty)
+        return as_score_bias(kept, scores.dtype, penalty)
 
     return compute((batch, 1, queries if mask.rank == 3 else 1, keys), element)
 
@@ -79,7 +79,7 @@ def _attend(
         last = q.shape[2] - 1  # sees every key, even where the keys outnumber the queries
         causal = compute(
             scores.shape[2:],
-            lambda i, j: additive((j <= i + causal_from) | (i >= last), scores.dtype),
+            lambda i, j: as_score_bias((j <= i + causal_from) | (i >= last), scores.dtype),
         )
     scores = biased(scores, total_bias(_padding_bias(mask, scores, penalty), causal, bias))
     return merge_heads(weighted_values(softmax(scores), k, v)), scores

@@ -10,7 +10,7 @@ from onnxite.ops.elementwise.activations import gelu, swish
 from onnxite.ops.elementwise.named_activations import activations_named
 from onnxite.ops.microsoft import DOMAIN
 from onnxite.ops.movement.reshaping import transpose
-from onnxite.ops.products.linear import gemm, matmul
+from onnxite.ops.products.matrices import gemm, matmul
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.operands import require_shape, widened
 from onnxite.ops.vision.convolution import conv

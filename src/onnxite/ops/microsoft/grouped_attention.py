@@ -22,7 +22,7 @@ from onnxite.ops.microsoft.attention import pieces
 from onnxite.ops.movement.reshaping import view
 from onnxite.ops.products.attention import (
     Band,
-    additive,
+    as_score_bias,
     attention_scores,
     biased,
     capped,
@@ -185,7 +185,7 @@ def _bias(scores: Tensor, lengths: _Lengths, band: Band, given: Tensor | None) -
     def element(n: Expr, h: Expr, i: Expr, j: Expr) -> Expr:
         key = j + lengths.origin(n)
         seen = (key < lengths.total(n)) & band.contains(key, lengths.first_query(n) + i)
-        hidden = additive(seen, scores.dtype)
+        hidden = as_score_bias(seen, scores.dtype)
         if given is None:
             return hidden
         value = sym.cast(broadcast_read(given, shape, (n, h, i, key)), scores.dtype)

@@ -9,8 +9,8 @@ from onnxite.dtypes import float32, int32, uint2, uint4, uint8
 from onnxite.graph import Tensor, broadcast_index, compute, constant, require, require_broadcasts
 from onnxite.ops.microsoft import DOMAIN
 from onnxite.ops.movement.reshaping import transpose
-from onnxite.ops.products.linear import matmul
-from onnxite.ops.quantized.linear import dequantized, unfolded
+from onnxite.ops.products.matrices import matmul
+from onnxite.ops.quantized.linear import compute_unfolded, dequantized
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.operands import (
     converted,
@@ -106,7 +106,7 @@ def _weights(
         zero = sym.const(2 ** (bits - 1), int32) if zeros is None else zeros[n, block]
         return dequantized(codes[n, k], zero, scales[n, block])
 
-    return unfolded(shape, element)
+    return compute_unfolded(shape, element)
 
 
 @onnx_op("MatMulBnb4", domain=DOMAIN)

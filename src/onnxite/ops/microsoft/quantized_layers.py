@@ -11,7 +11,7 @@ from onnxite.ops.microsoft import DOMAIN
 from onnxite.ops.microsoft.attention import self_attention
 from onnxite.ops.microsoft.normalization import embed_layer_norm
 from onnxite.ops.products.recurrent import lstm
-from onnxite.ops.quantized.linear import dequantize, dequantized, dynamic_quantize, unfolded
+from onnxite.ops.quantized.linear import compute_unfolded, dequantize, dequantized, dynamic_quantize
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.operands import converted
 from onnxite.symbolic import Expr
@@ -72,7 +72,7 @@ def _gate_weights(codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
         )
         return dequantized(codes[d, k, j], zero, scale)
 
-    return unfolded((directions, gates, width), element)
+    return compute_unfolded((directions, gates, width), element)
 
 
 @onnx_op("DynamicQuantizeLSTM", domain=DOMAIN)

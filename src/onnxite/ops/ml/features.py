@@ -21,11 +21,10 @@ from onnxite.graph import (
     require_broadcasts,
 )
 from onnxite.graph.tracer import current
-from onnxite.ops.generators.positional import truncated
 from onnxite.ops.ml.scores import class_labels, ml_op, working_type
 from onnxite.ops.movement.indexing import take
 from onnxite.ops.movement.reshaping import view
-from onnxite.ops.support.operands import converted, require_all
+from onnxite.ops.support.operands import converted, require_all, truncated_index
 from onnxite.ops.text.lookup import positions_among, translated
 from onnxite.symbolic import Expr, as_index, product
 
@@ -130,7 +129,9 @@ def one_hot_encoder(
     zeros: bool = True,
 ) -> Tensor:
     categories = class_labels(cats_int64s, cats_strings)
-    positions = positions_among(categories, elementwise(truncated, x) if x.dtype.is_float else x)
+    positions = positions_among(
+        categories, elementwise(truncated_index, x) if x.dtype.is_float else x
+    )
     if not zeros:
         require_all(positions, lambda position: position >= 0, "a category is unknown")
     element = lambda *at: sym.cast(sym.equal(positions[at[:-1]], at[-1]), float32)

@@ -32,7 +32,7 @@ from onnxite.ops.ml.scores import (
     working_type,
 )
 from onnxite.ops.movement.indexing import take
-from onnxite.ops.products.linear import gemm
+from onnxite.ops.products.matrices import gemm
 from onnxite.ops.support.operands import converted
 from onnxite.symbolic import Expr, as_index
 

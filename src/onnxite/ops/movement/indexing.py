@@ -24,7 +24,7 @@ from onnxite.graph.tracer import current
 from onnxite.loops import Builder
 from onnxite.ops.movement.reshaping import view
 from onnxite.ops.registry import onnx_op
-from onnxite.ops.support.axes import Axes, bounded, replaced
+from onnxite.ops.support.axes import Axes, clamped_integer, replaced
 from onnxite.ops.support.limits import MAX_LIST
 from onnxite.ops.support.operands import Integers, integers, normalize_axis, require_all, wrap_index
 from onnxite.symbolic import MAX_SIZE, Dim, Expr, as_dim, as_index, unravel
@@ -67,7 +67,7 @@ def _slice_axis(size: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Expr, Expr,
         end = size
     if (start, end, step) == (0, size, 1):
         return as_index(0), as_index(1), size
-    start, end, stride = map(bounded, (start, end, step))
+    start, end, stride = map(clamped_integer, (start, end, step))
     start, end = _from_front(start, size), _from_front(end, size)
     if stride == 1 and (length := _unclamped_length(size, start, end)) is not None:
         return start, stride, length

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from onnxite import symbolic as sym
 from onnxite.graph import Tensor, bind, compute, require
 from onnxite.ops.registry import onnx_op
-from onnxite.ops.support.axes import Axes, bounded
+from onnxite.ops.support.axes import Axes, clamped_integer
 from onnxite.ops.support.operands import Integers, Number, integers, scalar
 from onnxite.symbolic import Dim, Expr, as_index
 
@@ -49,7 +49,7 @@ def pad(
     what is left.
     """
     require(mode == "constant" or mode in _FOLDS, f"mode {mode!r} is unknown")
-    amounts, chosen = [bounded(amount) for amount in integers(pads)], Axes(axes, x.rank)
+    amounts, chosen = [clamped_integer(amount) for amount in integers(pads)], Axes(axes, x.rank)
     half = len(amounts) // 2
     before = [as_index(n) for n in chosen.spread(amounts[:half], 0, "the first half of pads")]
     after = [as_index(n) for n in chosen.spread(amounts[half:], 0, "the second half of pads")]

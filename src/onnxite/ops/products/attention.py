@@ -49,7 +49,7 @@ def appended(past: Tensor | None, new: Tensor) -> Tensor:
     return new if past is None else concat([past, new], 2)
 
 
-def additive(allowed: Scalar, dtype: DType, otherwise: float = -math.inf) -> Expr:
+def as_score_bias(allowed: Scalar, dtype: DType, otherwise: float = -math.inf) -> Expr:
     """A condition as a bias on a score."""
     return sym.select(allowed, sym.const(0, dtype), otherwise)
 
@@ -135,7 +135,7 @@ def _mask_bias(mask: Tensor | None, scores: Tensor, pad: bool) -> Tensor | None:
     if mask is None:
         return None
     if mask.dtype is bool_:
-        bias = elementwise(lambda allowed: additive(allowed, scores.dtype), mask)
+        bias = elementwise(lambda allowed: as_score_bias(allowed, scores.dtype), mask)
     else:
         bias = converted(mask, scores.dtype)
     if bias.rank == 0:
@@ -155,7 +155,7 @@ def _position_bias(scores: Tensor, band: Band, past: Dim, lengths: Tensor | None
         if band == (None, None):
             return None
         return compute(
-            (queries, keys), lambda i, j: additive(band.contains(j, i + past), scores.dtype)
+            (queries, keys), lambda i, j: as_score_bias(band.contains(j, i + past), scores.dtype)
         )
     fits = lengths.rank == 1 and sym.equal(lengths.shape[0], batch)
     require(fits, "expected one length for each batch entry", lengths, scores)
@@ -163,7 +163,7 @@ def _position_bias(scores: Tensor, band: Band, past: Dim, lengths: Tensor | None
 
     def element(n: Expr, _: Expr, i: Expr, j: Expr) -> Expr:
         length = as_index(lengths[n])
-        return additive((j < length) & band.contains(j, i + length - queries), scores.dtype)
+        return as_score_bias((j < length) & band.contains(j, i + length - queries), scores.dtype)
 
     return compute((batch, 1, queries, keys), element)
 

@@ -23,8 +23,8 @@ from onnxite.graph import (
 from onnxite.graph.nodes import Compute
 from onnxite.graph.primitives import TRACKED_SIZE, define, traced
 from onnxite.graph.tracer import current
-from onnxite.ops.elementwise.casting import explicit, saturated
-from onnxite.ops.products.linear import matmul
+from onnxite.ops.elementwise.casting import explicit_cast, saturated
+from onnxite.ops.products.matrices import matmul
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.operands import normalize_axis, scalar
 from onnxite.ops.vision.convolution import add_bias, conv
@@ -61,7 +61,7 @@ def _require_same_type(x: Tensor, zero: Tensor | None) -> None:
         require(zero.dtype is x.dtype, "a zero point differs in type from its tensor", x, zero)
 
 
-def unfolded(shape: Sequence[sym.Dim], element: Callable[..., Expr]) -> Tensor:
+def compute_unfolded(shape: Sequence[sym.Dim], element: Callable[..., Expr]) -> Tensor:
     """As `compute`, but weights stay quantized however small, for a product to take as they are."""
     size = sym.product(shape)
     if len(shape) < 2 or not isinstance(size, int) or size <= TRACKED_SIZE:
@@ -121,7 +121,7 @@ def quantize(
     require(division.is_float, f"precision is {division}, not a floating-point type")
 
     def element(*at: Expr) -> Expr:
-        quotient = explicit(x[at], division) / explicit(scales(at), division)
+        quotient = explicit_cast(x[at], division) / explicit_cast(scales(at), division)
         steps = sym.cast(sym.convert(quotient, division), division.wide)
         if dtype.is_integer:
             return to_code(steps, zeros(at), dtype)
@@ -147,7 +147,9 @@ def dequantize(
     dtype = as_dtype(output_dtype) if output_dtype else scale.dtype
     require(dtype.is_float, f"cannot dequantize to {dtype}")
     scales, zeros = spread(scale, x, axis, block_size), _zero_point(zero, x, axis, block_size)
-    return unfolded(x.shape, lambda *at: sym.cast(dequantized(x[at], zeros(at), scales(at)), dtype))
+    return compute_unfolded(
+        x.shape, lambda *at: sym.cast(dequantized(x[at], zeros(at), scales(at)), dtype)
+    )
 
 
 @onnx_op("DynamicQuantizeLinear", since=11)
@@ -175,7 +177,9 @@ def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _centered(x: Tensor, zeros: Parameter) -> Tensor:
     exact = float32 if x.dtype.is_float else int32
-    return unfolded(x.shape, lambda *at: sym.cast(x[at], exact) - sym.cast(zeros(at), exact))
+    return compute_unfolded(
+        x.shape, lambda *at: sym.cast(x[at], exact) - sym.cast(zeros(at), exact)
+    )
 
 
 def per_line(values: Tensor, x: Tensor, axis: int) -> Parameter:

@@ -11,7 +11,7 @@ from onnxite.graph import Tensor, compute, elementwise, operate, require, requir
 from onnxite.ops.movement.reshaping import view
 from onnxite.ops.reductions.reduction import average, reduce
 from onnxite.ops.registry import onnx_op
-from onnxite.ops.support.axes import bounded
+from onnxite.ops.support.axes import clamped_integer
 from onnxite.ops.support.operands import converted, normalize_axis, widened
 from onnxite.symbolic import Expr
 
@@ -241,7 +241,7 @@ def lrn(
     require(x.rank >= 2 and size > 0, "expected a channel axis and a positive size", x)
 
     before, after = (
-        reach if reach <= _SHORT_REACH else sym.minimum(bounded(reach), x.shape[1])
+        reach if reach <= _SHORT_REACH else sym.minimum(clamped_integer(reach), x.shape[1])
         for reach in ((size - 1) // 2, size // 2)
     )
 

@@ -18,7 +18,7 @@ def replaced(items: Sequence[T], position: int, *new: T) -> list[T]:
     return [*items[:position], *new, *items[position + 1 :]]
 
 
-def bounded(value: Dim) -> Expr:
+def clamped_integer(value: Dim) -> Expr:
     """A user's integer, clamped so that it still exceeds every size but sums cannot overflow."""
     index = sym.as_index(value)
     is_computed_from_sizes = not index.reads and not isinstance(index, sym.Const)

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from onnxite import symbolic as sym
-from onnxite.dtypes import DType
+from onnxite.dtypes import DType, float64, int64, uint64
 from onnxite.errors import ShapeError, UnsupportedError
 from onnxite.graph import Tensor, compute, cond, elementwise, require
 from onnxite.ops.support.limits import MAX_LIST, limit_cases
 from onnxite.ops.support.sizes import exact_index
-from onnxite.symbolic import Dim, Expr, Scalar, as_dim, as_expr, as_index, static, unravel
+from onnxite.symbolic import MAX_SIZE, Dim, Expr, Scalar, as_dim, as_expr, as_index, static, unravel
 
 Integers: TypeAlias = "Tensor | Sequence[Dim]"
 Number: TypeAlias = "Tensor | Scalar"
@@ -57,6 +57,14 @@ def scalar(value: Number, dtype: DType | None = None) -> Expr:
 def vector(values: Sequence[Scalar]) -> Tensor:
     """A 1-D tensor of scalars."""
     return compute([len(values)], lambda i: sym.pick(i, values) if values else i)
+
+
+def truncated_index(value: Expr) -> Expr:
+    """Any number as an index. Floats lose their fraction; NaN and huge values exceed every size."""
+    if value.dtype.is_float or value.dtype is uint64:
+        wide = sym.cast(value, float64)
+        value = sym.cast(sym.select(abs(wide) <= MAX_SIZE, wide, 2.0 * MAX_SIZE), int64)
+    return as_index(value)
 
 
 def normalize_axis(axis: int, rank: int) -> int:

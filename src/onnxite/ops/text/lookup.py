@@ -15,7 +15,7 @@ _NAN_CODE = -1  # the bits of a NaN, so no other float has them
 _VALUES_PER_TASK = 1024
 
 
-class Index:
+class KeySearch:
     """A search for the position of an int64 in a list. Of equal keys, the last is found."""
 
     def __init__(self, keys: Array) -> None:
@@ -58,7 +58,7 @@ def positions_among(keys: Tensor, x: Tensor) -> Tensor:
     """Where in the constant vector `keys` each element of x is, or -1."""
     kinds = [(t.dtype is string, t.dtype.is_float) for t in (keys, x)]
     require(kinds[0] == kinds[1], f"the keys are of type {keys.dtype}", x)
-    index, flat = Index(codes_of(keys)), view(elementwise(_code, x), [x.size])
+    index, flat = KeySearch(codes_of(keys)), view(elementwise(_code, x), [x.size])
 
     def write(b: Builder, task: Expr, out: Writable) -> None:
         first = b.let(task * _VALUES_PER_TASK)

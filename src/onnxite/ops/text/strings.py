@@ -24,7 +24,7 @@ from onnxite.host.patterns import compiled_pattern
 from onnxite.loops import Builder
 from onnxite.ops.movement.reshaping import view
 from onnxite.ops.registry import onnx_op
-from onnxite.ops.text.lookup import Index, codes_of, positions_among
+from onnxite.ops.text.lookup import KeySearch, codes_of, positions_among
 from onnxite.symbolic import Expr, as_index
 
 
@@ -114,7 +114,7 @@ def image_decoder(encoded: Tensor, *, pixel_format: str = "RGB") -> Tensor:
 
 def _trie(
     words: Sequence[int], starts: Sequence[int], lengths: range, size: int
-) -> tuple[Index, list[int]]:
+) -> tuple[KeySearch, list[int]]:
     """The n-grams of a pool. An edge's key is `node * size + word`, and edge e leads to node e + 1.
     Also gives the number of the n-gram that each edge completes, or -1.
     """
@@ -130,7 +130,7 @@ def _trie(
                 for word in words[first : first + n]:
                     edge = edges.setdefault((edge + 1) * size + word, len(edges))
                 ends[edge] = number
-    return Index(np.array(list(edges))), [ends.get(e, -1) for e in edges.values()]
+    return KeySearch(np.array(list(edges))), [ends.get(e, -1) for e in edges.values()]
 
 
 @onnx_op("TfIdfVectorizer", since=9)

@@ -8,7 +8,7 @@ from onnxite import symbolic as sym
 from onnxite.graph import Tensor, compute, require
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.operands import widened
-from onnxite.ops.vision.windows import padded, sliding_windows, sources
+from onnxite.ops.vision.windows import padded, sliding_windows, source_positions
 from onnxite.symbolic import Dim, Expr
 
 
@@ -71,7 +71,7 @@ def conv(
 
         def term(*k: Expr) -> Expr:
             *taps, c = k
-            return source[n, first + c, *sources(windows, at, taps)] * weights[f, c, *taps]
+            return source[n, first + c, *source_positions(windows, at, taps)] * weights[f, c, *taps]
 
         return sym.reduce("add", [*kernel, depth], term)
 

@@ -32,7 +32,7 @@ def as_float(x: Tensor) -> Tensor:
     return converted(x, interpolation_type(x.dtype))
 
 
-def restored(y: Tensor, dtype: DType) -> Tensor:
+def from_float(y: Tensor, dtype: DType) -> Tensor:
     """Interpolated values in their own type. Integers round to nearest and saturate."""
     if dtype.is_float:
         return converted(y, dtype)

@@ -17,7 +17,7 @@ from onnxite.ops.vision.windows import (
     padded,
     require_cells,
     sliding_windows,
-    sources,
+    source_positions,
     window_attributes,
 )
 from onnxite.symbolic import Combiner, Dim, Expr
@@ -31,7 +31,7 @@ def _over_window(
 
     def visit(*steps: Expr) -> Expr:
         taps = [first + step for first, step in zip(firsts, steps, strict=True)]
-        return term(*sources(windows, at, taps))
+        return term(*source_positions(windows, at, taps))
 
     return sym.reduce(combiner, counts, visit)
 

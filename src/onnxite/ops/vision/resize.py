@@ -10,11 +10,10 @@ from fractions import Fraction
 from onnxite import symbolic as sym
 from onnxite.dtypes import DType, float32, float64, string
 from onnxite.graph import Tensor, bind, compute, constant, elementwise, require
-from onnxite.ops.generators.positional import truncated
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.axes import Axes, replaced
-from onnxite.ops.support.operands import Integers, elements, integers
-from onnxite.ops.vision.interpolation import as_float, cubic, linear, restored
+from onnxite.ops.support.operands import Integers, elements, integers, truncated_index
+from onnxite.ops.vision.interpolation import as_float, cubic, from_float, linear
 from onnxite.symbolic import Const, Dim, Expr, as_dim, as_index
 
 _HALF_PIXEL = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
@@ -103,7 +102,9 @@ class _Mapping:
             rest = source - below
             up = {"floor": sym.FALSE, "ceil": rest > 0, "round_prefer_ceil": rest >= 0.5 - _TIE}
             up["simple"] = up["ceil"] & (self.scale < 1)
-            nearest = truncated(below + sym.cast(up.get(rounding, rest > 0.5 + _TIE), float32))
+            nearest = truncated_index(
+                below + sym.cast(up.get(rounding, rest > 0.5 + _TIE), float32)
+            )
             return sym.clamp(nearest, 0, self.old - 1)
 
         if self.unchanged is sym.TRUE:
@@ -137,7 +138,7 @@ def _scale_between(old: Dim, new: Dim) -> Expr:
 def _scaled_size(old: Dim, scale: Expr, half: float = 0.0) -> Dim:
     if not half and (ratio := _simple_fraction(scale)):
         return as_dim(old * ratio.numerator // ratio.denominator)
-    size = truncated(sym.cast(old, float32) * scale + half)
+    size = truncated_index(sym.cast(old, float32) * scale + half)
     return bind(sym.select(sym.equal(scale, 1), old, size), likely=old)
 
 
@@ -160,26 +161,26 @@ def _from_sizes(
 
 
 def _interpolate(
-    x: Tensor, axis: int, mapping: _Mapping, weigh: Callable[[Expr], Expr], radius: int,
+    x: Tensor, axis: int, mapping: _Mapping, weight_at: Callable[[Expr], Expr], radius: int,
     antialias: bool, exclude_outside: bool,
 ) -> Tensor:  # fmt: skip
     """Resample one axis through tables of positions and weights, each [tap, position]."""
     old, new, dtype = mapping.old, mapping.new, x.dtype
     squeeze = sym.cast(sym.minimum(mapping.scale, 1) if antialias else 1.0, dtype)
-    widest = truncated(sym.apply("ceil", radius / squeeze))
+    widest = truncated_index(sym.apply("ceil", radius / squeeze))
     reach = (
         bind(sym.select(sym.equal(new, 0), 1, widest), likely=2 * radius) if antialias else radius
     )
     taps = 2 * reach
 
     def position(tap: Expr, i: Expr) -> Expr:
-        return truncated(sym.apply("floor", mapping.source(i, dtype))) + 1 - reach + tap
+        return truncated_index(sym.apply("floor", mapping.source(i, dtype))) + 1 - reach + tap
 
     def weight(tap: Expr, i: Expr) -> Expr:
         source = mapping.source(i, dtype)
         distance = sym.cast(tap + 1 - reach, dtype) - (source - sym.apply("floor", source))
         counts = sym.within(position(tap, i), old) if exclude_outside else sym.TRUE
-        return sym.select(counts, weigh(distance * squeeze), 0)
+        return sym.select(counts, weight_at(distance * squeeze), 0)
 
     positions = compute((taps, new), lambda tap, i: sym.clamp(position(tap, i), 0, old - 1))
     weights = compute((taps, new), weight)
@@ -254,12 +255,12 @@ def resize(
         sources = [m.nearest(nearest_mode) for m in mappings]
         y = compute(shape, lambda *at: x[[of(i) for of, i in zip(sources, at, strict=True)]])
     else:
-        weigh = linear if mode == "linear" else functools.partial(cubic, a=cubic_coeff_a)
+        weight_at = linear if mode == "linear" else functools.partial(cubic, a=cubic_coeff_a)
         y = as_float(x)
         for axis in _cheapest_order(mappings):
             radius = 1 if mode == "linear" else 2
-            y = _interpolate(y, axis, mappings[axis], weigh, radius, antialias, exclude_outside)
-        y = restored(y, x.dtype)
+            y = _interpolate(y, axis, mappings[axis], weight_at, radius, antialias, exclude_outside)
+        y = from_float(y, x.dtype)
     if transform != _CROP:
         return y
     outside = sym.const(0 if x.dtype is string else extrapolation_value, x.dtype)

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 
 from onnxite import symbolic as sym
 from onnxite.graph import Tensor, bind, compute, require, same
-from onnxite.ops.generators.positional import truncated
 from onnxite.ops.movement.padding import mirrored
 from onnxite.ops.movement.reshaping import require_countable
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.limits import limit_cases
-from onnxite.ops.support.operands import Integers, converted, integers, widened
-from onnxite.ops.vision.interpolation import as_float, cubic, linear, restored
+from onnxite.ops.support.operands import Integers, converted, integers, truncated_index, widened
+from onnxite.ops.vision.interpolation import as_float, cubic, from_float, linear
 from onnxite.symbolic import Dim, Expr, as_index, product, ravel
 
 _RADII = {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2, "bicubic": 2}
@@ -32,7 +31,7 @@ def _sample_tables(
         return sym.clamp(value, 0, extent - 1) if padding == "border" and radius < 2 else value
 
     def position(tap: Expr, *at: Expr) -> Expr:
-        whole = truncated(sym.apply("floor" if radius else "round", coordinate(at)))
+        whole = truncated_index(sym.apply("floor" if radius else "round", coordinate(at)))
         place = whole + 1 - radius + tap if radius else whole
         if padding == "zeros":
             return sym.select(sym.within(place, size), place, -1)
@@ -93,7 +92,7 @@ def grid_sample(
 
         return sample([])
 
-    return restored(compute(shape, element), x.dtype) if radius else compute(shape, element)
+    return from_float(compute(shape, element), x.dtype) if radius else compute(shape, element)
 
 
 @onnx_op("AffineGrid", since=20)

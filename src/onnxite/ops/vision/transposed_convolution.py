@@ -17,7 +17,7 @@ from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.limits import limit_cases
 from onnxite.ops.support.operands import widened
 from onnxite.ops.vision.convolution import add_bias, kernel_of
-from onnxite.ops.vision.windows import Window, padded, sources, window_attributes
+from onnxite.ops.vision.windows import Window, padded, source_positions, window_attributes
 from onnxite.symbolic import Dim, Expr, as_dim
 
 
@@ -98,7 +98,9 @@ def _convolve_phases(
                 (some.taps - 1 - tap) * axis.period + some.first + p
                 for axis, some, tap, p in zip(axes, phases, taps, phase, strict=True)
             ]
-            return source[n, c, *sources(windows, at, taps)] * weights[c, f % width, *flipped]
+            return (
+                source[n, c, *source_positions(windows, at, taps)] * weights[c, f % width, *flipped]
+            )
 
         return sym.reduce("add", [*[some.taps for some in phases], depth], term)
 

@@ -149,5 +149,7 @@ def padded(x: Tensor, windows: Sequence[Window], fill: Scalar) -> Tensor:
     return compute((*x.shape[:2], *reach), element)
 
 
-def sources(windows: Sequence[Window], at: Sequence[Expr], taps: Sequence[Expr]) -> list[Expr]:
+def source_positions(
+    windows: Sequence[Window], at: Sequence[Expr], taps: Sequence[Expr]
+) -> list[Expr]:
     return [w.source(i, k) for w, i, k in zip(windows, at, taps, strict=True)]
