@@ -1,4 +1,4 @@
-"""Tests have a cache of their own, and leave no custom operator behind."""
+"""Tests have a cache of their own, verify after each pass, and leave no custom operator behind."""
 
 import os
 import shutil
@@ -6,11 +6,14 @@ import tempfile
 
 import pytest
 
+from onnxite.driver import pipeline
+
 
 def pytest_configure(config):
     folder = os.environ["ONNXITE_CACHE_DIR"] = tempfile.mkdtemp(prefix="onnxite-cache-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    pipeline.VERIFY_EACH_PASS = True
 
 
 @pytest.fixture(autouse=True)

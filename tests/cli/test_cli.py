@@ -251,7 +251,7 @@ def test_the_report_works_in_a_browser(cli, tmp_path, monkeypatch):
     falling, rising = seen["sorted"]
     assert len(rising) > 1 and rising == sorted(rising) == falling[::-1]
     assert ODD_NAME in seen["shown"] and seen["title"] == "Profile of model.onnx"
-    assert "def kernel0_task" in seen["shown"] and "tiles of" in seen["shown"]
+    assert re.search(r"def kernel_\w+_task", seen["shown"]) and "tiles of" in seen["shown"]
 
 
 def test_a_file_is_known_by_its_content(cli):

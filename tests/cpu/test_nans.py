@@ -5,9 +5,11 @@ import pytest
 
 import onnxite
 from fuzz.trial import with_nans
-from onnxite import ops, passes
+from onnxite import ops
+from onnxite.cpu.chains.nodes import Chain
+from onnxite.driver.options import Options
+from onnxite.driver.pipeline import optimize
 from onnxite.dtypes import float64
-from onnxite.graph import nodes
 from onnxite.graph.tensor import stored
 from onnxite.ops.elementwise.casting import bit_cast
 from onnxite.symbolic import const
@@ -28,7 +30,7 @@ def salted(*shape, seed):
 
 def chained(function, **types):
     graph = onnxite.trace(function, **types)
-    assert any(isinstance(n, nodes.Chain) for n in passes.optimize(graph, host()).body.nodes)
+    assert any(isinstance(n, Chain) for n in optimize(graph, Options(host())).body.nodes)
     return graph
 
 

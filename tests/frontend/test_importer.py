@@ -9,7 +9,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onnxite
-from onnxite import passes
+from onnxite.driver.options import Options
+from onnxite.driver.pipeline import optimize
 from onnxite.errors import InputError, ModelError, UnsupportedError
 from onnxite.frontend import import_model
 from onnxite.frontend.limits import MAX_NESTING, MAX_RANK
@@ -225,7 +226,7 @@ def test_weights_that_a_model_rearranges_are_joined_at_compile_time():
     body = "a, b = Split<num_outputs = 2>(w) swapped = Concat<axis = 0>(b, a) y = Mul(x, swapped)"
     model, w = parse(body, signature="(float[1] x) => (float[] y)"), random(1 << 16)
     model.graph.initializer.append(numpy_helper.from_array(w, "w"))
-    (node,) = passes.optimize(import_model(model), resolve("host")).body.nodes
+    (node,) = optimize(import_model(model), Options(resolve("host"))).body.nodes
     assert isinstance(node, nodes.Compute) and len(node.inputs()) == 2
     assert_matches(run(model, np.float32([2])), 2 * np.roll(w, 1 << 15))
 

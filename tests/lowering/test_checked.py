@@ -20,7 +20,7 @@ def checked(function, **types):
 @pytest.mark.parametrize("shift", [-1, 1])
 def test_a_stray_read_is_reported_and_not_made(size, shift):
     model = checked(lambda x: graph.compute(x.shape, lambda i: x[i + shift]), x="f32[n]")
-    with pytest.raises(onnxite.RunError, match=r"kernel0 .* out of bounds"):
+    with pytest.raises(onnxite.RunError, match=r"kernel_\w+ .* out of bounds"):
         model(guarded(random(size), at_end=shift > 0))
 
 
@@ -35,7 +35,7 @@ def test_a_stray_store_is_reported_though_the_algebra_trusts_its_index():
 
     model = checked(write_past_the_end, x="i64[4]")
     assert model(np.array([3, 0, 0, 0])).tolist() == [3, 0, 0, 1]
-    with pytest.raises(onnxite.RunError, match=r"kernel1 .* out of bounds"):
+    with pytest.raises(onnxite.RunError, match=r"kernel_\w+ .* out of bounds"):
         model(np.array([4, 0, 0, 0]))
 
 

@@ -8,6 +8,7 @@ import onnxite
 from onnxite import ops
 from onnxite.api import compile_with
 from onnxite.lowering.memory import Slots
+from onnxite.target.costs import MemoryCosts
 
 repeatable = settings(deadline=None, derandomize=True, database=None)
 picks = st.integers(0, 99)
@@ -16,7 +17,7 @@ picks = st.integers(0, 99)
 @repeatable
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 10**7)), max_size=40))
 def test_a_slot_has_one_holder_and_the_peak_covers_all_that_are_live(steps):
-    slots, live, most = Slots(outputs=2), {}, 0
+    slots, live, most = Slots(2, MemoryCosts()), {}, 0
     for releases, number in steps:
         if releases and live:
             slots.release(slot := list(live)[number % len(live)])

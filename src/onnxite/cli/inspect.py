@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -15,15 +14,7 @@ from onnxite.tools import sources
 from onnxite.tools.facts import facts
 
 
-class Stage(StrEnum):
-    GRAPH = "graph"
-    OPTIMIZED = "optimized"
-    LOOPS = "loops"
-    LLVM = "llvm"
-    ASM = "asm"
-
-
-def _stage_text(path: Path, shapes: list[str] | None, stage: Stage, target: str) -> str:
+def _stage_text(path: Path, shapes: list[str] | None, stage: str, target: str) -> str:
     from onnxite.driver import compiler
 
     if sources.is_artifact(path):
@@ -41,7 +32,13 @@ def _scaled(count: int | str, unit: str) -> str:
 
 def inspect(
     source: common.Location,
-    stage: Annotated[Stage | None, typer.Option(help="Print the IR after this stage.")] = None,
+    stage: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Print the IR: graph, a pass's name, optimized, loops, llvm or asm.",
+        ),
+    ] = None,
     target: Annotated[
         str, typer.Option(metavar="CPU", help="With --stage: such as x86-64-v4 or aarch64.")
     ] = "host",

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from onnxite.codegen.writer import Value, Writer, literal, scalar_type, suffix
-from onnxite.dtypes import DType, bool_, float16, float32
+from onnxite.dtypes import DType, bool_, float16, float32, int32
+from onnxite.loops.vector import Dot
 from onnxite.symbolic import Const, Op
 
 _FLOAT_OPCODES = {
@@ -179,26 +180,16 @@ def _across(w: Writer, combiner: str, dtype: DType, x: Value) -> Value:
     return x
 
 
-def _dot(w: Writer, form: str, total: Value, a: Value, b: Value) -> Value:
-    lanes = total.lanes
-    depth, part = (2, "i16") if form == "i16" else (4, "i8")
-    a, b = (
-        w.convert("bitcast", a, part, lanes * depth),
-        w.convert("bitcast", b, "i8", lanes * depth),
-    )
-    native = lanes * 4 == w.target.vector_bytes and form == w.target.dot_operand.short
-    if native and form == "u8":
-        return w.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", [total, a, b], "i32", lanes)
-    if native and form == "i8":
-        return w.call("llvm.aarch64.neon.sdot.v4i32.v16i8", [total, a, b], "i32", lanes)
-    # LLVM cannot split an intrinsic that is too wide.
-    needed = {4: "sse3", 8: "avx2", 16: "avx512bw"}
-    if native and needed[lanes] in w.target.features:
-        b = w.convert("sext", b, "i16")
-        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
-        return w.binary("add", total, w.call(f"llvm.x86.{name}", [a, b], "i32", lanes))
-    a = w.convert("zext" if form == "u8" else "sext", a, "i32")
-    products = w.binary("mul", a, w.convert("sext", b, "i32"))
+def _dot(w: Writer, form: Dot, total: Value, a: Value, b: Value) -> Value:
+    lanes, depth = total.lanes, 32 // form.left.bits
+    a = w.convert("bitcast", a, scalar_type(form.left), lanes * depth)
+    b = w.convert("bitcast", b, scalar_type(form.right), lanes * depth)
+    if form.instruction:
+        operands = [a, _cast(w, b, form.right, form.left)]
+        if form.adds:
+            return w.call(form.instruction, [total, *operands], total.element, lanes)
+        return w.binary("add", total, w.call(form.instruction, operands, total.element, lanes))
+    products = w.binary("mul", _cast(w, a, form.left, int32), _cast(w, b, form.right, int32))
     for start in range(depth):
         picks = list(range(start, lanes * depth, depth))
         total = w.binary("add", total, w.shuffle(products, products, picks))

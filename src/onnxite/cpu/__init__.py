@@ -1,1 +1,1 @@
-"""The CPU back end."""
+"""The CPU back end. Each idea's node, pass and schedule share a folder; `back_end` joins them."""

@@ -1,6 +1,6 @@
 """Choosing the order of each tensor's axes in memory, for the whole graph.
 
-A contraction writes its columns fastest and wants what it sums over fastest, which makes a
+A product writes its columns fastest and wants what it sums over fastest, which makes a
 convolutional network channels-last. Everything else follows its largest operand.
 """
 
@@ -9,13 +9,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnxite.cpu.products.finding import Contraction, Run, analyse, points, possible_runs, unguarded
-from onnxite.cpu.products.packing import Packer
+from onnxite.cpu.description import Cpu
+from onnxite.cpu.products.finding import possible_runs, unguarded
+from onnxite.cpu.products.nodes import Product
 from onnxite.graph import Graph, Read, Tensor, nodes
-from onnxite.graph.limits import Allowance
 from onnxite.graph.primitives import tabulate
 from onnxite.graph.tensor import stored
 from onnxite.passes.cleanup import copy_of
+from onnxite.passes.sums import points
 from onnxite.symbolic import (
     Expr,
     Reduce,
@@ -26,7 +27,6 @@ from onnxite.symbolic import (
     rewriter,
 )
 from onnxite.symbolic import replace as replace_in
-from onnxite.target import Target
 
 Order = tuple[int, ...]
 Copies = dict[tuple[Tensor, Order], Tensor]
@@ -36,28 +36,25 @@ def _ending_in(order: Order, last: Order) -> Order:
     return (*[d for d in order if d not in last], *last)
 
 
-def _left_tensor(found: Contraction) -> Tensor:
-    read = unguarded(found.left)[0]
+def _left_read(node: Product) -> Read:
+    read = unguarded(node.left)[0]
     assert isinstance(read, Read)
-    return read.tensor
+    return read
 
 
 class _Layouts:
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self._target, self._packer = target, Packer(target, Allowance(graph.weight_bytes))
+    def __init__(self, graph: Graph, cpu: Cpu) -> None:
+        self._cpu = cpu
         self.orders: dict[Tensor, Order] = {}
         self._dense = set(graph.outputs)
-        self._found: dict[nodes.Node, Contraction] = {}
         self._wishes: dict[Tensor, Order] = {}
         self._transposed: dict[tuple[Tensor, Order], Tensor] = {}
         for node in graph.body.walk():
             self._dense.update(*[region.results for region in node.regions])
             if isinstance(node, nodes.Host):
                 self._dense.update(node.operands)
-            if isinstance(node, nodes.Compute) and (found := analyse(node.axes, node.body, target)):
-                self._found[node] = found
-                for run in possible_runs(found)[:1]:
-                    self._wishes.setdefault(_left_tensor(found), run.dimensions)
+            if isinstance(node, Product) and (runs := possible_runs(node)):
+                self._wishes.setdefault(_left_read(node).tensor, runs[0].dimensions)
 
     def order(self, x: Tensor) -> Order:
         return self.orders.get(x, tuple(range(x.rank)))
@@ -75,8 +72,9 @@ class _Layouts:
         body: list[nodes.Node] = []
         copies: Copies = {}
         for node in region.nodes:
-            if isinstance(node, nodes.Compute) and node in self._found:
-                body += self._contraction(node, self._found[node], copies)
+            if isinstance(node, Product):
+                node = self._with_left_in_order(node, body, copies)
+                body += self._with_columns_fastest(node)
                 continue
             if isinstance(node, nodes.Compute):
                 node = self._with_gathers_across_channels(node, body, copies)
@@ -98,8 +96,8 @@ class _Layouts:
         others.sort(key=lambda read: -read.tensor.likely_size)
         fastest = self._fastest(node.output, node.axes)
         fastest += [index for read in others for index in self._fastest(read.tensor, read.args)]
-
-        fastest.sort(key=lambda v: 2 * (v.hi + 1) < self._target.lanes(node.output.dtype))
+        few = self._cpu.costs.least_fill * self._cpu.lanes(node.output.dtype)
+        fastest.sort(key=lambda v: v.hi + 1 < few)
 
         def rearranged(read: Expr) -> Expr | None:
             if not isinstance(read, Read) or read.tensor.constant is None:
@@ -136,37 +134,31 @@ class _Layouts:
 
         return tuple(sorted(range(node.output.rank), key=speed))
 
-    def _contraction(
-        self, node: nodes.Compute, found: Contraction, copies: Copies
-    ) -> list[nodes.Node]:
-        before: list[nodes.Node] = []
-        runs = possible_runs(found)
+    def _with_left_in_order(
+        self, node: Product, before: list[nodes.Node], copies: Copies
+    ) -> Product:
+        """Its last summed axes then step through the left operand, which `before` may copy."""
+        runs = possible_runs(node)
         if not runs:
             # No pointer can walk the left operand as it is, so it is stored as a matrix.
-            axes = [v for v in (*found.batch, *found.rows) if v in found.left.free]
-            axes += found.summed
-            before.append(gathered := tabulate(found.left, axes))
-            found = replace(found, left=gathered.output[axes])
-            run = Run(found.summed[-1:], ())
-        else:
-            source, enough = (
-                _left_tensor(found),
-                min(points(runs[0].axes), self._target.lanes(found.total.dtype)),
-            )
-            ready = (
-                r
-                for r in runs
-                if self._is_fastest(source, r.dimensions) and points(r.axes) >= enough
-            )
-            run = next(ready, runs[0])
-            read = unguarded(found.left)[0]
-            moved = self._rearranged(source, run.dimensions, node, before, copies)[read.args]
-            found = replace(found, left=replace_in(found.left, {read: moved}))
+            axes = [v for v in (*node.batch, *node.rows) if v in node.left.free]
+            axes += node.summed
+            before.append(gathered := tabulate(node.left, axes))
+            return replace(node, left=gathered.output[axes])
+        read = _left_read(node)
+        enough = min(points(runs[0].axes), self._cpu.lanes(node.total.dtype))
+        ready = (r for r in runs if self._is_fastest(read.tensor, r.dimensions))
+        run = next((r for r in ready if points(r.axes) >= enough), runs[0])
+        moved = self._rearranged(read.tensor, run.dimensions, node, before, copies)[read.args]
+        summed = (*[v for v in node.summed if v not in run.axes], *run.axes)
+        return replace(node, left=replace_in(node.left, {read: moved}), summed=summed)
 
-        x, last = node.output, found.columns[-1]
-        fastest = tuple(d for d, index in enumerate(found.at) if last in index.free)
+    def _with_columns_fastest(self, node: Product) -> list[nodes.Node]:
+        """The product; and a copy after it, if its output must be in another order."""
+        x, last = node.output, node.columns[-1]
+        fastest = tuple(d for d, index in enumerate(node.at) if last in index.free)
         wish, after = self._wishes.get(x, ()), []
-        is_tall = points(found.rows) >= self._target.lanes(found.total.dtype)
+        is_tall = points(node.rows) >= self._cpu.lanes(node.total.dtype)
         if x in self._dense and is_tall and not self._is_fastest(x, fastest):
             # Turning whole squares afterwards beats scattering from the epilogue.
             copy = copy_of(Tensor(x.dtype, x.shape))
@@ -174,7 +166,7 @@ class _Layouts:
             node = replace(node, outputs=tuple(copy.inputs()))
         order = _ending_in(tuple(range(x.rank)), wish if wish[-1:] == fastest else fastest)
         self._choose(node.output, order)
-        return [*before, *self._packer.contract(node, found, run), *after]
+        return [node, *after]
 
     def _rearranged(
         self, x: Tensor, fastest: Order, user: nodes.Node, before: list[nodes.Node], copies: Copies
@@ -195,7 +187,7 @@ class _Layouts:
         it leaves alone is made the fastest, so that each pick is a whole vector.
         """
         summed = [v for s in find(Reduce, node.body) for v in s.axes]
-        lanes, moved = self._target.lanes(node.output.dtype), {}
+        lanes, moved = self._cpu.lanes(node.output.dtype), {}
         for read in find(Read, node.body):
             x = read.tensor
             picks = node.output.likely_size * points([v for v in summed if v in read.free])
@@ -205,13 +197,14 @@ class _Layouts:
                 for d, i in enumerate(read.args)
                 if i in node.axes and estimate(x.shape[d]) >= lanes
             ]
-            if is_picked and plain and x.constant is None and picks >= 2 * x.likely_size:
+            pays = picks >= self._cpu.costs.maps.picks_to_copy * x.likely_size
+            if is_picked and plain and x.constant is None and pays:
                 moved[read] = self._rearranged(x, (plain[-1],), node, before, copies)[read.args]
         return replace(node, body=replace_in(node.body, moved))
 
 
-def lay_out(graph: Graph, target: Target) -> Graph:
-    layouts = _Layouts(graph, target)
+def lay_out(graph: Graph, cpu: Cpu) -> Graph:
+    layouts = _Layouts(graph, cpu)
 
     def visit(region: nodes.Region) -> nodes.Region:
         """In program order, since a nested region follows the tensors made before it."""

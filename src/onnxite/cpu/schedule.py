@@ -1,15 +1,38 @@
-"""What a schedule gives the kernel that runs it."""
+"""What a kernel's formula gives the task that runs it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
-from onnxite.loops import Builder
+from onnxite.cpu.description import Cpu
+from onnxite.loops import Builder, Function
 from onnxite.symbolic import Dim, Expr, Var
 
-THREADS = Var("threads", bounds=(1, 2**31), estimate=1)  # may shape units, never arithmetic
-GRAIN = 2000  # cycles: a unit of work this long hides the cost of finding its place
+# It may shape units, never arithmetic.
+THREADS = Var("threads", bounds=(1, 2**31), estimate=1, standard=True)
+
+
+class Routine(Protocol):
+    """A function that many kernels call. For one target, its name says all that it does."""
+
+    @property
+    def name(self) -> str: ...
+
+    def function(self, cpu: Cpu) -> Function: ...
+
+
+class TaskBuilder(Builder):
+    """Notes the routines that its statements call."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.routines: dict[str, Routine] = {}
+
+    def call_routine(self, routine: Routine, *args: Dim) -> Var:
+        self.routines[routine.name] = routine
+        return self.call(routine.name, *args)
 
 
 @dataclass(frozen=True)
@@ -20,5 +43,11 @@ class Schedule:
     cycles: Dim  # a rough total, which decides whether to wake other threads
     flops: Dim
     note: str
-    emit: Callable[[Builder, Expr, Expr, Expr], None]  # (builder, begin, end, scratch address)
+    emit: Callable[[TaskBuilder, Expr, Expr, Expr], None]  # (builder, begin, end, scratch address)
     scratch: Dim = 0  # bytes for each thread
+
+
+class Formula(Protocol):
+    """What a kernel computes, over flat memory. It is plain data, and holds no tensor or node."""
+
+    def schedule(self, cpu: Cpu, threads: Dim) -> Schedule: ...

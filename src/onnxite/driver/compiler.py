@@ -1,4 +1,4 @@
-"""The whole pipeline, from a graph to a program."""
+"""From a graph to a program."""
 
 from __future__ import annotations
 
@@ -11,28 +11,23 @@ from onnxite.driver.lock import compiling
 from onnxite.platforms import default_float_mode
 
 with default_float_mode():  # Python rounds a module's constants as it imports it
-    from onnxite import codegen, passes
+    from onnxite import codegen
     from onnxite.cpu import native
+    from onnxite.cpu.back_end import CpuBackEnd
     from onnxite.driver.options import Options
+    from onnxite.driver.pipeline import PASSES, optimize
+    from onnxite.errors import InputError
     from onnxite.graph import Graph
-    from onnxite.graph.verifier import verify
     from onnxite.loops import Module
     from onnxite.loops.printer import format_module
     from onnxite.lowering.checked import checked
-    from onnxite.lowering.entry import Entry, in_own_float_mode
+    from onnxite.lowering.entry import in_own_float_mode, lower
     from onnxite.lowering.outlining import outlined
-    from onnxite.passes.cleanup import isolate_results
     from onnxite.runtime.program import Program
     from onnxite.target import TARGETS, Target
 
-
-def _optimized(graph: Graph, options: Options) -> Graph:
-    if options.optimize:
-        graph = passes.optimize(graph, options.target, fast_conv=options.fast_conv)
-    else:
-        graph = isolate_results(graph)
-    verify(graph)
-    return graph
+_PASS_NAMES = [step.name for step in PASSES]
+STAGES = ("graph", *_PASS_NAMES, "optimized", "loops", "llvm", "asm")
 
 
 def to_object(module: Module, target: Target, *, quick: bool = False) -> bytes:
@@ -61,32 +56,34 @@ def build(
 def _build(graph: Graph, options: Options, report: Callable[[str], None]) -> Program:
     target = options.target
     report("optimizing the graph")
-    graph = _optimized(graph, options)
+    graph = optimize(graph, options)
     report("scheduling kernels")
-    entry = Entry(graph, target)
+    module, plan, constants = lower(graph, CpuBackEnd(target))
     report("generating machine code")
-    module = checked(entry.module) if options.checked else entry.module
-    with in_background(entry.weights.block) as weights:  # LLVM and NumPy's copies release the GIL
+    module = checked(module) if options.checked else module
+    with in_background(constants.block) as weights:  # LLVM and NumPy's copies release the GIL
         code = to_object(in_own_float_mode(outlined(module)), target, quick=options.checked)
         shared = _shared_objects(target.arch, target.platform)
     features = tuple(sorted(target.features))
-    return Program(
-        entry.plan, target.arch, features, code, *shared, weights[0], platform=target.platform
-    )
+    return Program(plan, target.arch, features, code, *shared, weights[0], platform=target.platform)
 
 
 def stage_text(graph: Graph, options: Options, stage: str) -> str:
-    """The graph as it stands after a stage: graph, optimized, loops, llvm or asm."""
+    """The graph as it stands after one of `STAGES`."""
     return compiling.run(lambda: _stage_text(graph, options, stage))
 
 
 def _stage_text(graph: Graph, options: Options, stage: str) -> str:
+    if stage not in STAGES:
+        raise InputError(f"unknown stage {stage!r}; choose from {', '.join(STAGES)}")
     if stage == "graph":
         return str(graph)
-    graph = _optimized(graph, options)
+    if stage in _PASS_NAMES:
+        return str(optimize(graph, options, last=stage))
+    graph = optimize(graph, options)
     if stage == "optimized":
         return str(graph)
-    module = Entry(graph, options.target).module
+    module = lower(graph, CpuBackEnd(options.target)).module
     if stage == "loops":
         return format_module(module)
     text = codegen.to_llvm(in_own_float_mode(outlined(module)), options.target)

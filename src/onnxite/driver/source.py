@@ -41,7 +41,7 @@ class RanksNeededError(InputError):
 
 
 def is_graph(source: Any) -> bool:
-    graphs = sys.modules.get("onnxite.graph.nodes")
+    graphs = sys.modules.get("onnxite.graph.graph")
     return isinstance(source, getattr(graphs, "Graph", ()))
 
 

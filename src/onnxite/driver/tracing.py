@@ -26,8 +26,7 @@ class Traceable(NamedTuple):
 
     def _trace(self, shapes: Shapes) -> Graph:
         from onnxite.graph import Tensor
-        from onnxite.graph.boundary import Boundary
-        from onnxite.graph.tracer import tracing
+        from onnxite.graph.boundary import Boundary, tracing
 
         with tracing():
             boundary = Boundary()

@@ -27,7 +27,8 @@ from onnxite.frontend.structure import (
 )
 from onnxite.frontend.tensors import Stored, to_array
 from onnxite.graph import Graph, Tensor, constant
-from onnxite.graph.tracer import current, tracing
+from onnxite.graph.boundary import tracing
+from onnxite.graph.tracer import current
 from onnxite.ops.control.containers import Listed, Maybe, Packed, Value
 from onnxite.ops.control.subgraphs import Subgraph, squeeze_to_any_rank
 from onnxite.ops.registry import Operator, lookup

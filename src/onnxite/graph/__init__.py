@@ -9,8 +9,8 @@ from onnxite.graph.elementwise import (
     operate,
     require_broadcasts,
 )
+from onnxite.graph.graph import Graph
 from onnxite.graph.handwriting import Writable, handwritten
-from onnxite.graph.nodes import Graph
 from onnxite.graph.primitives import bind, compute, concat, constant, host, same
 from onnxite.graph.tensor import Read, Tensor
 from onnxite.graph.tracer import assume, require

@@ -1,16 +1,29 @@
-"""A graph's inputs, and the step from a finished trace to a `Graph`."""
+"""The start of a trace, a graph's inputs, and the step from a finished trace to a `Graph`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from onnxite.dtypes import DType
 from onnxite.graph import nodes
+from onnxite.graph.elementwise import operate
+from onnxite.graph.graph import Graph
 from onnxite.graph.primitives import rounded
-from onnxite.graph.tensor import Tensor
-from onnxite.graph.tracer import current
+from onnxite.graph.tensor import ARITHMETIC, Tensor
+from onnxite.graph.tracer import TRACER, Tracer, current
 from onnxite.runtime.signature import Signature, TensorInfo
-from onnxite.symbolic import Dim, Var, show, symbol
+from onnxite.symbolic import LIKELY_SIZE, Dim, Var, show, symbol
+
+
+@contextmanager
+def tracing() -> Iterator[Tracer]:
+    outer_tracer, outer_arithmetic = TRACER.set(Tracer()), ARITHMETIC.set(operate)
+    try:
+        yield current()
+    finally:
+        TRACER.reset(outer_tracer)
+        ARITHMETIC.reset(outer_arithmetic)
 
 
 def describe(name: str, tensor: Tensor) -> TensorInfo:
@@ -33,13 +46,15 @@ class Boundary:
                 continue
             label = dim or f"{name}.{position}"
             is_batch = position == 0 and len(shape) > 1
-            dims.append(self._symbols.setdefault(label, symbol(label, 1 if is_batch else 128)))
+            dims.append(
+                self._symbols.setdefault(label, symbol(label, 1 if is_batch else LIKELY_SIZE))
+            )
         self.inputs[name] = Tensor(dtype, dims, name)
         return self.inputs[name]
 
     def finish(
         self, outputs: Sequence[tuple[str, Tensor]], metadata: Mapping[str, str] | None = None
-    ) -> nodes.Graph:
+    ) -> Graph:
         tracer = current()
         signature = Signature(
             tuple(describe(name, tensor) for name, tensor in self.inputs.items()),
@@ -48,4 +63,4 @@ class Boundary:
         )
         results = tuple(rounded(tensor) for _, tensor in outputs)
         body = nodes.Region(tuple(tracer.blocks[0].nodes), results)
-        return nodes.Graph(tuple(self.inputs.values()), body, signature, tuple(tracer.strings))
+        return Graph(tuple(self.inputs.values()), body, signature, tuple(tracer.strings))

@@ -15,6 +15,7 @@ from onnxite.graph.tracer import Block, current, literal, require
 from onnxite.symbolic import (
     FALSE,
     INT_MAX,
+    LIKELY_SIZE,
     MAX_SIZE,
     TRUE,
     Const,
@@ -196,7 +197,7 @@ def loop(
     counted = most.hi <= MAX_SIZE and as_expr(start) is TRUE and as_expr(again) is TRUE
     symbols = list(varying)
 
-    def learnt(likely: int = 128) -> Var:
+    def learnt(likely: int = LIKELY_SIZE) -> Var:
         symbols.append(fresh_size(likely))
         return symbols[-1]
 

@@ -11,6 +11,7 @@ import numpy as np
 from onnxite.dtypes import Array
 from onnxite.errors import RunError
 from onnxite.graph import nodes
+from onnxite.graph.graph import Graph
 from onnxite.graph.tensor import Read, Tensor
 from onnxite.symbolic import Const, Dim, Expr, Op, Poly, Reduce, Var, identity, stride, substitute
 from onnxite.symbolic.numeric import MEANINGS, calculate
@@ -121,7 +122,7 @@ def evaluate_compute(node: nodes.Compute, values: Mapping[Any, Array]) -> Array:
     return result.reshape(shape)
 
 
-def evaluate(graph: nodes.Graph, inputs: Sequence[Array]) -> list[Array]:
+def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
     """The outputs of a graph made of `Compute`, `Concat`, `Bind`, `Check` and `If`."""
     values: dict[Any, Array] = {nodes.MAX_MEMORY: np.array(nodes.MAX_MEMORY.hi)}
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeAlias
 
 from onnxite.graph.tensor import Read, Tensor
 from onnxite.loops import ir
-from onnxite.runtime.signature import Signature
-from onnxite.symbolic import INT_MAX, Expr, Var, find, substitute, symbol
+from onnxite.symbolic import INT_MAX, Expr, Var, find, substitute
 
 ExprMap: TypeAlias = Callable[[Expr], Expr]
 
-MAX_MEMORY = Var("max_memory", bounds=(1, INT_MAX))  # the run's; every graph may use it
+MAX_MEMORY = Var("max_memory", bounds=(1, INT_MAX), standard=True)  # the run's
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -26,6 +26,11 @@ class Node:
     @property
     def expressions(self) -> tuple[Expr, ...]:
         return ()
+
+    @property
+    def symbols_used(self) -> frozenset[Var]:
+        """The variables of its expressions, but for those that it ranges over itself."""
+        return frozenset(v for expr in self.expressions for v in expr.free)
 
     @property
     def binds(self) -> tuple[Var, ...]:
@@ -68,20 +73,20 @@ class Region:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Compute(Node):
-    """output[axes] = body. Maps, reindexing, gathers, windows and reductions are all this."""
-
-    axes: tuple[Expr, ...]  # a variable for each dimension, or 0 where that is 1
-    body: Expr
-    place: tuple[Expr, ...] | None = None  # inside a `Chain`, `axes` cover only part of the output
+class Producer(Node):
+    """Writes each element of its one output, wherever in memory that is to lie."""
 
     @property
     def output(self) -> Tensor:
         return self.outputs[0]
 
-    @property
-    def at(self) -> tuple[Expr, ...]:
-        return self.axes if self.place is None else self.place
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Compute(Producer):
+    """output[axes] = body. Maps, reindexing, gathers, windows and reductions are all this."""
+
+    axes: tuple[Expr, ...]  # a variable for each dimension, or 0 where that is 1
+    body: Expr
 
     def element(self, at: Sequence[Expr]) -> Expr:
         """The formula of one element."""
@@ -92,115 +97,26 @@ class Compute(Node):
     def expressions(self) -> tuple[Expr, ...]:
         return (self.body,)
 
+    @property
+    def symbols_used(self) -> frozenset[Var]:
+        return self.body.free.difference(self.axes)
+
     def map(self, change: ExprMap) -> Self:
         return replace(self, body=change(self.body))
 
 
-@dataclass(frozen=True)
-class Blocks:
-    """Packed weights that are (code - zero) * scale, with a scale for every `size` steps.
-
-    A block is rows of 32-bit words: the scales, the zero points unless all are `zero`, and then
-    the unsigned codes, consecutive steps in a word from its lowest bits up.
-    """
-
-    size: int
-    bits: int
-    zero: int | None
-
-    def __str__(self) -> str:
-        zero = "" if self.zero is None else f"z{self.zero}"
-        return f"q{self.bits}x{self.size}{zero}"
-
-    @property
-    def head(self) -> int:
-        return 2 if self.zero is None else 1
-
-    @property
-    def rows(self) -> int:
-        return self.head + self.size * self.bits // 32
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Contract(Node):
-    """A `Compute` around a sum of products, put in the form that register tiles need.
-
-        total = sum(left * right for taps, run);  output[at] = epilogue(total)
-
-    `left` does not depend on `column`, steps through memory with `run`, and counts as zero where
-    `guard` is false. `right` is the one operand, packed as [*batch, panel, *taps, run, column].
-    For an int32 total, an element of it holds the int8 of as many steps as fill a lane of `left`.
-    """
-
-    batch: tuple[Var, ...]
-    rows: tuple[Var, ...]
-    column: Var
-    taps: tuple[Var, ...]
-    run: Var
-    left: Expr
-    guard: Expr
-    matrix: Expr  # which of the operand's batch, counted flat
-    panel: int  # columns
-    total: Var
-    epilogue: Expr
-    at: tuple[Expr, ...]
-    blocks: Blocks | None = None
+class BackEndNode(Producer, ABC):
+    """What a back end's passes make of one or more `Compute` nodes."""
 
     @property
-    def output(self) -> Tensor:
-        return self.outputs[0]
+    def stages(self) -> tuple[Producer, ...]:
+        """The nodes that run inside it."""
+        return ()
 
-    @property
-    def loop_axes(self) -> tuple[Var, ...]:
-        return (*self.batch, *self.rows, self.column, *self.taps, self.run)
-
-    @property
-    def expressions(self) -> tuple[Expr, ...]:
-        return (self.left, self.guard, self.matrix, self.epilogue, *self.at)
-
-    def map(self, change: ExprMap) -> Self:
-        left, guard, matrix, epilogue, *at = map(change, self.expressions)
-        return replace(self, left=left, guard=guard, matrix=matrix, epilogue=epilogue, at=tuple(at))
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Winograd(Contract):
-    """A contraction whose two taps slide over its last two rows, computed `block` x `block`
-    outputs at a time. A second operand holds the transformed weights, packed like the first,
-    and a third the importance of each step of `run`, by which a patch's range of values is judged.
-    """
-
-    block: int
-
-
-FIRST, LAST = symbol("first"), symbol("last")
-
-
-@dataclass(frozen=True, eq=False)
-class Link:
-    """A stage of a `Chain`, and the part of its output that one step computes."""
-
-    node: Compute | Contract
-    pinned: tuple[int, ...]  # dimensions held at one position, the same in every stage
-    sliding: int  # the dimension that steps advance along
-    # The first and last position that the next stage needs for its own FIRST to LAST.
-    needed: tuple[Expr, Expr] = (FIRST, LAST)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Chain(Node):
-    """Stages that run together a few rows at a time. Only the last one's output is ever whole."""
-
-    links: tuple[Link, ...]
-
-    @property
-    def output(self) -> Tensor:
-        return self.outputs[0]
-
-    def inputs(self) -> list[Tensor]:
-        inner = {link.node.output for link in self.links}
-        used = (x for link in self.links for x in link.node.inputs() if x not in inner)
-        return list(dict.fromkeys(used))
+    @abstractmethod
+    def describe(self, text: Callable[[Expr], str], operands: str) -> str:
+        """Its line in a printed graph."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -225,6 +141,11 @@ class Handwritten(Node):
     @property
     def expressions(self) -> tuple[Expr, ...]:
         return tuple(e for stmt in ir.statements(self.body) for e in ir.operands(stmt))
+
+    @property
+    def symbols_used(self) -> frozenset[Var]:
+        own = (self.task, *[buffer.address for buffer in self.buffers])
+        return frozenset(ir.free_variables(self.body)).difference(own)
 
     def map(self, change: ExprMap) -> Self:
         return replace(self, body=tuple(ir.map_statements(self.body, change)))
@@ -318,25 +239,3 @@ class Host(Defining):
 
     name: str
     attributes: Mapping[str, Any]
-
-
-@dataclass(frozen=True, eq=False)
-class Graph:
-    """A whole model. A symbol takes its value from the first input dimension that it is."""
-
-    inputs: tuple[Tensor, ...]
-    body: Region
-    signature: Signature
-    strings: tuple[str, ...] = ()  # the string constants, by number
-    # The axes of a tensor from slowest to fastest in memory, where that is not row-major.
-    layouts: Mapping[Tensor, tuple[int, ...]] = field(default_factory=dict)
-    weight_bytes: int = 0  # of its constants before any pass
-
-    @property
-    def outputs(self) -> tuple[Tensor, ...]:
-        return self.body.results
-
-    def __str__(self) -> str:
-        from onnxite.graph.printer import format_graph  # it imports this module
-
-        return format_graph(self)

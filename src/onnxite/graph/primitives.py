@@ -20,6 +20,7 @@ from onnxite.graph.tensor import Read, Tensor, Unrounded, going_by, stored
 from onnxite.graph.tracer import current, require
 from onnxite.symbolic import (
     INT_MAX,
+    LIKELY_SIZE,
     MAX_SIZE,
     Const,
     Dim,
@@ -226,13 +227,13 @@ def same(a: Dim, b: Dim, message: str, *about: Tensor | Scalar | str) -> Dim:
     return b if isinstance(as_dim(b), int) else a
 
 
-def fresh_size(likely: int = 128) -> Var:
+def fresh_size(likely: int = LIKELY_SIZE) -> Var:
     tracer = current()
     tracer.symbols += 1
     return Var(f"n{tracer.symbols}", bounds=(0, MAX_SIZE), estimate=likely)
 
 
-def bind(value: Dim, *about: Tensor | Scalar | str, likely: Dim = 128) -> Dim:
+def bind(value: Dim, *about: Tensor | Scalar | str, likely: Dim = LIKELY_SIZE) -> Dim:
     """An integer as a dimension, checked to be a possible size. Where it depends on data it
     becomes a new symbol. `likely` is a guess at its value, which only guides schedules.
     """

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from onnxite.graph import nodes
 from onnxite.graph.tensor import Read, Tensor
@@ -11,8 +11,8 @@ from onnxite.symbolic import Expr, Var, show
 
 
 class _GraphPrinter:
-    def __init__(self, graph: nodes.Graph) -> None:
-        self._graph = graph
+    def __init__(self, layouts: Mapping[Tensor, tuple[int, ...]]) -> None:
+        self._layouts = layouts
         self._names: dict[Tensor, str] = {}
         self._taken: set[str] = set()
 
@@ -25,8 +25,8 @@ class _GraphPrinter:
             self._taken.add(name)
         return self._names[tensor]
 
-    def _declared(self, *tensors: Tensor) -> str:
-        layouts = self._graph.layouts
+    def declared(self, *tensors: Tensor) -> str:
+        layouts = self._layouts
         return ", ".join(
             f"{self.name(x)}: {x.type}" + (f" order{layouts[x]}" if x in layouts else "")
             for x in tensors
@@ -44,14 +44,8 @@ class _GraphPrinter:
             case nodes.Compute():
                 axes = ", ".join(str(v) if isinstance(v, Var) else "_" for v in node.axes)
                 return f"({axes}) -> {self._text(node.body)}"
-            case nodes.Contract():
-                left, guard, _, epilogue, *at = map(self._text, node.expressions)
-                axes = ", ".join(f"{v} < {v.extent}" for v in node.loop_axes)
-                product = f"{left} if {guard}, by {operands} in panels of {node.panel}"
-                product += f" as {node.blocks}" if node.blocks else ""
-                return f"({', '.join(at)}) -> {epilogue}; total = contract({product} for {axes})"
-            case nodes.Chain():
-                return f"chain along dimension {node.links[-1].sliding}:"
+            case nodes.BackEndNode():
+                return node.describe(self._text, operands)
             case nodes.Concat():
                 return f"concat({operands}, axis={node.axis})"
             case nodes.Bind():
@@ -65,7 +59,7 @@ class _GraphPrinter:
             case nodes.If():
                 return f"if {self._text(node.condition)}:"
             case nodes.Loop():
-                states = self._declared(*node.states)
+                states = self.declared(*node.states)
                 return f"loop {node.counter} < {show(node.limit)} with {states} = {operands}:"
             case nodes.Handwritten():
                 return f"kernel({operands}) for {node.task} < {node.task.extent}:"
@@ -76,12 +70,11 @@ class _GraphPrinter:
         for node in region.nodes:
             for tensor in node.inputs():
                 if tensor.constant is not None and tensor not in self._names:
-                    yield f"{indent}{self._declared(tensor)} = constant"
-            outputs = f"{self._declared(*node.outputs)} = " if node.outputs else ""
+                    yield f"{indent}{self.declared(tensor)} = constant"
+            outputs = f"{self.declared(*node.outputs)} = " if node.outputs else ""
             yield indent + outputs + self._head(node)
-            if isinstance(node, nodes.Chain):
-                stages = nodes.Region(tuple(link.node for link in node.links), node.outputs)
-                yield from self.region(stages, indent + "  ")
+            if isinstance(node, nodes.BackEndNode) and node.stages:
+                yield from self.region(nodes.Region(node.stages, node.outputs), indent + "  ")
             if isinstance(node, nodes.Handwritten):
                 yield from Printer(self._spell).lines(node.body, indent + "  ")
             for position, inner in enumerate(node.regions):
@@ -90,10 +83,9 @@ class _GraphPrinter:
                 yield from self.region(inner, indent + "  ")
         yield f"{indent}return {', '.join(map(self.name, region.results))}".rstrip()
 
-    def graph(self) -> str:
-        head = f"graph({self._declared(*self._graph.inputs)}):"
-        return "\n".join([head, *self.region(self._graph.body, "  ")])
 
-
-def format_graph(graph: nodes.Graph) -> str:
-    return _GraphPrinter(graph).graph()
+def format_graph(
+    inputs: Sequence[Tensor], body: nodes.Region, layouts: Mapping[Tensor, tuple[int, ...]]
+) -> str:
+    printer = _GraphPrinter(layouts)
+    return "\n".join([f"graph({printer.declared(*inputs)}):", *printer.region(body, "  ")])

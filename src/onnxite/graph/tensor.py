@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from onnxite.dtypes import Array, DType, as_dtype
-from onnxite.errors import ShapeError
+from onnxite.errors import InputError, ShapeError
 from onnxite.symbolic import (
     Dim,
     Expr,
@@ -24,6 +25,20 @@ from onnxite.symbolic import (
     static,
 )
 from onnxite.symbolic.expr import intern, next_serial
+
+_T = TypeVar("_T")
+
+# Arithmetic on tensors adds nodes to a graph, so it is the trace under way that does it.
+ARITHMETIC: ContextVar[Callable[..., Tensor]] = ContextVar("arithmetic")
+
+
+def of_this_trace(variable: ContextVar[_T]) -> _T:
+    value = variable.get(None)
+    if value is None:
+        raise InputError(
+            "operators build a graph, so call them in a function given to onnxite.trace"
+        )
+    return value
 
 
 class Tensor:
@@ -73,9 +88,7 @@ class Tensor:
         return read(self, [as_index(index) for index in indices])
 
     def _apply(self, kind: str, *operands: Any) -> Tensor:
-        from onnxite.graph.elementwise import operate  # it builds tensors, so it imports this
-
-        return operate(kind, *operands)
+        return of_this_trace(ARITHMETIC)(kind, *operands)
 
     def __add__(self, other: Tensor | Expr | float) -> Tensor:
         return self._apply("add", self, other)
@@ -131,6 +144,9 @@ class Read(Expr):
 
     def rebuild(self, args: Sequence[Expr]) -> Expr:
         return read(self.tensor, args)
+
+    def traits(self) -> tuple[Any, ...]:
+        return (self.tensor,)
 
     def describe(self, args: Sequence[str]) -> str:
         return f"{self.tensor.name or '%'}[{', '.join(args)}]"

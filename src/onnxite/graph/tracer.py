@@ -8,10 +8,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from onnxite.errors import InputError, ShapeError
+from onnxite.errors import ShapeError
 from onnxite.graph.limits import Allowance
 from onnxite.graph.nodes import Check, Node
-from onnxite.graph.tensor import Tensor
+from onnxite.graph.tensor import Tensor, of_this_trace
 from onnxite.runtime.abi import ERROR_VALUES
 from onnxite.symbolic import Const, Expr, Scalar, as_expr, as_index
 
@@ -55,25 +55,11 @@ class Tracer:
             self.blocks.pop()
 
 
-_current: ContextVar[Tracer] = ContextVar("tracer")
+TRACER: ContextVar[Tracer] = ContextVar("tracer")
 
 
 def current() -> Tracer:
-    tracer = _current.get(None)
-    if tracer is None:
-        raise InputError(
-            "operators build a graph, so call them in a function given to onnxite.trace"
-        )
-    return tracer
-
-
-@contextmanager
-def tracing() -> Iterator[Tracer]:
-    token = _current.set(Tracer())
-    try:
-        yield _current.get()
-    finally:
-        _current.reset(token)
+    return of_this_trace(TRACER)
 
 
 def literal(text: str) -> str:

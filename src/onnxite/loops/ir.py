@@ -59,6 +59,9 @@ class Load(Expr):
     def rebuild(self, args: Sequence[Expr]) -> Expr:
         return load(self.buffer, *args)
 
+    def traits(self) -> tuple[Any, ...]:
+        return (self.buffer,)
+
     def describe(self, args: Sequence[str]) -> str:
         return f"{self.buffer.address}[{args[0]}{'' if self.mask is TRUE else ' if ' + args[1]}]"
 
@@ -222,7 +225,7 @@ def operands(stmt: Stmt) -> tuple[Expr, ...]:
 
 
 def free_variables(body: Sequence[Stmt]) -> list[Var]:
-    """The variables that the statements use and do not define, oldest first."""
+    """The variables that the statements use and do not define, in their `order`."""
     used: set[Var] = set()
     defined: set[Var | None] = set()
     for stmt in statements(body):
@@ -232,7 +235,7 @@ def free_variables(body: Sequence[Stmt]) -> list[Var]:
             defined.add(stmt.var)
         elif isinstance(stmt, (Allocate, Call)):
             defined.add(stmt.address if isinstance(stmt, Allocate) else stmt.result)
-    return sorted((v for v in used if v not in defined and v.lanes == 1), key=lambda v: v.serial)
+    return sorted((v for v in used if v not in defined and v.lanes == 1), key=lambda v: v.order)
 
 
 def map_statements(body: Sequence[Stmt], change: Callable[[Expr], Expr]) -> Iterator[Stmt]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from onnxite.dtypes import DType, int32, int64
+from onnxite.dtypes import DType, int64
 from onnxite.symbolic import Combiner, Expr, Var, as_index, axis
 from onnxite.symbolic.scalar import vector_op
 
@@ -32,12 +33,21 @@ def shuffle(a: Expr, b: Expr, picks: Sequence[int]) -> Expr:
     return vector_op("shuffle", a.dtype, (a, b), len(picks), tuple(picks))
 
 
-def dot(dtype: DType, total: Expr, a: Expr, b: Expr) -> Expr:
-    """`total` plus, in each int32 lane, the dot product of the small integers packed in a and b.
+class Dot(NamedTuple):
+    """A lane of the first operand is full of `left`, and one of the second has as many `right`."""
 
-    A lane of `a` is full of `dtype` (uint8, int8 or int16), and one of `b` is as many int8.
-    """
-    return vector_op("dot", int32, (total, a, b), max(total.lanes, a.lanes, b.lanes), dtype.short)
+    left: DType
+    right: DType
+    instruction: str  # LLVM's name for one that takes both as wide as `left`, or else empty
+    adds: bool  # whether that takes the total too
+
+    def __str__(self) -> str:
+        return f"{self.left} by {self.right}"
+
+
+def dot(form: Dot, total: Expr, a: Expr, b: Expr) -> Expr:
+    """`total` plus, in each lane, the dot product of the small numbers packed in `a` and `b`."""
+    return vector_op("dot", total.dtype, (total, a, b), max(total.lanes, a.lanes, b.lanes), form)
 
 
 def address_of(name: str) -> Expr:

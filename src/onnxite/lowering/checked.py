@@ -53,4 +53,4 @@ def checked(module: Module) -> Module:
         b = Builder()
         _check(b, function.body, function, own)
         functions.append(replace(function, body=b.body))
-    return Module(functions, {**module.globals, _FAULT: WORD})
+    return replace(module, functions=functions, globals={**module.globals, _FAULT: WORD})

@@ -2,48 +2,35 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from onnxite.loops import Builder, Load, across, any_lane, lane, load
-from onnxite.lowering.sums import LONGEST_PLAIN_SUM, block_length
+from onnxite.lowering.sums import block_lengths, over_blocks
+from onnxite.lowering.unrolling import size_of, summed_vector_axis, unrolled_points, unrolled_row
 from onnxite.symbolic import (
     TRUE,
     Const,
-    Dim,
     Expr,
     Reduce,
     Var,
     all_of,
     apply,
-    as_index,
     branch,
     ceil_div,
-    estimate,
     extent_of,
     find,
+    fold,
     identity,
     is_op,
     maximum,
-    minimum,
     select,
-    static,
-    stride,
     substitute,
     substituter,
     walk,
 )
-
-MOST_UNROLLED_TERMS = 27
-_PARTIAL_SUMS = 4  # enough to hide the latency of an addition
-_SMALL_BODY = 24  # nodes
-
-
-def size_of(*exprs: Expr) -> int:
-    return sum(1 for _ in walk(*exprs, into=lambda node: not isinstance(node, Load)))
+from onnxite.target.costs import Costs
 
 
 def conjuncts(condition: Expr) -> list[Expr]:
@@ -56,48 +43,11 @@ def _always_evaluated(node: Expr) -> Sequence[Expr]:
     return node.args[:1] if is_op(node, "branch") else node.args
 
 
-def unrolled_points(node: Reduce) -> list[dict[Var, Expr]] | None:
-    """Every point of a reduction that is short enough to unroll."""
-    extents = static(node.args[1:])
-    if extents is None or math.prod(extents) > MOST_UNROLLED_TERMS:
-        return None
-    if len(find(Reduce, node)) > 1 or size_of(node.body) > _SMALL_BODY:
-        return None
-    grid = itertools.product(*map(range, extents))
-    return [dict(zip(node.axes, map(as_index, point), strict=True)) for point in grid]
-
-
-def unrolled_row(node: Reduce) -> list[dict[Var, Expr]] | None:
-    """The points of the last axis of a window that is too large to unroll whole."""
-    last = node.args[-1]
-    if len(node.axes) < 2 or not isinstance(last, Const) or 2 * last.value > MOST_UNROLLED_TERMS:
-        return None
-    if len(find(Reduce, node)) > 1 or size_of(node.body) > _SMALL_BODY:
-        return None
-    return [{node.axes[-1]: as_index(i)} for i in range(last.value)]
-
-
-def summed_vector_axis(node: Reduce, lanes: int) -> Var | None:
-    """The axis along which a scalar reduction is vectorized: that with most adjacent loads."""
-    loads = find(Load, node.body)
-    inner_extents = [extent for r in find(Reduce, node.body) for extent in r.args[1:]]
-
-    def merit(v: Var) -> tuple[int, int]:
-        return sum(stride(x.index, v) == 1 for x in loads), estimate(extent_of(v))
-
-    options = [
-        v
-        for v in reversed(node.axes)
-        if 2 * extent_of(v).hi >= lanes and not any(v in extent.free for extent in inner_extents)
-    ]
-    return max(options, key=merit, default=None)
-
-
 class Emitter:
     """Evaluates formulas over memory that does not change meanwhile, each value once."""
 
-    def __init__(self, builder: Builder, lanes: int) -> None:
-        self.b, self.lanes = builder, lanes
+    def __init__(self, builder: Builder, lanes: int, costs: Costs) -> None:
+        self.b, self.lanes, self.costs = builder, lanes, costs
         self.tail: Expr = TRUE  # the lanes in use
         self._scopes: list[dict[tuple[Expr, Expr], Expr]] = [{}]
 
@@ -190,9 +140,8 @@ class Emitter:
         test = all_of(self.value(c, guard) for c in open_parts)
         if isinstance(test, Const):
             return self.value(then if test else otherwise, guard)
-        if test.lanes == 1 and (
-            find(Reduce, then, otherwise) or size_of(then, otherwise) > _SMALL_BODY
-        ):
+        small = self.costs.reductions.small_body
+        if test.lanes == 1 and (find(Reduce, then, otherwise) or size_of(then, otherwise) > small):
             result = self.b.variable(identity("add", node.dtype), "either", node.lanes)
             with self.b.when(test), self.scope():
                 self.b.assign(result, self.values([then], guard)[0])
@@ -210,7 +159,7 @@ class Emitter:
             return first  # a masked load gives zero by itself
         return self.b.let(select(test, first, self.value(otherwise, guard & ~test)))
 
-    def _combine(self, node: Reduce, total: Expr, term: Expr, guard: Expr) -> Expr:
+    def combine(self, node: Reduce, total: Expr, term: Expr, guard: Expr) -> Expr:
         # By the formula as written, so that every copy of a loop rounds alike.
         is_product = is_op(node.body, "mul") and is_op(term, "mul")
         if node.combiner == "add" and node.dtype.is_float and is_product:
@@ -221,126 +170,101 @@ class Emitter:
         first = group[0]
         is_scalar = first.lanes == 1
         inner_guard = any_lane(guard & self.tail) if is_scalar and guard.lanes > 1 else guard
-        along = summed_vector_axis(first, self.lanes) if is_scalar else None
-        if along is None and (grid := unrolled_points(first)) is not None:
+        along = summed_vector_axis(first, self.lanes, self.costs) if is_scalar else None
+        if along is None and (grid := unrolled_points(first, self.costs)) is not None:
             totals = [identity(node.combiner, node.dtype) for node in group]
             for at in map(substituter, grid):
                 for i, node in enumerate(group):
                     totals[i] = self.b.let(
-                        self._combine(node, totals[i], at(node.body), inner_guard)
+                        self.combine(node, totals[i], at(node.body), inner_guard)
                     )
         elif any(extent.lanes > 1 for extent in first.args[1:]):
             totals = [self.value(_with_uniform_extents(node, self, guard), guard) for node in group]
         else:
-            totals = self._loops(group, along, inner_guard)
+            totals = _ReductionLoops(self, group, along, inner_guard).totals()
         for node, total in zip(group, totals, strict=True):
             self._scopes[-1][node, guard] = total
 
-    def _loops(self, group: list[Reduce], along: Var | None, guard: Expr) -> list[Expr]:
-        b, first = self.b, group[0]
-        extents = {
-            v: b.let_index(self.value(extent_of(v), guard), "n")
-            if extent_of(v).reads
-            else extent_of(v)
-            for v in first.axes
-        }
-        axes = {v: Var("k", extent=extent) for v, extent in extents.items()}
-        bodies = list(map(substituter(axes), (node.body for node in group)))
-        row = unrolled_row(first) if along is None else None
-        small = size_of(*bodies) <= _SMALL_BODY
-        chains = (
-            1
-            if along is None or not small
-            else min(_PARTIAL_SUMS, max(extent_of(along).hi // self.lanes, 1))
-        )
-        lanes = first.lanes if along is None else self.lanes
-        neutrals = [identity(node.combiner, node.dtype) for node in group]
-        sums = [[b.variable(zero, "total", lanes) for _ in range(chains)] for zero in neutrals]
 
-        def step(chain: int, terms: Sequence[Expr], mask: Expr = TRUE) -> None:
-            if any(find(Reduce, term) for term in terms):
-                self.values(terms, guard)
-            for node, totals, term in zip(group, sums, terms, strict=True):
-                total = totals[chain]
-                b.assign(total, select(mask, self._combine(node, total, term, guard), total))
+class _ReductionLoops:
+    """Loops that reductions over the same axes share. The axis `along`, if any, is vectorized."""
 
-        outer = [
-            axes[v] for v in first.axes if v is not along and not (row and v is first.axes[-1])
+    def __init__(
+        self, emitter: Emitter, group: list[Reduce], along: Var | None, guard: Expr
+    ) -> None:
+        self._emitter, self._b, self._group, self._guard = emitter, emitter.b, group, guard
+        first, costs = group[0], emitter.costs.reductions
+        own = {v: Var("k", extent=self._extent(v)) for v in first.axes}
+        self._axes, self._along = [*own.values()], None if along is None else own[along]
+        self._bodies = list(map(substituter(own), (node.body for node in group)))
+        row = unrolled_row(first, emitter.costs) if along is None else None
+        self._row = [{own[v]: i for v, i in point.items()} for point in row or [{}]]
+        self._lanes, self._chains = first.lanes if along is None else emitter.lanes, 1
+        if along is not None and size_of(*self._bodies) <= costs.small_body:
+            self._chains = min(costs.partial_sums, max(extent_of(along).hi // self._lanes, 1))
+        self._sums = [
+            [self._b.variable(start, "total", self._lanes) for _ in range(self._chains)]
+            for start in (identity(node.combiner, node.dtype) for node in group)
         ]
-        # A round of the vectorized axis gives each chain a vector.
-        rounds = [] if along is None else [Var("k", extent=extents[along] // (lanes * chains))]
-        running = [
+        self._drifting = [
             total
-            for node, own in zip(group, sums, strict=True)
+            for node, own in zip(group, self._sums, strict=True)
             if node.combiner == "add" and node.dtype.is_float
             for total in own
         ]
-        lengths = _block_lengths([*outer, *rounds], len(row or [{}])) if running else {}
 
-        with self.scope(), ExitStack() as loops:
-            runs = all_of(extent > 0 for extent in extents.values())
-            self.hoist(bodies, axes.values(), guard, runs)
+    def _extent(self, axis: Var) -> Expr:
+        extent = extent_of(axis)
+        if not extent.reads:
+            return extent
+        return self._b.let_index(self._emitter.value(extent, self._guard), "n")
+
+    def totals(self) -> list[Expr]:
+        emitter, along = self._emitter, self._along
+        outer = [v for v in self._axes if v is not along and v not in self._row[0]]
+        # A round of the vectorized axis gives each chain a vector.
+        each_round = self._lanes * self._chains
+        rounds = [] if along is None else [Var("k", extent=extent_of(along) // each_round)]
+        lengths = block_lengths([*outer, *rounds], len(self._row)) if self._drifting else {}
+        with emitter.scope(), ExitStack() as nest:
+            runs = all_of(extent_of(v) > 0 for v in self._axes)
+            emitter.hoist(self._bodies, self._axes, self._guard, runs)
             for v in outer:
-                loops.enter_context(_over_blocks(b, v, lengths.get(v), running))
-                loops.enter_context(self.scope())
+                nest.enter_context(over_blocks(self._b, v, lengths.get(v), self._drifting))
+                nest.enter_context(emitter.scope())
             if along is None:
-                for point in row or [{}]:
-                    step(0, list(map(substituter({axes[v]: i for v, i in point.items()}), bodies)))
+                for point in self._row:
+                    self._step(0, point)
             else:
-                count, positions = extents[along], lane(lanes)
+                self._vectors(along, rounds[0], lengths.get(rounds[0]))
+        return [self._joined(*pair) for pair in zip(self._group, self._sums, strict=True)]
 
-                def at(vector: Dim) -> list[Expr]:
-                    return list(map(substituter({axes[along]: vector * lanes + positions}), bodies))
+    def _vectors(self, along: Var, rounds: Var, block: Expr | None) -> None:
+        """Whole rounds, and then the vectors that are left, masked."""
+        lanes, chains, count = self._lanes, self._chains, extent_of(along)
+        if extent_of(rounds) != 0:
+            with over_blocks(self._b, rounds, block, self._drifting), self._emitter.scope(TRUE):
+                for chain in range(chains):
+                    self._step(chain, {along: (rounds * chains + chain) * lanes + lane(lanes)})
+        if count % (lanes * chains) != 0:
+            start = maximum(extent_of(rounds) * chains, 0)
+            with self._b.loop(ceil_div(count, lanes), start=start, name="k") as vector:
+                at = vector * lanes + lane(lanes)
+                with self._emitter.scope(at < count):
+                    self._step(0, {along: at}, at < count)
 
-                (turn,) = rounds
-                if (whole := extent_of(turn)) != 0:
-                    with _over_blocks(b, turn, lengths.get(turn), running), self.scope(TRUE):
-                        for chain in range(chains):
-                            step(chain, at(turn * chains + chain))
-                if count % (lanes * chains) != 0:
-                    with b.loop(
-                        ceil_div(count, lanes), start=maximum(whole * chains, 0), name="k"
-                    ) as vector:
-                        mask = vector * lanes + positions < count
-                        with self.scope(mask):
-                            step(0, at(vector), mask)
-        results = []
-        for node, totals in zip(group, sums, strict=True):
-            total: Expr = totals[0]
-            for other in totals[1:]:
-                total = apply(node.combiner, total, other)
-            results.append(b.let(total if along is None else across(node.combiner, total)))
-        return results
+    def _step(self, chain: int, point: dict[Var, Expr], mask: Expr = TRUE) -> None:
+        terms = list(map(substituter(point), self._bodies))
+        if any(find(Reduce, term) for term in terms):
+            self._emitter.values(terms, self._guard)
+        for node, totals, term in zip(self._group, self._sums, terms, strict=True):
+            total = totals[chain]
+            combined = self._emitter.combine(node, total, term, self._guard)
+            self._b.assign(total, select(mask, combined, total))
 
-
-def _block_lengths(axes: Sequence[Var], terms: int) -> dict[Var, Expr]:
-    """The length of a block, for those nested loops that need one. The innermost adds `terms`."""
-    lengths = {}
-    for v in reversed(axes):
-        count = extent_of(v)
-        if count.hi * terms <= LONGEST_PLAIN_SUM:
-            terms *= max(count.hi, 1)
-        else:
-            lengths[v], terms = block_length(count * terms) // terms, 1
-    return lengths
-
-
-@contextmanager
-def _over_blocks(b: Builder, axis: Var, length: Expr | None, totals: list[Var]) -> Iterator[None]:
-    """A loop over `axis`. With a `length`, each block of it adds to the totals only at its end."""
-    count = extent_of(axis)
-    if length is None:
-        with b.over(axis, 0, count):
-            yield
-        return
-    with b.loop(ceil_div(count, length), name="block") as block:
-        earlier = [b.let(total) for total in totals]
-        for total in totals:
-            b.assign(total, 0)
-        with b.over(axis, block * length, minimum(block * length + length, count)):
-            yield
-        for total, before in zip(totals, earlier, strict=True):
-            b.assign(total, before + total)
+    def _joined(self, node: Reduce, chains: Sequence[Var]) -> Expr:
+        total = fold(node.combiner, chains)
+        return self._b.let(total if self._along is None else across(node.combiner, total))
 
 
 def _with_uniform_extents(node: Reduce, emitter: Emitter, guard: Expr) -> Expr:

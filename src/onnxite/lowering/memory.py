@@ -28,8 +28,7 @@ from onnxite.symbolic import (
     show,
 )
 from onnxite.symbolic.shapes import sum_of
-
-_MOST_CANDIDATES = 256  # free slots that one tensor chooses among
+from onnxite.target.costs import MemoryCosts
 
 
 def size_in_bytes(x: Tensor) -> Expr:
@@ -86,7 +85,7 @@ class Views:
                         made.remove(part)
                         self._inside[part] = node.outputs[0], node.axis, offset
                     offset += part.shape[node.axis]
-            elif isinstance(node, (nodes.Compute, nodes.Contract, nodes.Chain)):
+            elif isinstance(node, nodes.Producer):
                 made.add(node.output)
 
     def _fits(self, part: Tensor, node: nodes.Concat) -> bool:
@@ -129,8 +128,8 @@ class Views:
 class Slots:
     """Hands out the context's blocks. The first ones are the outputs'; the next is scratch."""
 
-    def __init__(self, outputs: int) -> None:
-        self.scratch = outputs
+    def __init__(self, outputs: int, costs: MemoryCosts) -> None:
+        self.scratch, self._costs = outputs, costs
         self._sizes: list[dict[Expr, None]] = [{} for _ in range(outputs + 1)]
         self._likely = [0] * (outputs + 1)
         self._free: dict[int, None] = {}  # in the order of release
@@ -140,9 +139,10 @@ class Slots:
 
     def acquire(self, size: Dim) -> int:
         """The free slot that has to grow least; among those, the last used, which is in cache."""
-        likely = estimate(size)
-        recent = islice(reversed(self._free), _MOST_CANDIDATES)
-        suitable = [slot for slot in recent if self._likely[slot] <= 64 * max(likely, 4096)]
+        likely, costs = estimate(size), self._costs
+        recent = islice(reversed(self._free), costs.most_candidates)
+        largest = costs.most_slack * max(likely, costs.small_slot)
+        suitable = [slot for slot in recent if self._likely[slot] <= largest]
         if not suitable:
             self._sizes.append({})
             self._likely.append(0)

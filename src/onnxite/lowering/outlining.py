@@ -84,7 +84,7 @@ class _Outliner:
     def __init__(self, entry: Function) -> None:
         self._frame, self._size = parameter("frame"), 0
         counts = Counter((*entry.params, *_mentions(entry.body)))
-        shared = sorted((v for v, n in counts.items() if n > 1), key=lambda v: v.serial)
+        shared = sorted((v for v, n in counts.items() if n > 1), key=lambda v: v.order)
         self._cells = {v: Buffer(self._frame + self._take(WORD), v.dtype) for v in shared}
         self.functions: list[Function] = []
 
@@ -112,7 +112,7 @@ class _Outliner:
 
     def _restore(self, b: Builder, statements: Iterable[ir.Stmt]) -> None:
         for var in sorted(
-            filter(self._cells.__contains__, _used(statements)), key=lambda v: v.serial
+            filter(self._cells.__contains__, _used(statements)), key=lambda v: v.order
         ):
             b.assign(var, self._cells[var][0])
 

@@ -7,14 +7,16 @@ will run, and the question is only whether computing it there repeats work.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeGuard
 
-from onnxite.cpu.products.finding import analyse, is_product, points, possible_runs, unguarded
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.graph.limits import is_too_deep
 from onnxite.graph.primitives import axes_of
+from onnxite.passes.back_end import BackEnd, FastProduct
 from onnxite.passes.quantized_forms import is_decoding
+from onnxite.passes.sums import is_product, points
 from onnxite.symbolic import (
     Dim,
     Expr,
@@ -27,11 +29,9 @@ from onnxite.symbolic import (
     rewriter,
     walk,
 )
-from onnxite.target import Target
+from onnxite.target.costs import FusionCosts
 
-_LARGEST_KERNEL = 160  # operations; bounds compile time
 _CHEAP = frozenset(("add", "sub", "mul", "neg", "min", "max", "cast"))
-_MOST_INLINED_PARTS = 4
 
 
 class _Use(NamedTuple):
@@ -69,15 +69,17 @@ def _is_float_op(node: Expr) -> TypeGuard[Op]:
     return isinstance(node, Op) and node.dtype.is_float and node.kind != "select"
 
 
-def _is_view(body: Expr) -> bool:
+def _is_view(body: Expr, costs: FusionCosts) -> bool:
     """Whether it costs no more than a read: a rearrangement, perhaps padded, or a plain formula."""
     if not body.reads:
         parts = list(walk(body))
         if any(is_op(p, "mod") and p.args[1].free for p in parts):
             return False  # a true division, which a table of positions exists to avoid
-        return len(parts) <= 12 and all(p.kind in _CHEAP for p in parts if _is_float_op(p))
+        return len(parts) <= costs.largest_view and all(
+            p.kind in _CHEAP for p in parts if _is_float_op(p)
+        )
     if is_op(body, "branch"):
-        return not body.args[0].reads and not body.args[2].reads and _is_view(body.args[1])
+        return not body.args[0].reads and not body.args[2].reads and _is_view(body.args[1], costs)
     return isinstance(body, Read) and not any(index.reads for index in body.args)
 
 
@@ -88,8 +90,9 @@ class _Stage:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self._target = target
+    def __init__(self, graph: Graph, back_end: BackEnd) -> None:
+        self._back_end, self._costs = back_end, back_end.costs.fusion
+        self._products: dict[Hashable, FastProduct | None] = {}
         self._readers = Counter(x for node in graph.body.walk() for x in node.inputs())
         self._fixed: set[Tensor] = set()  # derived from constants alone
         for node in graph.body.walk():
@@ -97,6 +100,13 @@ class _Fuser:
                 sources = node.inputs()
                 if sources and all(x.constant is not None or x in self._fixed for x in sources):
                     self._fixed.add(node.output)
+
+    def _as_product(self, node: nodes.Compute, *, once_folded: bool = False) -> FastProduct | None:
+        key = node.axes, node.body, once_folded
+        if key not in self._products:
+            derived = self._fixed if once_folded else ()
+            self._products[key] = self._back_end.fast_product(node.axes, node.body, derived)
+        return self._products[key]
 
     def region(self, region: nodes.Region) -> nodes.Region:
         stored = set(region.results)
@@ -109,7 +119,9 @@ class _Fuser:
         kept: list[nodes.Node | _Stage] = []
         for node in reversed(region.nodes):
             if isinstance(node, nodes.Concat) and node.outputs[0] not in stored:
-                node = _as_formula(node, light, len(readers[node.outputs[0]])) or node
+                is_few = len(node.operands) <= self._costs.most_inlined_parts
+                if is_few and len(readers[node.outputs[0]]) == 1:
+                    node = _as_formula(node, light) or node
             if not isinstance(node, nodes.Compute):
                 kept.append(node)
                 stored.update(node.inputs())
@@ -141,27 +153,28 @@ class _Fuser:
 
         body = rewriter(formula)(stage.node.body)
         if (
-            sum(1 for _ in walk(body)) > 3 * _LARGEST_KERNEL
-            or len(_operations(body)) > _LARGEST_KERNEL
+            sum(1 for _ in walk(body)) > self._costs.largest_formula
+            or len(_operations(body)) > self._costs.largest_kernel
             or is_too_deep(body)
         ):
             return False
-        if not self._keeps_tiles(producer, stage, uses, body):
-            return False
         origins = tuple(dict.fromkeys(producer.origins + stage.node.origins))
-        stage.node, stage.uses = replace(stage.node, body=body, origins=origins), _uses(body)
+        fused = replace(stage.node, body=body, origins=origins)
+        if not self._keeps_products_fast(producer, stage.node, fused):
+            return False
+        stage.node, stage.uses = fused, _uses(body)
         return True
 
     def _repeats_no_work(
         self, producer: nodes.Compute, stage: _Stage, uses: list[_Use], alone: bool
     ) -> bool:
         in_product = any(is_product(s) for use in uses for s in use.sums)
-        if _is_view(producer.body):
+        if _is_view(producer.body, self._costs):
             return True
         if producer.output in self._fixed and in_product:
-            return analyse(stage.node.axes, stage.node.body, self._target, self._fixed) is not None
+            return self._as_product(stage.node, once_folded=True) is not None
         if producer.output not in self._fixed and is_decoding(producer):
-            return not in_product or not analyse(stage.node.axes, stage.node.body, self._target)
+            return not in_product or not self._as_product(stage.node)
         if not alone:
             return False
         axes = [v for v in stage.node.axes if isinstance(v, Var)]
@@ -176,7 +189,7 @@ class _Fuser:
                 return False
             if (reduces and (sums or guarded)) or (is_row_statistic and depth == 0):
                 return False
-        if in_product and analyse(stage.node.axes, stage.node.body, self._target):
+        if in_product and self._as_product(stage.node):
             return False
         return len({use.read for use in uses}) == 1 or self._is_cheap_to_repeat(producer, len(uses))
 
@@ -185,7 +198,7 @@ class _Fuser:
         body = producer.body
         large = [x for x in producer.inputs() if x.size == producer.output.size]
         return (
-            times <= 3
+            times <= self._costs.most_repeats
             and isinstance(body, Op)
             and body.kind in _CHEAP
             and not any(isinstance(arg, (Op, Reduce)) for arg in body.args)
@@ -193,43 +206,33 @@ class _Fuser:
             and self._readers[large[0]] > 1
         )
 
-    def _keeps_tiles(
-        self, producer: nodes.Compute, stage: _Stage, uses: list[_Use], body: Expr
+    def _keeps_products_fast(
+        self, producer: nodes.Compute, reader: nodes.Compute, fused: nodes.Compute
     ) -> bool:
-        """Fusion must not cost a contraction, on either side, its register tiles."""
-        target, axes = self._target, stage.node.axes
-        if not any(map(is_product, find(Reduce, body))):
+        if not any(map(is_product, find(Reduce, fused.body))):
             return True
-        after = analyse(axes, body, target)
-        if own := analyse(producer.axes, producer.body, target):
-            size = stage.node.output.likely_size
+        after = self._as_product(fused)
+        if own := self._as_product(producer):
             return (
                 after is not None
-                # An epilogue runs along the columns, so over a few it is better on its own.
-                and 2 * points(after.columns) > target.lanes(after.total.dtype)
-                and size >= producer.output.likely_size
+                and after.suits_epilogue
+                and reader.output.likely_size >= producer.output.likely_size
                 and points(after.columns) >= points(own.columns)
                 and points(after.rows) >= points(own.rows)
             )
-        before = analyse(axes, stage.node.body, target)
-        if before is None:
+        if (before := self._as_product(reader)) is None:
             return True
         if after is None:
             return False
-        runs = possible_runs(after)
-        if not runs:
-            return not possible_runs(before)
-        # Padding costs a pointer for each tap, so over a short run it is better stored.
-        newly_padded = unguarded(after.left)[1] is not unguarded(before.left)[1]
-        return not newly_padded or 2 * points(runs[0].axes) > target.lanes(after.total.dtype)
+        if not after.reads_in_place:
+            return not before.reads_in_place
+        return after.padding is before.padding or after.pads_cheaply
 
 
-def _as_formula(node: nodes.Concat, light: set[Tensor], readers: int) -> nodes.Compute | None:
+def _as_formula(node: nodes.Concat, light: set[Tensor]) -> nodes.Compute | None:
     """A few cheap pieces of each row, such as a rotation's halves, are best never joined."""
     output = node.outputs[0]
-    if node.axis != output.rank - 1 or readers != 1 or len(node.operands) > _MOST_INLINED_PARTS:
-        return None
-    if not light.issuperset(node.operands):
+    if node.axis != output.rank - 1 or not light.issuperset(node.operands):
         return None
     *outer, last = axes = axes_of(output.shape)
     stop: Dim = output.shape[-1]
@@ -242,5 +245,5 @@ def _as_formula(node: nodes.Concat, light: set[Tensor], readers: int) -> nodes.C
     return nodes.Compute(outputs=node.outputs, axes=axes, body=body, origins=node.origins)
 
 
-def fuse(graph: Graph, target: Target) -> Graph:
-    return replace(graph, body=graph.body.transform(_Fuser(graph, target).region))
+def fuse(graph: Graph, back_end: BackEnd) -> Graph:
+    return graph.with_regions(_Fuser(graph, back_end).region)

@@ -42,5 +42,4 @@ def sharpen_logarithms(graph: Graph) -> Graph:
         result = sym.select(peaks > 0, apply("log1p", rest + (peaks - 1)), apply("log", rest))
         return replace(node, body=result)
 
-    body = graph.body.transform(lambda r: nodes.Region(tuple(map(sharpened, r.nodes)), r.results))
-    return replace(graph, body=body)
+    return graph.with_nodes(sharpened)

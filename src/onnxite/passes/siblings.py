@@ -4,19 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import replace
 
 import numpy as np
 
-from onnxite.cpu.products.finding import analyse
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.graph.primitives import axes_of
 from onnxite.graph.tensor import stored
+from onnxite.passes.back_end import BackEnd
 from onnxite.symbolic import Expr, Var, as_index, axis, find, rewriter
 from onnxite.symbolic import replace as replace_in
-from onnxite.target import Target
-
-_MOST_MEMBERS = 8  # each reads at an offset of its own, which makes its readers distinct kernels
 
 
 class _Member:
@@ -33,10 +29,10 @@ class _Member:
         return replace_in(self.node.body, moved)
 
 
-def _member(node: nodes.Node, target: Target) -> _Member | None:
+def _member(node: nodes.Node, back_end: BackEnd) -> _Member | None:
     if not isinstance(node, nodes.Compute) or not node.axes:
         return None
-    found, column = analyse(node.axes, node.body, target), node.axes[-1]
+    found, column = back_end.fast_product(node.axes, node.body), node.axes[-1]
     if found is None or found.columns != (column,) or found.batch or not isinstance(column, Var):
         return None
     reads = [read for read in find(Read, node.body) if column in read.free]
@@ -63,9 +59,9 @@ def _merged(members: list[_Member]) -> nodes.Compute:
     return nodes.Compute(outputs=(output,), axes=axes, body=body, origins=origins)
 
 
-def merge_siblings(graph: Graph, target: Target) -> Graph:
+def merge_siblings(graph: Graph, back_end: BackEnd) -> Graph:
     """Each member becomes a slice of the joint result, which its readers then read in place."""
-    whole = set(graph.outputs)
+    whole, most = set(graph.outputs), back_end.costs.fusion.most_siblings
     for node in graph.body.walk():
         whole.update(node.operands, *[region.results for region in node.regions])
     any_column, blanks = axis("column", 2), dict[Hashable, Tensor]()
@@ -87,14 +83,14 @@ def merge_siblings(graph: Graph, target: Target) -> Graph:
     def merge(region: nodes.Region) -> nodes.Region:
         families: dict[Hashable, list[_Member]] = defaultdict(list)
         for node in region.nodes:
-            member = _member(node, target) if whole.isdisjoint(node.outputs) else None
+            member = _member(node, back_end) if whole.isdisjoint(node.outputs) else None
             if member and member.column not in (blank := formula(member)).free:
                 families[blank, member.node.output.shape[:-1]].append(member)
         changes: dict[nodes.Node, nodes.Node | None] = {}
         groups = (
-            family[first : first + _MOST_MEMBERS]
+            family[first : first + most]
             for family in families.values()
-            for first in range(0, len(family) - 1, _MOST_MEMBERS)
+            for first in range(0, len(family) - 1, most)
         )
         for members in groups:
             joint, start = _merged(members), as_index(0)
@@ -111,11 +107,7 @@ def merge_siblings(graph: Graph, target: Target) -> Graph:
         joint, start = slices[read.tensor]
         return joint[*read.args[:-1], read.args[-1] + start]
 
-    def update(region: nodes.Region) -> nodes.Region:
-        body = (
-            n if slices.keys().isdisjoint(n.inputs()) else n.map(rewriter(redirect))
-            for n in region.nodes
-        )
-        return nodes.Region(tuple(body), region.results)
+    def updated(node: nodes.Node) -> nodes.Node:
+        return node if slices.keys().isdisjoint(node.inputs()) else node.map(rewriter(redirect))
 
-    return replace(graph, body=graph.body.transform(merge).transform(update))
+    return graph.with_regions(merge).with_nodes(updated)

@@ -4,6 +4,7 @@ from onnxite.symbolic.algebra import recombine, stride
 from onnxite.symbolic.expr import (
     INT_MAX,
     INT_MIN,
+    LIKELY_SIZE,
     MAX_SIZE,
     Const,
     Dim,
@@ -62,6 +63,7 @@ __all__ = [
     "FALSE",
     "INT_MAX",
     "INT_MIN",
+    "LIKELY_SIZE",
     "MAX_SIZE",
     "TRUE",
     "Combiner",

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from onnxite.dtypes import int64
-from onnxite.symbolic.expr import INT_MAX, INT_MIN, Const, Expr, Op, Var, is_op, make_op
+from onnxite.symbolic.expr import INT_MAX, INT_MIN, Const, Expr, Op, Var, is_op, make_op, order_of
 from onnxite.symbolic.polynomial import (
     Poly,
     Terms,
@@ -32,6 +32,7 @@ def atom(kind: str, args: tuple[Expr, ...], lo: int, hi: int) -> Expr:
         return integer(lo)
     node = make_op(kind, int64, args)
     node.is_index, node.lo, node.hi = True, max(lo, INT_MIN), min(hi, INT_MAX)
+    order_of(node)
     return node
 
 
@@ -136,7 +137,7 @@ def _extremum(kind: str, a: Expr, b: Expr) -> Expr:
                 is_idle = spare.lo >= other.hi if kind == "min" else spare.hi <= other.lo
                 if is_idle and all(x.lo > INT_MIN and x.hi < INT_MAX for x in (p, q)):
                     return _extremum(kind, kept, other)
-    args = (a, b) if a.serial < b.serial else (b, a)
+    args = (a, b) if order_of(a) < order_of(b) else (b, a)
     return atom(kind, args, pick(a.lo, b.lo), pick(a.hi, b.hi))
 
 
@@ -160,7 +161,7 @@ def broadcast(a: Expr, b: Expr) -> Expr:
         is_never_one = one.lo > 1 or math.gcd(*terms_of(one).values()) > 1
         if is_never_one or (isinstance(one, Var) and _at_one(other, one) == 1):
             return one
-    args = (a, b) if a.serial < b.serial else (b, a)
+    args = (a, b) if order_of(a) < order_of(b) else (b, a)
     return atom("broadcast", args, max(min(a.lo, b.lo), 0), max(a.hi, b.hi))
 
 

@@ -16,9 +16,11 @@ from onnxite.errors import ShapeError
 
 INT_MIN, INT_MAX = -(2**63), 2**63 - 1
 MAX_SIZE = 2**48  # no dimension is larger: the address space is not
+LIKELY_SIZE = 128  # the guess at a size that is unknown until run time
 
 Dim: TypeAlias = "int | Expr"
 Scalar: TypeAlias = "Expr | int | float"
+Order: TypeAlias = tuple[Any, ...]
 
 next_serial = itertools.count().__next__
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
@@ -44,13 +46,15 @@ class Expr:
     """
 
     __slots__ = (
-        "__weakref__", "args", "dtype", "free", "hi", "is_index", "lanes", "lo", "reads", "serial",
+        "__weakref__", "args", "dtype", "free", "hi", "is_index", "lanes", "lo", "order", "reads",
+        "serial",
     )  # fmt: skip
     __array_ufunc__ = None  # makes NumPy scalars defer to the reflected operators
 
     def __init__(self, dtype: DType, args: tuple[Expr, ...] = ()) -> None:
         self.dtype, self.args, self.serial = dtype, args, next_serial()
         self.is_index, self.lo, self.hi = False, INT_MIN, INT_MAX
+        self.order: Order = ()  # see `order_of`; a variable and an atom always have theirs
         free, lanes, reads = _NO_VARS, 1, False
         if len(args) > _FEW_OPERANDS:
             free = free.union(*[arg.free for arg in args])
@@ -65,6 +69,10 @@ class Expr:
 
     def rebuild(self, args: Sequence[Expr]) -> Expr:
         """The same operation on other operands."""
+        raise NotImplementedError
+
+    def traits(self) -> tuple[Any, ...]:
+        """What tells it from other nodes of its class, type and operands."""
         raise NotImplementedError
 
     def describe(self, args: Sequence[str]) -> str:
@@ -167,6 +175,9 @@ class Const(Expr):
         if dtype is int64:
             self.is_index, self.lo, self.hi = True, value, value
 
+    def traits(self) -> tuple[Any, ...]:
+        return (repr(self.value),)
+
     def describe(self, args: Sequence[str]) -> str:
         return f"{self.value:.7g}" if self.dtype.is_float else str(self.value)
 
@@ -181,9 +192,12 @@ class Const(Expr):
 
 
 class Var(Expr):
-    """A named value: a symbolic dimension, an axis that runs over `range(extent)`, or a local."""
+    """A named value: a symbolic dimension, an axis that runs over `range(extent)`, or a local.
 
-    __slots__ = ("estimate", "extent", "mutable", "name")
+    A `standard` one is the only one of its name and extent, and serves every graph.
+    """
+
+    __slots__ = ("estimate", "extent", "mutable", "name", "standard")
 
     def __init__(
         self,
@@ -194,7 +208,8 @@ class Var(Expr):
         bounds: tuple[int, int] | None = None,
         lanes: int = 1,
         mutable: bool = False,
-        estimate: int = 128,
+        estimate: int = LIKELY_SIZE,
+        standard: bool = False,
     ) -> None:
         super().__init__(dtype)
         self.name, self.extent, self.mutable, self.lanes = name, extent, mutable, lanes
@@ -204,6 +219,12 @@ class Var(Expr):
             bounds = (0, max(min(extent.hi - 1, MAX_SIZE), 0))
         if bounds is not None:
             self.is_index, (self.lo, self.hi) = True, bounds
+        self.standard, self.order = standard, (0, self.serial)
+        if standard:
+            self.order = (1, name, dtype.name, () if extent is None else order_of(extent))
+
+    def traits(self) -> tuple[Any, ...]:
+        return self.name, self.extent, self.lo, self.hi, self.lanes, self.mutable, self.estimate
 
     def describe(self, args: Sequence[str]) -> str:
         return self.name
@@ -226,6 +247,9 @@ class Op(Expr):
 
     def rebuild(self, args: Sequence[Expr]) -> Expr:
         return scalar.reapply(self, args)
+
+    def traits(self) -> tuple[Any, ...]:
+        return self.kind, str(self.detail)
 
     def describe(self, args: Sequence[str]) -> str:
         if self.kind in _INFIX:
@@ -268,6 +292,25 @@ class Binder(Expr):
         }
         body = rewrite.substitute(args[0], moved)
         return self.rebind(body, [moved.get(axis, axis) for axis in self.axes])
+
+
+def order_of(node: Expr) -> Order:
+    """A key to sort by that is the same in every process.
+
+    Serial numbers are not: an interned node is as old as the first graph that needed it. Only
+    the age of what each graph makes anew counts here: its tensors, buffers and own variables.
+    """
+    if not node.order:
+        rank = 3 if isinstance(node, Const) else 2
+        parts = (type(node).__name__, node.dtype.name, _ordered(node.traits()), _ordered(node.args))
+        node.order = (rank, *parts)
+    return node.order
+
+
+def _ordered(trait: Any) -> Any:
+    if isinstance(trait, tuple):
+        return tuple(map(_ordered, trait))
+    return order_of(trait) if isinstance(trait, Expr) else getattr(trait, "serial", trait)
 
 
 def extent_of(axis: Var) -> Expr:

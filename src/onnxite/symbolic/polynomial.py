@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from onnxite.dtypes import int64
-from onnxite.symbolic.expr import INT_MAX, INT_MIN, Const, Expr, intern
+from onnxite.symbolic.expr import INT_MAX, INT_MIN, Const, Expr, Order, intern
 
-Monomial: TypeAlias = tuple[Expr, ...]  # sorted by serial; () is the constant term
+Monomial: TypeAlias = tuple[Expr, ...]  # sorted by `order`; () is the constant term
 Terms: TypeAlias = dict[Monomial, int]
 
-_serial = attrgetter("serial")
+_serial, _order = attrgetter("serial"), attrgetter("order")
 
 
 class Poly(Expr):
@@ -20,7 +20,9 @@ class Poly(Expr):
 
     __slots__ = ("terms",)
 
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, unsorted: Terms) -> None:
+        monomials = sorted(unsorted, key=lambda m: tuple(map(_order, m)))
+        terms = {m: c for m in monomials if (c := unsorted[m])}
         super().__init__(int64, tuple({atom: None for m in terms for atom in m}))
         self.terms, self.is_index = terms, True
         lo, hi = bounds(terms)
@@ -36,6 +38,9 @@ class Poly(Expr):
             for m, c in product.items():
                 total[m] = total.get(m, 0) + c
         return from_terms(total)
+
+    def traits(self) -> tuple[Any, ...]:
+        return tuple(self.terms.items())
 
     def describe(self, args: Sequence[str]) -> str:
         names = dict(zip(self.args, args, strict=True))
@@ -72,7 +77,7 @@ def from_terms(terms: Terms) -> Expr:
             return integer((coefficient - INT_MIN) % 2**64 + INT_MIN)
         if coefficient == 1 and len(monomial) == 1:
             return monomial[0]
-    return intern(Poly, tuple(t[:2] for t in ordered), {m: c for _, c, m in ordered})
+    return intern(Poly, tuple(t[:2] for t in ordered), terms)
 
 
 def combine(a: Terms, b: Terms, factor: int = 1) -> Terms:
@@ -90,7 +95,7 @@ def multiply(a: Terms, b: Terms) -> Terms:
     product: Terms = {}
     for m, c in a.items():
         for n, d in b.items():
-            monomial = tuple(sorted(m + n, key=_serial)) if m and n else m or n
+            monomial = tuple(sorted(m + n, key=_order)) if m and n else m or n
             product[monomial] = product.get(monomial, 0) + c * d
     return product
 
@@ -98,8 +103,8 @@ def multiply(a: Terms, b: Terms) -> Terms:
 def divide(a: Terms, b: Terms) -> tuple[Terms, Terms]:
     """A quotient and remainder with a = quotient * b + remainder, by long division."""
 
-    def order(monomial: Monomial) -> tuple[int, list[int]]:
-        return len(monomial), [atom.serial for atom in reversed(monomial)]
+    def order(monomial: Monomial) -> tuple[int, list[Order]]:
+        return len(monomial), [atom.order for atom in reversed(monomial)]
 
     lead = max(b, key=order)
     quotient: Terms = {}

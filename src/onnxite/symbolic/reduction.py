@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from onnxite.dtypes import DType
 from onnxite.symbolic.expr import Binder, Dim, Expr, Scalar, Var, extent_of, intern
@@ -26,6 +26,9 @@ class Reduce(Binder):
 
     def rebind(self, body: Expr, axes: Sequence[Var]) -> Expr:
         return reduce_over(self.combiner, body, axes)
+
+    def traits(self) -> tuple[Any, ...]:
+        return self.combiner, self.axes
 
     def describe(self, args: Sequence[str]) -> str:
         name = {"add": "sum", "mul": "prod"}.get(self.combiner, self.combiner)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from weakref import WeakValueDictionary
 
 from onnxite.dtypes import float64
-from onnxite.symbolic.expr import MAX_SIZE, Const, Dim, Expr, Var
+from onnxite.symbolic.expr import LIKELY_SIZE, MAX_SIZE, Const, Dim, Expr, Var
 from onnxite.symbolic.polynomial import Monomial, from_terms, terms_of
 from onnxite.symbolic.rewrite import substitute
 from onnxite.symbolic.scalar import as_dim, as_expr, as_index, cast
@@ -23,7 +23,7 @@ class _InputSize(Var):
     __slots__ = ()
 
 
-def symbol(name: str, estimate: int = 128) -> Var:
+def symbol(name: str, estimate: int = LIKELY_SIZE) -> Var:
     """A new size of an input."""
     return _InputSize(name, bounds=(0, MAX_SIZE), estimate=estimate)
 
@@ -39,7 +39,7 @@ def axis(name: str, extent: Dim, lanes: int = 1) -> Var:
     key = (name, size.serial)
     found = _axes.get(key)
     if found is None:
-        found = _axes.setdefault(key, Var(name, extent=size, lanes=lanes))
+        found = _axes.setdefault(key, Var(name, extent=size, lanes=lanes, standard=True))
     return found
 
 
@@ -99,5 +99,5 @@ def estimate(dim: Dim) -> int:
     """A likely value, at least 1. It may guide a choice between right answers, nothing more."""
     if isinstance(dim, Expr):
         guess = substitute(dim, {v: as_index(v.estimate) for v in dim.free if v.is_index})
-        dim = guess.value if isinstance(guess, Const) else 128
+        dim = guess.value if isinstance(guess, Const) else LIKELY_SIZE
     return max(dim, 1)

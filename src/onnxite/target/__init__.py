@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from onnxite import platforms
-from onnxite.dtypes import DType, int8, int16, uint8
+from onnxite.dtypes import DType
 from onnxite.errors import InputError
 from onnxite.target.features import host_features
 
@@ -33,18 +33,6 @@ class Target:
     def lanes(self, dtype: DType) -> int:
         """Elements in a vector. Narrow types count as 32 bits, the width they are computed at."""
         return self.vector_bytes // max(dtype.itemsize, 4)
-
-    def tile_rows(self, vectors: int) -> int:
-        """The most rows in a tile this wide, with its sums and one step's operands in registers."""
-        spare = 1 if self.has_fma else 2
-        return min((self.vector_registers - vectors - spare) // vectors, self.address_registers)
-
-    @property
-    def dot_operand(self) -> DType:
-        """What integer tiles multiply by int8 weights, as many at a time as fill a 32-bit lane."""
-        if ("avx512vnni" if self.vector_bytes == 64 else "avxvnni") in self.features:
-            return uint8
-        return int8 if "dotprod" in self.features else int16
 
     @property
     def has_fma(self) -> bool:

@@ -10,12 +10,13 @@ from onnx.helper import make_node
 
 import onnxite
 from benchmarks.c_driver import Driver
-from onnxite import passes
 from onnxite.api import compile_with
+from onnxite.cpu.chains.nodes import Chain
+from onnxite.cpu.products.nodes import PackedProduct
 from onnxite.driver import compiler
 from onnxite.driver.options import Options
+from onnxite.driver.pipeline import optimize
 from onnxite.frontend import import_model
-from onnxite.graph import nodes
 from onnxite.ops.quantized.gguf import _FORMATS
 from onnxite.target import TARGETS, host, host_features
 from support import assert_agrees, assert_matches, make_model, random, run_reference
@@ -29,9 +30,9 @@ RUNNABLE = [
 
 
 def contractions(model):
-    graph = passes.optimize(import_model(model), host())
-    links = [link.node for n in graph.body.walk() if isinstance(n, nodes.Chain) for link in n.links]
-    return [n for n in (*graph.body.walk(), *links) if isinstance(n, nodes.Contract)]
+    graph = optimize(import_model(model), Options(host()))
+    links = [link.node for n in graph.body.walk() if isinstance(n, Chain) for link in n.links]
+    return [n for n in (*graph.body.walk(), *links) if isinstance(n, PackedProduct)]
 
 
 def assert_right(model, *feeds, target="host", **tolerance):

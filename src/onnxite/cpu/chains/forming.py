@@ -7,12 +7,13 @@ inverted residual block (expand, depthwise and project, a few image rows at a ti
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import replace
+from typing import TypeGuard
 
-from onnxite.cpu.chains.nans import settle_nans
-from onnxite.cpu.products.finding import points
+from onnxite.cpu.chains.nodes import FIRST, LAST, Chain, Link, Stage, place_of
+from onnxite.cpu.description import Cpu
+from onnxite.cpu.products.nodes import PackedProduct
 from onnxite.graph import Graph, Read, Tensor, nodes
-from onnxite.graph.nodes import FIRST, LAST, Link
+from onnxite.passes.sums import points
 from onnxite.symbolic import (
     Const,
     Expr,
@@ -29,41 +30,35 @@ from onnxite.symbolic import (
     substitute,
 )
 from onnxite.symbolic.algebra import extreme
-from onnxite.target import Target
-
-Stage = nodes.Compute | nodes.Contract
-
-_MOST_STAGES = 5
-_FEWEST_STEPS = 16  # or threads would go without
-# Each thread computes the halo of its share again. For each element, that may cost this much.
-_MOST_REPEATED_CYCLES = 0.15
 
 
-def _is_stage(node: nodes.Node | None) -> bool:
+def _is_stage(node: nodes.Node | None) -> TypeGuard[Stage]:
     """Quantized blocks would be unpacked at every step, and how depends on the step's rows."""
-    return type(node) is nodes.Compute or (type(node) is nodes.Contract and node.blocks is None)
+    return type(node) is nodes.Compute or (
+        type(node) is PackedProduct and node.microkernel.scales is None
+    )
 
 
 def _can_slide(node: Stage, dimension: int) -> bool:
-    index = node.at[dimension]
+    index = place_of(node)[dimension]
     return isinstance(index, Var) and (isinstance(node, nodes.Compute) or index in node.rows)
 
 
 def _can_pin(node: Stage, dimension: int) -> bool:
-    return isinstance(node, nodes.Compute) or node.column not in node.at[dimension].free
+    return isinstance(node, nodes.Compute) or node.column not in place_of(node)[dimension].free
 
 
 def _is_whole_row(link: Link) -> bool:
     """A step must not cut a row that shares a reduction."""
-    if isinstance(link.node, nodes.Contract):
+    if isinstance(link.node, PackedProduct):
         return True
-    cut = {link.node.at[d] for d in (*link.pinned, link.sliding)}
+    cut = {place_of(link.node)[d] for d in (*link.pinned, link.sliding)}
     return all(cut <= s.free for s in find(Reduce, link.node.body))
 
 
 class _Chainer:
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self._layouts, self._target = graph.layouts, target
+    def __init__(self, graph: Graph, cpu: Cpu) -> None:
+        self._layouts, self._cpu = graph.layouts, cpu
         self._readers = Counter(graph.outputs)
         for node in graph.body.walk():
             self._readers.update(node.inputs())
@@ -74,9 +69,9 @@ class _Chainer:
 
     def _last_link(self, node: Stage) -> Link | None:
         """Slide along the slowest dimension that is long, and no batch axis of a product."""
-        batch = set(node.batch) if isinstance(node, nodes.Contract) else set()
+        batch = set(node.batch) if isinstance(node, PackedProduct) else set()
         order = self._order(node.output)
-        pinned = [d for d in order if node.at[d].free & batch]
+        pinned = [d for d in order if place_of(node)[d].free & batch]
         for d in order:
             if d in pinned:
                 continue
@@ -92,12 +87,12 @@ class _Chainer:
         user, x = after.node, node.output
         if x in user.operands:
             return None
-        along = user.at[after.sliding]
+        along = place_of(user)[after.sliding]
         assert isinstance(along, Var)
         sums = [v for s in find(Reduce, *user.expressions) for v in s.axes]
-        sums += [*user.taps, user.run] if isinstance(user, nodes.Contract) else []
+        sums += [*user.taps, user.run] if isinstance(user, PackedProduct) else []
         ranges = {v: (as_index(0), extent_of(v) - 1) for v in sums} | {along: (FIRST, LAST)}
-        pins = [user.at[d] for d in after.pinned]
+        pins = [place_of(user)[d] for d in after.pinned]
         found: set[tuple[tuple[int, ...], int]] = set()
         windows = []
         for read in (r for r in find(Read, *user.expressions) if r.tensor is x):
@@ -133,13 +128,13 @@ class _Chainer:
 
     def _pays(self, links: list[Link]) -> bool:
         """`links` runs backwards, and its last is the newcomer."""
-        room, new = self._target.l2_bytes, links[-1]
+        costs, new = self._cpu.costs.chains, links[-1]
         x, result = new.node.output, links[0].node.output
         constants = {c for link in links for c in link.node.inputs() if c.constant is not None}
-        if sum(c.likely_size * c.dtype.itemsize for c in constants) > room // 2:
+        if sum(c.likely_size * c.dtype.itemsize for c in constants) > costs.cached_bytes:
             return False
         may_grow = not isinstance(x.shape[new.sliding], int)
-        if not may_grow and x.likely_size * x.dtype.itemsize <= room // 2:
+        if not may_grow and x.likely_size * x.dtype.itemsize <= costs.cached_bytes:
             return False
         first: Expr = FIRST
         last: Expr = FIRST - 1  # an empty step, which leaves the halo
@@ -149,9 +144,10 @@ class _Chainer:
         halo = (last - first + 1).hi
         repeated = halo / estimate(x.shape[new.sliding])
         cycles = 1.0
-        if isinstance(new.node, nodes.Contract):
-            cycles += points([*new.node.taps, new.node.run]) / 2 / self._target.lanes(x.dtype)
-        return steps >= _FEWEST_STEPS and repeated * cycles <= _MOST_REPEATED_CYCLES
+        if isinstance(new.node, PackedProduct):
+            each_cycle = self._cpu.costs.multiply_adds * self._cpu.lanes(x.dtype)
+            cycles += points([*new.node.taps, new.node.run]) / each_cycle
+        return steps >= costs.fewest_steps and repeated * cycles <= costs.most_repeated_cycles
 
     def region(self, region: nodes.Region) -> nodes.Region:
         makers = {x: node for node in region.nodes for x in node.outputs}
@@ -160,22 +156,22 @@ class _Chainer:
         for node in reversed(region.nodes):
             if node in absorbed:
                 continue
-            link = self._last_link(node) if isinstance(node, Stage) and _is_stage(node) else None
+            link = self._last_link(node) if _is_stage(node) else None
             links: list[Link] = []
-            while link is not None and len(links) < _MOST_STAGES:
+            while link is not None and len(links) < self._cpu.costs.chains.most_stages:
                 links.append(link)
                 private = [makers.get(x) for x in link.node.inputs() if self._readers[x] == 1]
-                stages = [n for n in private if isinstance(n, Stage) and _is_stage(n)]
+                stages = [n for n in private if _is_stage(n)]
                 options = (self._link_before(links[-1], n) for n in stages)
                 link = next((o for o in options if o and self._pays([*links, o])), None)
             if len(links) > 1:
                 links.reverse()
                 absorbed.update(link.node for link in links)
                 origins = tuple(dict.fromkeys(o for link in links for o in link.node.origins))
-                node = nodes.Chain(outputs=node.outputs, links=settle_nans(links), origins=origins)
+                node = Chain(outputs=node.outputs, links=tuple(links), origins=origins)
             body.append(node)
         return nodes.Region(tuple(reversed(body)), region.results)
 
 
-def form_chains(graph: Graph, target: Target) -> Graph:
-    return replace(graph, body=graph.body.transform(_Chainer(graph, target).region))
+def form_chains(graph: Graph, cpu: Cpu) -> Graph:
+    return graph.with_regions(_Chainer(graph, cpu).region)

@@ -10,11 +10,11 @@ follow the thread count, but a block with a NaN is computed directly, in tiles o
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
-from onnxite.graph import Read, Tensor, nodes
-from onnxite.graph.nodes import Link
+from onnxite.cpu.chains.nodes import Chain, Stage
+from onnxite.cpu.products.nodes import PackedProduct
+from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.symbolic import Const, Expr, is_nan, is_op, rewriter, select
 
 
@@ -46,17 +46,23 @@ class _Settler:
     def _with_settled_operand(self, x: Expr) -> Expr | None:
         return x.rebuild([self._settled(x.args[0])]) if _shows_bits(x) else None
 
-    def stage(self, node: nodes.Compute | nodes.Contract) -> nodes.Compute | nodes.Contract:
+    def stage(self, node: Stage) -> Stage:
         """Call it on a stage's readers first."""
         node = node.map(rewriter(self._with_settled_operand))
         if node.output not in self._seen:
             return node
-        if isinstance(node, nodes.Contract):
+        if isinstance(node, PackedProduct):
             return replace(node, epilogue=self._settled(node.epilogue))
         return replace(node, body=self._settled(node.body))
 
 
-def settle_nans(links: Sequence[Link]) -> tuple[Link, ...]:
-    settler = _Settler(links[-1].node.output)
-    backwards = [replace(link, node=settler.stage(link.node)) for link in reversed(links)]
-    return tuple(reversed(backwards))
+def _settled(node: nodes.Node) -> nodes.Node:
+    if not isinstance(node, Chain):
+        return node
+    settler = _Settler(node.output)
+    backwards = [replace(link, node=settler.stage(link.node)) for link in reversed(node.links)]
+    return replace(node, links=tuple(reversed(backwards)))
+
+
+def settle_nans(graph: Graph) -> Graph:
+    return graph.with_nodes(_settled)

@@ -1,39 +1,47 @@
-"""The schedule of a `Kernel`: its statements as written, with their formulas evaluated."""
+"""The schedule of a `Handwritten` node: its statements as written, their formulas evaluated."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+from onnxite.cpu.description import Cpu
 from onnxite.cpu.schedule import Schedule
-from onnxite.dtypes import float32
 from onnxite.graph import nodes
 from onnxite.loops import Buffer, Builder, ir
-from onnxite.lowering.emitter import Emitter
 from onnxite.lowering.operands import Operands
-from onnxite.symbolic import Expr, Var, extent_of
-from onnxite.target import Target
+from onnxite.symbolic import Dim, Expr, Var, extent_of
 
 
-def _copy(b: Builder, body: Sequence[ir.Stmt], lanes: int) -> None:
+def _copy(b: Builder, body: Sequence[ir.Stmt], cpu: Cpu) -> None:
     # Memory changes between statements, so each expression is evaluated afresh.
-    evaluate = lambda expr: Emitter(b, lanes).values([expr])[0]
+    evaluate = lambda expr: cpu.emitter(b).values([expr])[0]
     for stmt in body:
         (shell,) = ir.map_statements([ir.emptied(stmt)], evaluate)
         for block in b.reopen(stmt, shell):
-            _copy(b, block, lanes)
+            _copy(b, block, cpu)
 
 
-def handwritten(node: nodes.Handwritten, operands: Operands, target: Target) -> Schedule:
-    outputs: list[Buffer] = [operands.buffer(x) for x in node.outputs]
-    body = node.map(operands.lower).body
+@dataclass(frozen=True)
+class HandwrittenFormula:
+    outputs: tuple[tuple[Buffer, Buffer], ...]  # as the statements name each, and the parameter
+    task: Var
+    work: Expr
+    body: tuple[ir.Stmt, ...]
 
-    def emit(b: Builder, begin: Expr, end: Expr, _: Expr) -> None:
-        for own, given in zip(node.buffers, outputs, strict=True):
-            assert isinstance(own.address, Var)
-            b.define(own.address, given.address)
-        with b.over(node.task, begin, end):
-            _copy(b, body, target.lanes(float32))
+    @classmethod
+    def of(cls, node: nodes.Handwritten, operands: Operands) -> HandwrittenFormula:
+        outputs = tuple(zip(node.buffers, map(operands.buffer, node.outputs), strict=True))
+        return cls(outputs, node.task, node.work, node.map(operands.lower).body)
 
-    tasks = extent_of(node.task)
-    work = tasks * node.work
-    return Schedule(tasks, work, work, f"loops as written, for {tasks} task(s)", emit)
+    def schedule(self, cpu: Cpu, threads: Dim) -> Schedule:
+        def emit(b: Builder, begin: Expr, end: Expr, _: Expr) -> None:
+            for own, given in self.outputs:
+                assert isinstance(own.address, Var)
+                b.define(own.address, given.address)
+            with b.over(self.task, begin, end):
+                _copy(b, self.body, cpu)
+
+        tasks = extent_of(self.task)
+        work = tasks * self.work
+        return Schedule(tasks, work, work, f"loops as written, for {tasks} task(s)", emit)

@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
+from onnxite.cpu.costs import CpuCosts
+from onnxite.cpu.description import Cpu
 from onnxite.loops import Load
-from onnxite.lowering.emitter import summed_vector_axis, unrolled_points
+from onnxite.lowering.unrolling import summed_vector_axis, unrolled_points
 from onnxite.symbolic import (
     Const,
     Expr,
@@ -28,15 +31,13 @@ from onnxite.symbolic import (
     walk,
 )
 
-CHEAP_STRIDES = range(-1, 5)  # what code generation does with whole vectors and shuffles
-
 
 @dataclass(frozen=True)
 class Nest:
-    """For all `axes`, outermost first: the element that `target` names becomes `body`."""
+    """For all `axes`, outermost first: the element that `destination` names becomes `body`."""
 
     axes: tuple[Var, ...]
-    target: Load
+    destination: Load
     body: Expr
 
 
@@ -69,9 +70,9 @@ def merge_adjacent(axes: Sequence[Var], exprs: Sequence[Expr]) -> tuple[list[Var
     return merged, exprs
 
 
-def _tidy_reduction(node: Expr) -> Expr | None:
+def _tidy_reduction(costs: CpuCosts, node: Expr) -> Expr | None:
     """Sum in the order of memory, along axes as long as can be."""
-    if not isinstance(node, Reduce) or unrolled_points(node) is not None:
+    if not isinstance(node, Reduce) or unrolled_points(node, costs) is not None:
         return None
     if any(extent.reads or extent.lo < 0 for extent in node.args[1:]):
         return None
@@ -88,22 +89,26 @@ def _distance(index: Expr, along: Var) -> int:
     return 0 if step is None else estimate(abs(step))
 
 
-def normalize(axes: Sequence[Expr], target: Expr, body: Expr) -> Nest:
+def normalize(axes: Sequence[Expr], destination: Expr, body: Expr, costs: CpuCosts) -> Nest:
     """Axes in the order of the output's memory, except that any with a reduction of their own go
     outside the rest, so that it is computed once.
     """
-    body = rewriter(_tidy_reduction)(rewriter(simplify_address)(body))
-    own, (target, body) = split_axes([v for v in axes if isinstance(v, Var)], [target, body])
-    assert isinstance(target, Load)
-    index, sums = target.index, find(Reduce, body)
+    body = rewriter(partial(_tidy_reduction, costs))(rewriter(simplify_address)(body))
+    own, (destination, body) = split_axes(
+        [v for v in axes if isinstance(v, Var)], [destination, body]
+    )
+    assert isinstance(destination, Load)
+    index, sums = destination.index, find(Reduce, body)
     own.sort(key=lambda v: (-sum(v in s.free for s in sums), -_distance(index, v)))
-    own, (target, body) = merge_adjacent(own, [target, body])
-    assert isinstance(target, Load)
-    return Nest(tuple(own), target, body)
+    own, (destination, body) = merge_adjacent(own, [destination, body])
+    assert isinstance(destination, Load)
+    return Nest(tuple(own), destination, body)
 
 
-def cycles_per_element(nest: Nest, vector: Var | None, lanes: int) -> float:
-    """A rough cost with `vector` as the vectorized axis, counting one cycle an operation."""
+def cycles_per_element(nest: Nest, vector: Var | None, cpu: Cpu) -> float:
+    """A rough cost with `vector` as the vectorized axis."""
+    lanes, costs = cpu.lanes(), cpu.costs.maps
+    scattered = costs.scattered_lane * lanes
 
     def used_lanes(v: Var) -> float:
         size = estimate(extent_of(v))
@@ -112,9 +117,9 @@ def cycles_per_element(nest: Nest, vector: Var | None, lanes: int) -> float:
     def access(index: Expr, v: Var) -> float:
         step = stride(index, v)
         if isinstance(step, Const):
-            return max(abs(step.value), 1) if step.value in CHEAP_STRIDES else 2 * lanes
+            return max(abs(step.value), 1) if step.value in costs.cheap_strides else scattered
         may_be_adjacent = step is not None and step.hi <= 1
-        return 2 if may_be_adjacent else 2 * lanes
+        return costs.unknown_stride if may_be_adjacent else scattered
 
     def share(node: Expr) -> float:
         """Loops that the node is outside of divide its cost."""
@@ -134,19 +139,19 @@ def cycles_per_element(nest: Nest, vector: Var | None, lanes: int) -> float:
                     ragged = any(wide in extent.free for extent in node.args[1:])
                     each = terms * (
                         cost(node.body, wide, False)
-                        + (4 * lanes if ragged else 1) / used_lanes(wide)
+                        + (costs.ragged_lane * lanes if ragged else 1) / used_lanes(wide)
                     )
                 else:
-                    along = summed_vector_axis(node, lanes)
+                    along = summed_vector_axis(node, lanes, cpu.costs)
                     each = terms * (
                         cost(node.body, along, False)
                         + (1 / used_lanes(along) if along is not None else 1)
                     )
-                    each += 0 if along is None else 8
+                    each += 0 if along is None else costs.across_lanes
             elif isinstance(node, Load):
                 each = 1 if wide is None else access(node.index, wide) / used_lanes(wide)
             elif isinstance(node, Op):
-                each = 0.5 if wide is None else 0.5 / used_lanes(wide)
+                each = costs.operation / (1 if wide is None else used_lanes(wide))
             else:
                 continue
             if wide is None and v is not None and not (top and is_outside(node, v)):
@@ -154,7 +159,7 @@ def cycles_per_element(nest: Nest, vector: Var | None, lanes: int) -> float:
             total += each * (share(node) if top else 1)
         return total
 
-    return cost(nest.target, vector, True) + cost(nest.body, vector, True)
+    return cost(nest.destination, vector, True) + cost(nest.body, vector, True)
 
 
 def count_flops(axes: Sequence[Var], body: Expr) -> Expr:

@@ -9,11 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from onnxite.cpu.description import Cpu
 from onnxite.cpu.maps.nests import Nest, count_flops, cycles_per_element
-from onnxite.cpu.schedule import GRAIN, Schedule
-from onnxite.dtypes import float32
+from onnxite.cpu.schedule import Schedule
 from onnxite.loops import Builder, Load, lane, shuffle
-from onnxite.lowering.emitter import Emitter, conjuncts, unrolled_points, unrolled_row
+from onnxite.lowering.emitter import conjuncts
+from onnxite.lowering.unrolling import unrolled_points, unrolled_row
 from onnxite.symbolic import (
     TRUE,
     Dim,
@@ -37,53 +38,54 @@ from onnxite.symbolic import (
     unravel,
     walk,
 )
-from onnxite.target import Target
-
-_MOST_UNROLLED_LOADS = 160
-_MOST_INTERLEAVED = 4
 
 
-def _terms(body: Expr) -> list[Expr]:
+def _terms(body: Expr, cpu: Cpu) -> list[Expr]:
     """The body, and each term of its reductions that will be unrolled."""
-    sums = [(s, unrolled_points(s) or unrolled_row(s)) for s in find(Reduce, body)]
+    sums = [
+        (s, unrolled_points(s, cpu.costs) or unrolled_row(s, cpu.costs)) for s in find(Reduce, body)
+    ]
     return [body, *[substitute(s.body, at) for s, grid in sums for at in grid or ()]]
 
 
-def _unrolling(nest: Nest, vector: Var | None, target: Target, lanes: int) -> dict[Var, int]:
+def _unrolling(nest: Nest, vector: Var | None, cpu: Cpu) -> dict[Var, int]:
     sums = [s for s in find(Reduce, nest.body) if vector in s.free]
     if vector is None or not sums or any(not set(nest.axes) <= s.free for s in sums):
         return {}
     if any(not extent.free.isdisjoint(nest.axes) for s in sums for extent in s.args[1:]):
         return {}
-    terms = _terms(nest.body)
+    terms, costs = _terms(nest.body, cpu), cpu.costs.maps
     loads = {x for x in find(Load, *terms) if vector in x.free}
-    most = min(target.vector_registers // 4, max(_MOST_UNROLLED_LOADS // max(len(loads), 1), 4))
+    most = max(costs.most_unrolled_loads // max(len(loads), 1), costs.usual_copies)
+    most = min(most, cpu.target.vector_registers // costs.registers_per_copy)
     for candidate in [v for v in nest.axes if v is not vector][-1:]:
         following = substituter({candidate: candidate + 1})
         if any(following(x) in loads for x in loads):
             size = extent_of(candidate)
             exact = [n for n in range(most, most // 2 - 1, -1) if size % n == 0]
-            return {candidate: exact[0] if exact else min(max(most // 2, 4), size.hi)}
+            return {
+                candidate: exact[0] if exact else min(max(most // 2, costs.usual_copies), size.hi)
+            }
     if len(terms) > 1:
         return {}
-    return {vector: max(min(4, estimate(extent_of(vector)) // lanes), 1)}
+    return {vector: max(min(costs.usual_copies, estimate(extent_of(vector)) // cpu.lanes()), 1)}
 
 
 class _Loops:
     def __init__(
-        self, b: Builder, nest: Nest, vector: Var | None, unroll: dict[Var, int], lanes: int
+        self, b: Builder, nest: Nest, vector: Var | None, unroll: dict[Var, int], cpu: Cpu
     ) -> None:
-        self.b, self.emitter = b, Emitter(b, lanes)
-        self.axes, self.vector, self.unroll, self.lanes = nest.axes, vector, unroll, lanes
+        self.b, self.cpu, self.emitter = b, cpu, cpu.emitter(b)
+        self.axes, self.vector, self.unroll, self.lanes = nest.axes, vector, unroll, cpu.lanes()
 
     def nest(self, level: int, exprs: list[Expr], span: tuple[Expr, Expr] | None = None) -> None:
-        """`exprs` alternates targets and values. `span` limits this level to some of its blocks."""
+        """`exprs` alternates destinations and values. `span` limits this level to some blocks."""
         b, emitter = self.b, self.emitter
         if level == len(self.axes):
             values = emitter.values(exprs[1::2])
-            for target, value in zip(exprs[::2], values, strict=True):
-                assert isinstance(target, Load)
-                b.store(target.buffer, target.index, value, emitter.tail)
+            for destination, value in zip(exprs[::2], values, strict=True):
+                assert isinstance(destination, Load)
+                b.store(destination.buffer, destination.index, value, emitter.tail)
             return
         if level == len(self.axes) - 1 and span is None and self._interleave(exprs):
             return
@@ -99,15 +101,15 @@ class _Loops:
 
     def _interleave(self, exprs: list[Expr]) -> bool:
         """Store a short innermost axis, such as a pixel's colours, as whole shuffled vectors."""
-        var, target, lanes = self.axes[-1], exprs[0], self.lanes
+        var, destination, lanes = self.axes[-1], exprs[0], self.lanes
         count = as_dim(extent_of(var))
-        if len(exprs) > 2 or self.emitter.tail is not TRUE or target.lanes == 1:
+        if len(exprs) > 2 or self.emitter.tail is not TRUE or destination.lanes == 1:
             return False
-        assert isinstance(target, Load)
-        steps = stride(target.index, var), stride(target.index, lane(lanes))
+        assert isinstance(destination, Load)
+        steps = stride(destination.index, var), stride(destination.index, lane(lanes))
         if (
             not isinstance(count, int)
-            or count > _MOST_INTERLEAVED
+            or count > self.cpu.costs.maps.most_interleaved
             or steps[0] != 1
             or steps[1] != count
         ):
@@ -117,7 +119,7 @@ class _Loops:
         )
         if any(part.lanes == 1 for part in parts):
             return False
-        first = substitute(target.index, {var: as_index(0), lane(lanes): as_index(0)})
+        first = substitute(destination.index, {var: as_index(0), lane(lanes): as_index(0)})
         for start in range(0, count * lanes, lanes):
             wanted, mixed = [divmod(start + i, count) for i in range(lanes)], parts[0]
             for number, part in enumerate(parts):
@@ -125,7 +127,7 @@ class _Loops:
                     lanes + at if source == number else i for i, (at, source) in enumerate(wanted)
                 ]
                 mixed = shuffle(mixed, part, picks)
-            self.b.store(target.buffer, first + start + lane(lanes), mixed)
+            self.b.store(destination.buffer, first + start + lane(lanes), mixed)
         return True
 
     def _settled_guards(self, level: int, bodies: Sequence[Expr]) -> list[Expr]:
@@ -133,7 +135,9 @@ class _Loops:
         if level != len(self.axes) - 1 or not find(Reduce, *bodies):
             return []
         outside_sums = lambda node: not isinstance(node, Reduce)
-        nodes = walk(*[term for body in bodies for term in _terms(body)], into=outside_sums)
+        nodes = walk(
+            *[term for body in bodies for term in _terms(body, self.cpu)], into=outside_sums
+        )
         parts = {
             c: None for node in nodes if is_op(node, "branch") for c in conjuncts(node.args[0])
         }
@@ -169,11 +173,11 @@ class _Loops:
                 body([rest], rest * width + offset < size if width > 1 else None)
 
 
-def pointwise(nest: Nest, target: Target) -> Schedule:
-    lanes = target.lanes(float32)
-    vector = min([*reversed(nest.axes), None], key=lambda v: cycles_per_element(nest, v, lanes))
-    each = cycles_per_element(nest, vector, lanes)
-    unroll = _unrolling(nest, vector, target, lanes)
+def pointwise(nest: Nest, cpu: Cpu) -> Schedule:
+    lanes, costs = cpu.lanes(), cpu.costs
+    vector = min([*reversed(nest.axes), None], key=lambda v: cycles_per_element(nest, v, cpu))
+    each = cycles_per_element(nest, vector, cpu)
+    unroll = _unrolling(nest, vector, cpu)
     sizes = [extent_of(v) for v in nest.axes]
 
     # Units cut the outermost axis whose inner loops are short, and never cut inside a row that
@@ -185,23 +189,23 @@ def pointwise(nest: Nest, target: Target) -> Schedule:
     special = [i for i, v in enumerate(nest.axes) if v is vector or v in unroll]
     deepest = min([len(sizes) - 1, *depths, *special])
     inner_cycles = [each * math.prod(map(estimate, sizes[i + 1 :])) for i in range(len(sizes) + 1)]
-    cut = next((i for i in range(deepest) if inner_cycles[i] <= 2 * GRAIN), deepest)
+    cut = next((i for i in range(deepest) if inner_cycles[i] <= costs.longest_unit), deepest)
     step = 1
     if sizes:
         step = unroll.get(nest.axes[cut], 1) * (lanes if nest.axes[cut] is vector else 1)
     blocks = as_index(ceil_div(sizes[cut], step) if sizes else 1)
-    chunk = max(int(GRAIN / (inner_cycles[cut] * step)), 1)
+    chunk = max(int(costs.grain / (inner_cycles[cut] * step)), 1)
     grid = [*sizes[:cut], ceil_div(blocks, chunk)]
 
     def emit(b: Builder, begin: Expr, end: Expr, _: Expr) -> None:
-        loops = _Loops(b, nest, vector, unroll, lanes)
+        loops = _Loops(b, nest, vector, unroll, cpu)
         with b.loop(end, start=begin, name="unit") as unit, loops.emitter.scope():
             *outer, piece = unravel(unit, grid)
             for var, value in zip(nest.axes, outer, strict=False):
                 b.define(var, value)
             start = b.let(piece * chunk, "start")
             span = None if grid[-1] == 1 else (start, minimum(start + chunk, blocks))
-            loops.nest(max(cut, 0), [nest.target, nest.body], span)
+            loops.nest(max(cut, 0), [nest.destination, nest.body], span)
 
     elements = product(sizes)
     described = [

@@ -5,11 +5,11 @@ It takes a square at a time, turned in registers, so that every load and store i
 
 from __future__ import annotations
 
-from onnxite.cpu.maps.nests import CHEAP_STRIDES, Nest, count_flops
+from onnxite.cpu.description import Cpu
+from onnxite.cpu.maps.nests import Nest, count_flops
 from onnxite.cpu.schedule import Schedule
-from onnxite.dtypes import float32
 from onnxite.loops import Builder, Load, lane, shuffle
-from onnxite.lowering.emitter import Emitter, size_of
+from onnxite.lowering.unrolling import size_of
 from onnxite.symbolic import (
     TRUE,
     Const,
@@ -30,7 +30,6 @@ from onnxite.symbolic import (
     unravel,
     walk,
 )
-from onnxite.target import Target
 
 
 def _load_of(node: Expr) -> Load | None:
@@ -40,12 +39,12 @@ def _load_of(node: Expr) -> Load | None:
     return node if isinstance(node, Load) and not node.index.reads else None
 
 
-def _crosswise(nest: Nest, read: Var, written: Var) -> list[Expr]:
+def _crosswise(nest: Nest, read: Var, written: Var, cpu: Cpu) -> list[Expr]:
     found = []
     for node in walk(nest.body, into=lambda n: not is_op(n, "branch") and not isinstance(n, Load)):
         if (x := _load_of(node)) is not None and stride(x.index, read) == 1:
             step = stride(x.index, written)
-            if not (isinstance(step, Const) and step.value in CHEAP_STRIDES):
+            if not (isinstance(step, Const) and step.value in cpu.costs.maps.cheap_strides):
                 found.append(node)
     return found
 
@@ -60,18 +59,18 @@ def _turned(b: Builder, rows: list[Expr]) -> list[Expr]:
     return rows
 
 
-def transposing(nest: Nest, target: Target) -> Schedule | None:
+def transposing(nest: Nest, cpu: Cpu) -> Schedule | None:
     """None unless the nest is of this kind."""
-    lanes = target.lanes(float32)
-    long = [v for v in nest.axes if 2 * estimate(extent_of(v)) >= lanes]
+    lanes, costs = cpu.lanes(), cpu.costs
+    long = [v for v in nest.axes if estimate(extent_of(v)) >= costs.least_fill * lanes]
     if (
         len(long) < 2
-        or stride(nest.target.index, written := long[-1]) != 1
+        or stride(nest.destination.index, written := long[-1]) != 1
         or find(Reduce, nest.body)
     ):
         return None
-    read = max(long[:-1], key=lambda v: len(_crosswise(nest, v, written)))
-    crosswise = _crosswise(nest, read, written)
+    read = max(long[:-1], key=lambda v: len(_crosswise(nest, v, written, cpu)))
+    crosswise = _crosswise(nest, read, written, cpu)
     if not crosswise:
         return None
     outer = [v for v in nest.axes if v is not read and v is not written]
@@ -79,7 +78,7 @@ def transposing(nest: Nest, target: Target) -> Schedule | None:
     grid = [*map(extent_of, outer), ceil_div(height, lanes)]
 
     def square(b: Builder, top: Expr, left: Expr, *, whole: bool) -> None:
-        emitter, turned = Emitter(b, lanes), {}
+        emitter, turned = cpu.emitter(b), {}
         down, across = top + lane(lanes), left + lane(lanes)
         row = Var("row", extent=as_index(lanes))
         for node in crosswise:
@@ -104,11 +103,11 @@ def transposing(nest: Nest, target: Target) -> Schedule | None:
             turned[node] = room[row * lanes + lane(lanes)]
         place = {read: top + row, written: across}
         index, value = (
-            substitute(e, place) for e in (nest.target.index, replace(nest.body, turned))
+            substitute(e, place) for e in (nest.destination.index, replace(nest.body, turned))
         )
         rows_left = lanes if whole else minimum(height - top, lanes)
         with b.over(row, 0, rows_left), emitter.scope(TRUE if whole else across < width):
-            b.store(nest.target.buffer, index, emitter.value(value), emitter.tail)
+            b.store(nest.destination.buffer, index, emitter.value(value), emitter.tail)
 
     def emit(b: Builder, begin: Expr, end: Expr, _: Expr) -> None:
         with b.loop(end, start=begin, name="unit") as unit:
@@ -126,9 +125,10 @@ def transposing(nest: Nest, target: Target) -> Schedule | None:
                     with b.otherwise():
                         square(b, top, number * lanes, whole=False)
 
+    operations = product(map(extent_of, nest.axes)) * (size_of(nest.body) + costs.maps.turning)
     return Schedule(
         units=product(grid),
-        cycles=product(map(extent_of, nest.axes)) * (size_of(nest.body) + 8) // (2 * lanes),
+        cycles=operations // round(lanes / costs.maps.operation),
         flops=count_flops(nest.axes, nest.body),
         note=f"transposing in squares of {lanes}: read along {height}, written along {width}",
         emit=emit,

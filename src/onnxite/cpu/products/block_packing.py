@@ -1,4 +1,4 @@
-"""Constant weights of a float product stay quantized in memory, as `nodes.Blocks` describes."""
+"""Constant weights of a float product stay quantized in memory, as `Blocks` describes."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnxite.cpu.microkernels import Blocks
 from onnxite.dtypes import Array, float32, uint8
-from onnxite.graph import Tensor, nodes
+from onnxite.graph import Tensor
 from onnxite.graph.evaluator import evaluate_compute
 from onnxite.graph.primitives import is_constant, tabulate
 from onnxite.graph.tensor import stored
@@ -28,7 +29,7 @@ def _words(codes: Array, bits: int) -> Array:
 
 def pack_blocks(
     right: Expr, batch: Sequence[Var], column: Var, summed: Sequence[Var], panel: int
-) -> tuple[Tensor, nodes.Blocks] | None:
+) -> tuple[Tensor, Blocks] | None:
     """None unless `right` is dequantized, with scales that hold for whole blocks of the run."""
     found, (*taps, run) = dequantized(right), summed
     if found is None or right.dtype is not float32 or not isinstance(run.extent, Const):
@@ -58,4 +59,4 @@ def pack_blocks(
     words = words.reshape(*matrices, columns, -1)
     words = np.pad(words, [*[(0, 0)] * len(batch), (0, -columns % panel), (0, 0)])
     panels = words.reshape(*matrices, -1, panel, words.shape[-1]).swapaxes(-1, -2)
-    return stored(panels), nodes.Blocks(size, bits, shared)
+    return stored(panels), Blocks(size, bits, shared)

@@ -5,39 +5,37 @@ A few rows take them straight from there. For more, a slice is unpacked once for
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
+from onnxite.cpu.description import Cpu
+from onnxite.cpu.microkernels import Blocks
+from onnxite.cpu.products.tile_calls import TileCall
 from onnxite.dtypes import float32, int32, uint32
-from onnxite.graph.nodes import Blocks
 from onnxite.loops import Buffer, Builder, Function, lane
 from onnxite.lowering.records import define, field
-from onnxite.lowering.tile_calls import TileCall, define_tile
-from onnxite.symbolic import Expr, apply, as_index, bitcast, const, equal
-from onnxite.target import Target
-
-_PREFETCH_BYTES = 4096
-_CHAINS = 8  # sums in flight that keep the multipliers busy
+from onnxite.symbolic import Expr, Var, apply, as_index, bitcast, const, equal
 
 
 class _Block:
     """One block of a panel: a row of scales, perhaps one of zero points, and rows of words."""
 
-    def __init__(self, b: Builder, blocks: Blocks, address: Expr, panel: int, lanes: int) -> None:
-        self._b, self._blocks, self._panel, self._lanes = b, blocks, panel, lanes
+    def __init__(self, b: Builder, blocks: Blocks, address: Expr, panel: int, cpu: Cpu) -> None:
+        self._b, self._blocks, self._panel, self._cpu = b, blocks, panel, cpu
         address = b.let(address, "block")
         self._head, self._words = Buffer(address, float32), Buffer(address, uint32)
 
     def _place(self, row: Expr | int, vector: int) -> Expr:
-        return row * self._panel + vector * self._lanes + lane(self._lanes)
+        lanes = self._cpu.lanes()
+        return row * self._panel + vector * lanes + lane(lanes)
 
     def scale(self, vector: int) -> Expr:
         return self._head[self._place(0, vector)]
 
-    def prefetch(self, row: Expr | int, line: int) -> None:
-        for offset in range(0, self._panel * 4, line):
-            self._b.call(
-                "prefetch", self._words.address_of(row * self._panel) + offset + _PREFETCH_BYTES
-            )
+    def prefetch(self, row: Expr | int) -> None:
+        start = self._words.address_of(row * self._panel) + self._cpu.costs.products.stream_ahead
+        for offset in range(0, self._panel * int32.itemsize, self._cpu.target.cache_line):
+            self._b.call("prefetch", start + offset)
 
     def centered(self, word: Expr, vector: int) -> Callable[[int], Expr]:
         """The codes of a row of words, less their zero point, by their place in the word.
@@ -60,64 +58,77 @@ class _Block:
 
         return code
 
-
-def block_tile(name: str, blocks: Blocks, panel: int, vectors: int, target: Target) -> Function:
-    """As `tiles.tile_function`, with a block for a step. Each block's sums are scaled once."""
-    lanes, each = target.lanes(float32), 32 // blocks.bits
-    block_bytes = blocks.rows * panel * int32.itemsize
-
-    def write(b: Builder, call: TileCall) -> None:
-        rows, table, table_stride, taps, first, run, weights, sums, resume, *_ = call
-        out = Buffer(as_index(sums), float32)
-        with b.when(equal(resume, 0)), b.loop(rows * (panel // lanes)) as i:
-            b.store(out, i * lanes + lane(lanes), 0.0)
-        for height in range(1, target.tile_rows(panel // lanes) + 1):
-            cells = [(r, v) for r in range(height) for v in range(vectors)]
-            chains = min(max(min(_CHAINS, target.vector_registers // 4) // len(cells), 1), each)
-            with b.when(equal(rows, height)), b.loop(taps, name="tap") as tap:
-                starts = [b.let(field(table, tap * table_stride + r)) for r in range(height)]
-                with b.loop(run, name="number") as number:
-                    address = weights + (tap * run + number) * block_bytes
-                    block = _Block(b, blocks, address, panel, lanes)
-                    for row in range(blocks.head):
-                        block.prefetch(row, target.cache_line)
-                    partial = {
-                        cell: [b.variable(0.0, "partial", lanes) for _ in range(chains)]
-                        for cell in cells
-                    }
-                    with b.loop(blocks.size // each, name="word") as word:
-                        block.prefetch(blocks.head + word, target.cache_line)
-                        skip = ((first + number) * blocks.size + word * each) * float32.itemsize
-                        lefts = [Buffer(b.let(start + skip), float32) for start in starts]
-                        codes = [block.centered(word, v) for v in range(vectors)]
-                        for place in range(each):
-                            rights = [code(place) for code in codes]
-                            for r, left in enumerate(lefts):
-                                x = b.let(left[place])
-                                for v, right in enumerate(rights):
-                                    total = partial[r, v][place % chains]
-                                    b.assign(total, apply("fma", x, right, total))
-                    for (r, v), (head, *others) in partial.items():
-                        at = r * panel + v * lanes + lane(lanes)
-                        b.store(out, at, apply("fma", sum(others, head), block.scale(v), out[at]))
-
-    return define_tile(name, write)
+    def times(
+        self, rows: Sequence[Expr], first: Expr, vectors: int
+    ) -> dict[tuple[int, int], list[Var]]:
+        """By row and vector, partial sums over the block, for left `rows` from `first` on."""
+        b, blocks, cpu, each = self._b, self._blocks, self._cpu, 32 // self._blocks.bits
+        cells = [(r, v) for r in range(len(rows)) for v in range(vectors)]
+        room = cpu.target.vector_registers // cpu.costs.products.registers_per_sum
+        chains = min(max(min(cpu.costs.sums_in_flight, room) // len(cells), 1), each)
+        for row in range(blocks.head):
+            self.prefetch(row)
+        sums = {c: [b.variable(0.0, "partial", cpu.lanes()) for _ in range(chains)] for c in cells}
+        with b.loop(blocks.size // each, name="word") as word:
+            self.prefetch(blocks.head + word)
+            skip = (first + word * each) * float32.itemsize
+            lefts = [Buffer(b.let(start + skip), float32) for start in rows]
+            codes = [self.centered(word, v) for v in range(vectors)]
+            for place in range(each):
+                rights = [code(place) for code in codes]
+                for r, left in enumerate(lefts):
+                    x = b.let(left[place])
+                    for v, right in enumerate(rights):
+                        total = sums[r, v][place % chains]
+                        b.assign(total, apply("fma", x, right, total))
+        return sums
 
 
-def unpack_function(name: str, blocks: Blocks, panel: int, target: Target) -> Function:
-    lanes, each = target.lanes(float32), 32 // blocks.bits
+def write_block_tile(
+    blocks: Blocks, panel: int, vectors: int, cpu: Cpu, b: Builder, call: TileCall
+) -> None:
+    """A tile with a block for a step. Each block's sums are scaled once."""
+    lanes, out = cpu.lanes(), Buffer(as_index(call.sums), float32)
+    with b.when(equal(call.resume, 0)), b.loop(call.rows * (panel // lanes)) as i:
+        b.store(out, i * lanes + lane(lanes), 0.0)
+    for height in range(1, cpu.tile_rows(panel // lanes) + 1):
+        with b.when(equal(call.rows, height)), b.loop(call.taps, name="tap") as tap:
+            starts = [b.let(field(call.table, tap * call.table_stride + r)) for r in range(height)]
+            with b.loop(call.run, name="number") as number:
+                skipped = (tap * call.run + number) * blocks.rows * panel * int32.itemsize
+                block = _Block(b, blocks, call.weights + skipped, panel, cpu)
+                sums = block.times(starts, (call.first + number) * blocks.size, vectors)
+                for (r, v), (head, *others) in sums.items():
+                    at = r * panel + v * lanes + lane(lanes)
+                    b.store(out, at, apply("fma", sum(others, head), block.scale(v), out[at]))
 
-    def write(b: Builder, weights: Expr, count: Expr, floats: Expr) -> None:
-        out = Buffer(floats, float32)
-        with b.loop(count, name="number") as number:
-            address = weights + number * blocks.rows * panel * int32.itemsize
-            block = _Block(b, blocks, address, panel, lanes)
-            scales = [b.let(block.scale(v)) for v in range(panel // lanes)]
-            with b.loop(blocks.size // each, name="word") as word:
-                codes = [block.centered(word, v) for v in range(panel // lanes)]
-                for place in range(each):
-                    step = number * blocks.size + word * each + place
-                    for v, (code, scale) in enumerate(zip(codes, scales, strict=True)):
-                        b.store(out, step * panel + v * lanes + lane(lanes), code(place) * scale)
 
-    return define(write, name)
+@dataclass(frozen=True)
+class Unpacking:
+    """Makes the packed floats of a tile from quantized blocks."""
+
+    blocks: Blocks
+    panel: int
+
+    @property
+    def name(self) -> str:
+        return f"unpack_{self.blocks}_{self.panel}"
+
+    def function(self, cpu: Cpu) -> Function:
+        blocks, panel = self.blocks, self.panel
+        lanes, each = cpu.lanes(), 32 // blocks.bits
+
+        def write(b: Builder, weights: Expr, count: Expr, floats: Expr) -> None:
+            out = Buffer(floats, float32)
+            with b.loop(count, name="number") as number:
+                address = weights + number * blocks.rows * panel * int32.itemsize
+                block = _Block(b, blocks, address, panel, cpu)
+                scales = [b.let(block.scale(v)) for v in range(panel // lanes)]
+                with b.loop(blocks.size // each, name="word") as word:
+                    codes = [block.centered(word, v) for v in range(panel // lanes)]
+                    for place in range(each):
+                        start = (number * blocks.size + word * each + place) * panel
+                        for v, (code, scale) in enumerate(zip(codes, scales, strict=True)):
+                            b.store(out, start + v * lanes + lane(lanes), code(place) * scale)
+
+        return define(write, self.name)

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
+from onnxite.cpu.description import Cpu
 from onnxite.cpu.maps.nests import simplify_address
-from onnxite.cpu.products.formula import Product, extents
+from onnxite.cpu.products.formula import FlatProduct, extents
 from onnxite.loops import Buffer, Builder, Load, lane
-from onnxite.lowering.emitter import Emitter, size_of
+from onnxite.lowering.unrolling import size_of
 from onnxite.symbolic import (
     TRUE,
     Dim,
@@ -27,37 +28,37 @@ from onnxite.symbolic import (
     unravel,
     walk,
 )
-from onnxite.target import Target
-
-_UNROLLED_EPILOGUE = 40  # nodes
 
 
 def finish(
     b: Builder,
-    p: Product,
+    p: FlatProduct,
     panel: Expr,
-    lanes: int,
+    cpu: Cpu,
     rows: Callable[[], AbstractContextManager[Buffer]],
 ) -> None:
     """Apply the epilogue to one panel of some rows, and store them.
 
     `rows()` loops over the rows: it defines the row axes and gives that row's sums.
     """
-    columns, vectors, emitter = extent_of(p.column), p.panel // lanes, Emitter(b, lanes)
+    lanes, emitter = cpu.lanes(p.total.dtype), cpu.emitter(b, p.total.dtype)
+    columns, vectors = extent_of(p.column), p.panel // lanes
 
     def store(sums: Buffer, vector: Dim, masked: bool) -> None:
         within = vector * lanes + lane(lanes)
         column = panel * p.panel + within
         place = substituter({p.column: column, p.total: sums[within]})
-        target, value = (rewriter(simplify_address)(place(e)) for e in (p.target, p.epilogue))
-        assert isinstance(target, Load)
+        destination, value = (
+            rewriter(simplify_address)(place(e)) for e in (p.destination, p.epilogue)
+        )
+        assert isinstance(destination, Load)
         with emitter.scope(column < columns if masked else TRUE):
-            b.store(target.buffer, target.index, emitter.values([value])[0], emitter.tail)
+            b.store(destination.buffer, destination.index, emitter.values([value])[0], emitter.tail)
 
     def each_row(*, whole: bool) -> None:
         with rows() as sums, emitter.scope():
             emitter.hoist([p.epilogue], (p.column, p.total))
-            if whole and size_of(p.epilogue) <= _UNROLLED_EPILOGUE:
+            if whole and size_of(p.epilogue) <= cpu.costs.products.largest_unrolled_epilogue:
                 for number in range(vectors):
                     store(sums, number, False)
                 return
@@ -76,18 +77,18 @@ def finish(
         each_row(whole=False)
 
 
-def _with_flat_rows(p: Product) -> tuple[Var, list[Expr]]:
-    """The target and the epilogue by a flat row number, which mostly needs no division."""
+def _with_flat_rows(p: FlatProduct) -> tuple[Var, list[Expr]]:
+    """The destination and the epilogue by a flat row number, which mostly needs no division."""
     flat = Var("m", extent=as_index(product(extents(p.rows))))
     at_row = substituter(dict(zip(p.rows, unravel(flat, extents(p.rows)), strict=True)))
-    return flat, [rewriter(simplify_address)(at_row(e)) for e in (p.target, p.epilogue)]
+    return flat, [rewriter(simplify_address)(at_row(e)) for e in (p.destination, p.epilogue)]
 
 
 def finish_tile(
-    b: Builder, p: Product, sums: Buffer, first: Expr, count: Expr, panel: Expr, lanes: int
+    b: Builder, p: FlatProduct, sums: Buffer, first: Expr, count: Expr, panel: Expr, cpu: Cpu
 ) -> None:
-    flat, (target, epilogue) = _with_flat_rows(p)
-    assert isinstance(target, Load)
+    flat, (destination, epilogue) = _with_flat_rows(p)
+    assert isinstance(destination, Load)
 
     @contextmanager
     def rows() -> Iterator[Buffer]:
@@ -95,11 +96,11 @@ def finish_tile(
             b.define(flat, first + row)
             yield Buffer(sums.address_of(row * p.panel), sums.dtype, as_index(p.panel))
 
-    finish(b, replace(p, target=target, epilogue=epilogue), panel, lanes, rows)
+    finish(b, replace(p, destination=destination, epilogue=epilogue), panel, cpu, rows)
 
 
 def prefetch_epilogue(
-    b: Builder, p: Product, first: Expr, count: Expr, panel: Expr, target: Target
+    b: Builder, p: FlatProduct, first: Expr, count: Expr, panel: Expr, cpu: Cpu
 ) -> None:
     """Ask for the epilogue's rows of tensors too large for cache. They come while the tile runs."""
     flat, exprs = _with_flat_rows(p)
@@ -108,9 +109,9 @@ def prefetch_epilogue(
             continue
         if flat not in x.index.free or p.total in x.index.free or stride(x.index, p.column) != 1:
             continue
-        is_large = x.buffer.extent * x.dtype.itemsize > 2 * target.l2_bytes
+        is_large = x.buffer.extent * x.dtype.itemsize > cpu.costs.products.uncached_bytes
         with b.when(is_large), b.loop(count, name="r") as row:
             b.define(flat, first + row)
             start = x.buffer.address_of(substitute(x.index, {p.column: panel * p.panel}))
-            for offset in range(0, p.panel * x.dtype.itemsize, target.cache_line):
+            for offset in range(0, p.panel * x.dtype.itemsize, cpu.target.cache_line):
                 b.call("prefetch", start + offset)

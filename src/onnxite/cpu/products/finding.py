@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from onnxite.dtypes import float32, float64, int8, int32
-from onnxite.graph import Read, Tensor
+from onnxite.cpu.description import Cpu
+from onnxite.cpu.microkernels import Microkernel
+from onnxite.cpu.products.nodes import Product
+from onnxite.dtypes import DType, float32, float64, int32
+from onnxite.graph import Graph, Read, Tensor, nodes
+from onnxite.passes.sums import is_fixed, is_product, points
 from onnxite.symbolic import (
     TRUE,
     Const,
@@ -15,123 +18,102 @@ from onnxite.symbolic import (
     Reduce,
     Var,
     axis,
-    estimate,
     extent_of,
     find,
     is_op,
-    replace,
     split_axes,
     stride,
     substitute,
     walk,
 )
-from onnxite.target import Target
+from onnxite.symbolic import replace as replace_in
 
-_FEWEST_ROWS_TO_PACK = 4
-# One variable for all totals of a type, so that equal epilogues are one expression.
-_TOTALS = {dtype: Var("total", dtype) for dtype in (float32, float64, int32)}
+_TOTALS = {dtype: Var("total", dtype, standard=True) for dtype in (float32, float64, int32)}
 
 
-@dataclass(frozen=True)
-class Contraction:
-    """output[at] = epilogue(total), where total = sum(left * right for summed).
-
-    `left` depends on no column, and `right` on no row. For an int32 total both are narrower.
-    """
-
-    batch: tuple[Var, ...]
-    rows: tuple[Var, ...]
-    columns: tuple[Var, ...]  # the one to vectorize is last
-    summed: tuple[Var, ...]
-    left: Expr
-    right: Expr
-    total: Var
-    epilogue: Expr
-    at: tuple[Expr, ...]
-
-    @property
-    def group(self) -> int:
-        """The steps that a tile takes at once."""
-        return self.total.dtype.itemsize // self.left.dtype.itemsize
-
-
-def points(axes: Sequence[Var]) -> int:
-    return math.prod(estimate(extent_of(v)) for v in axes)
-
-
-def is_product(node: Expr) -> bool:
-    return (
-        isinstance(node, Reduce)
-        and node.combiner == "add"
-        and node.dtype in _TOTALS
-        and is_op(node.body, "mul")
-        and all(side.reads for side in node.body.args)
-    )
-
-
-def is_fixed(side: Expr, derived: Container[Tensor] = ()) -> bool:
-    return all(r.tensor.constant is not None or r.tensor in derived for r in find(Read, side))
-
-
-def analyse(
-    axes: Sequence[Expr], body: Expr, target: Target, derived: Container[Tensor] = ()
-) -> Contraction | None:
-    """The `Compute` as a contraction, if register tiles suit it. `derived` will be constants."""
+def _only_product(body: Expr, own: Sequence[Var]) -> Reduce | None:
+    """The formula's one sum, if it is of products, always taken, and as long for every output."""
     sums = find(Reduce, body)
     if len(sums) != 1 or not is_product(product := sums[0]):
         return None
     if product not in walk(body, into=lambda node: not is_op(node, "branch")):
         return None
+    is_even = all(extent.free.isdisjoint(own) and not extent.reads for extent in product.args[1:])
+    return product if is_even else None
+
+
+def _as_operand(factor: Expr, dtype: DType) -> Expr | None:
+    narrow = factor.args[0] if factor.dtype is not dtype and is_op(factor, "cast") else factor
+    return narrow if narrow.dtype is dtype else None
+
+
+def _microkernel_for(a: Expr, b: Expr, cpu: Cpu) -> tuple[Microkernel, Expr, Expr] | None:
+    """With the factors as it takes them. Integers come in the form that `integers` gives them."""
+    for kernel in cpu.microkernels.values():
+        left, right = _as_operand(a, kernel.left), _as_operand(b, kernel.right)
+        if kernel.total is a.dtype and left is not None and right is not None:
+            return kernel, left, right
+    return None
+
+
+def as_product(
+    axes: Sequence[Expr], body: Expr, cpu: Cpu, derived: Container[Tensor] = ()
+) -> Product | None:
+    """A `Compute`'s formula, if register tiles suit it. The `derived` tensors will be constants."""
     own = [v for v in axes if isinstance(v, Var)]
-    if any(not extent.free.isdisjoint(own) or extent.reads for extent in product.args[1:]):
+    if not own or (product := _only_product(body, own)) is None:
         return None
-    total = _TOTALS[product.dtype]
+    total, costs = _TOTALS[product.dtype], cpu.costs.products
     summed = [axis(f"s{i}", extent_of(v)) for i, v in enumerate(product.axes)]
     term = substitute(product.body, dict(zip(product.axes, summed, strict=True)))
     if not is_op(term, "mul"):
         return None
-    summed, sides = split_axes(summed, term.args)
-    if total.dtype is int32:  # only in the form that `passes.quantized` gives it
-        sides = [side.args[0] if is_op(side, "cast") else side for side in sides]
-        if [side.dtype for side in sides] != [target.dot_operand, int8]:
-            return None
-    own, (a, b, epilogue, *at) = split_axes(own, [*sides, replace(body, {product: total}), *axes])
+    summed, (a, b) = split_axes(summed, term.args)
+    if (found := _microkernel_for(a, b, cpu)) is None:
+        return None
+    kernel, *factors = found
+    if extent_of(summed[-1]) % kernel.depth != 0:
+        return None
+    parts = [*factors, replace_in(body, {product: total}), *axes]
+    own, (a, b, epilogue, *at) = split_axes(own, parts)
+    lanes = cpu.lanes(total.dtype)
 
-    def arrangement(left: Expr, right: Expr) -> Contraction:
+    def arrangement(left: Expr, right: Expr) -> Product:
         columns = [v for v in own if v in right.free and v not in left.free]
-        lanes = target.lanes(total.dtype)
         columns.sort(key=lambda v: (extent_of(v) % lanes == 0, min(points([v]), lanes)))
-        batch = [v for v in own if v in right.free and v in left.free]
-        rows = [v for v in own if v not in right.free]
-        return Contraction(
-            tuple(batch),
-            tuple(rows),
-            tuple(columns),
-            tuple(summed),
-            left,
-            right,
-            total,
-            epilogue,
-            tuple(at),
+        return Product(
+            microkernel=kernel,
+            batch=tuple(v for v in own if v in right.free and v in left.free),
+            rows=tuple(v for v in own if v not in right.free),
+            columns=tuple(columns),
+            summed=tuple(summed),
+            left=left,
+            right=right,
+            total=total,
+            epilogue=epilogue,
+            at=tuple(at),
         )
 
-    def merit(option: Contraction) -> tuple[bool, bool, bool]:
+    def merit(option: Product) -> tuple[bool, bool, bool]:
         """Columns that fill lanes; constants packed once; the output's last axis as columns."""
-        wide = (
-            4 * points(option.columns) >= target.lanes(total.dtype) and points(option.columns) > 1
-        )
+        columns = points(option.columns)
+        wide = columns >= costs.least_column_fill * lanes and columns > 1
         return wide, is_fixed(option.right, derived), own[-1] in option.columns
 
-    if not own:
-        return None
     best = arrangement(a, b)
-    if total.dtype is not int32:
+    if kernel.left is kernel.right and kernel.total.is_float:
         best = max(best, arrangement(b, a), key=merit)
-    if extent_of(summed[-1]) % best.group != 0:
-        return None
     wide, fixed, _ = merit(best)
-    # Packing on every run has to be paid for by several rows.
-    return best if wide and (fixed or points(best.rows) >= _FEWEST_ROWS_TO_PACK) else None
+    return best if wide and (fixed or points(best.rows) >= costs.fewest_rows_to_pack) else None
+
+
+def find_products(graph: Graph, cpu: Cpu) -> Graph:
+    def found(node: nodes.Node) -> nodes.Node:
+        if isinstance(node, nodes.Compute) and (product := as_product(node.axes, node.body, cpu)):
+            return replace(product, outputs=node.outputs, origins=node.origins)
+        return node
+
+    return graph.with_nodes(found)
 
 
 def unguarded(left: Expr) -> tuple[Expr, Expr]:
@@ -152,24 +134,24 @@ class Run:
     dimensions: tuple[int, ...]
 
 
-def possible_runs(contraction: Contraction) -> list[Run]:
+def possible_runs(product: Product) -> list[Run]:
     """The longest first. None unless the left operand is a plain, perhaps padded, read."""
-    read, guard = unguarded(contraction.left)
+    read, guard = unguarded(product.left)
     if not isinstance(read, Read) or guard.reads or any(index.reads for index in read.args):
         return []
     steppers: dict[Var, int] = {}
-    for v in contraction.summed:
+    for v in product.summed:
         moved = [d for d, index in enumerate(read.args) if v in index.free]
         can_pad = guard is TRUE or (v not in guard.free and isinstance(v.extent, Const))
         if can_pad and len(moved) == 1 and stride(read.args[moved[0]], v) == 1:
             steppers[v] = moved[0]
     runs = []
     for v, dimension in steppers.items():
-        if extent_of(v) % contraction.group != 0:
+        if extent_of(v) % product.microkernel.depth != 0:
             continue
         runs.append(Run((v,), (dimension,)))
         if read.args[dimension] is v and v.extent == read.tensor.shape[dimension]:
             outer = [w for w, d in steppers.items() if d != dimension]
             runs += [Run((w, v), (steppers[w], dimension)) for w in outer[-1:]]
-    runs.sort(key=lambda run: (points(run.axes), run.axes[-1] is contraction.summed[-1]))
+    runs.sort(key=lambda run: (points(run.axes), run.axes[-1] is product.summed[-1]))
     return runs[::-1]

@@ -1,16 +1,20 @@
-"""What the schedules of a contraction share: its description, and the call of a tile."""
+"""A product over flat memory, and how a schedule calls tiles on it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from onnxite.cpu.products.tiles import Tile, Unpacking
-from onnxite.graph.nodes import Blocks
+from onnxite.cpu.description import Cpu
+from onnxite.cpu.microkernels import Microkernel
+from onnxite.cpu.products.nodes import PackedProduct
+from onnxite.cpu.products.tile_calls import TileCall
+from onnxite.cpu.products.tiles import Tile
+from onnxite.cpu.schedule import TaskBuilder
 from onnxite.loops import Buffer, Builder, Load
+from onnxite.lowering.operands import Operands
 from onnxite.lowering.sums import LONGEST_OVER_WEIGHTS, LONGEST_PLAIN_SUM, block_length
-from onnxite.lowering.tile_calls import TileCall
 from onnxite.runtime.abi import WORD
 from onnxite.symbolic import (
     TRUE,
@@ -21,19 +25,19 @@ from onnxite.symbolic import (
     as_index,
     ceil_div,
     equal,
+    estimate,
     extent_of,
     maximum,
     minimum,
     select,
 )
 
-UseTile = Callable[[Tile | Unpacking], str]  # names a function, and sees that it is emitted
 
+@dataclass(frozen=True, kw_only=True)
+class FlatProduct:
+    """A `PackedProduct`, with loads for its reads."""
 
-@dataclass(frozen=True)
-class Product:
-    """A `Contract` over flat memory. `zeros` is the address of a run of them."""
-
+    microkernel: Microkernel
     batch: tuple[Var, ...]
     rows: tuple[Var, ...]
     column: Var
@@ -41,15 +45,41 @@ class Product:
     run: Var
     left: Load
     guard: Expr
-    zeros: Expr
+    zeros: Expr  # the address of a run of them, which stands in for padding
     right: Buffer
+    is_constant: bool  # the right operand
     matrix: Expr
     panel: int
     total: Var
     epilogue: Expr
-    target: Load
-    blocks: Blocks | None
-    is_constant: bool  # the right operand
+    destination: Load
+
+
+def flattened(node: PackedProduct, operands: Operands, *, overshoots: bool = False) -> FlatProduct:
+    """A schedule that `overshoots` the left operand needs zeros, even where nothing is padded."""
+    left, guard, matrix, epilogue, *at = map(operands.lower, node.expressions)
+    assert isinstance(left, Load)
+    right, zeros = operands.buffer(node.operands[0]), as_index(0)
+    if guard is not TRUE or overshoots:
+        zeros = operands.zeros(estimate(extent_of(node.run)) * left.dtype.itemsize)
+    return FlatProduct(
+        microkernel=node.microkernel,
+        batch=node.batch,
+        rows=node.rows,
+        column=node.column,
+        taps=node.taps,
+        run=node.run,
+        left=left,
+        guard=guard,
+        zeros=zeros,
+        right=right,
+        is_constant=node.operands[0].constant is not None,
+        matrix=matrix,
+        panel=node.panel,
+        total=node.total,
+        epilogue=epilogue,
+        destination=operands.element(node.output, at),
+    )
 
 
 def extents(axes: tuple[Var, ...]) -> list[Expr]:
@@ -84,9 +114,9 @@ def _pieces(b: Builder, size: Dim, most: Dim) -> Iterator[tuple[Dim, Dim]]:
 
 
 @contextmanager
-def _in_blocks(b: Builder, p: Product, call: TileCall, depth: Dim) -> Iterator[TileCall]:
+def _in_blocks(b: Builder, p: FlatProduct, call: TileCall, depth: Dim) -> Iterator[TileCall]:
     """The call cut into blocks of steps: a few taps, or a part of one."""
-    if not p.total.dtype.is_float or p.blocks:  # exact, or in blocks already
+    if not p.total.dtype.is_float or p.microkernel.scales:  # exact, or in blocks already
         yield call
         return
     length = block_length(depth, LONGEST_OVER_WEIGHTS if p.is_constant else LONGEST_PLAIN_SUM)
@@ -105,17 +135,17 @@ def _in_blocks(b: Builder, p: Product, call: TileCall, depth: Dim) -> Iterator[T
 
 
 def call_tile(
-    b: Builder, p: Product, use: UseTile, lanes: int, panel: Expr, call: TileCall, depth: Dim
+    b: TaskBuilder, p: FlatProduct, cpu: Cpu, panel: Expr, call: TileCall, depth: Dim
 ) -> None:
     """Take the call's steps, out of `depth` in all. The last panel may need a narrower tile."""
+    lanes = cpu.lanes(p.total.dtype)
     columns, full = extent_of(p.column), p.panel // lanes
     panels = as_index(ceil_div(columns, p.panel))
     last = as_index(ceil_div(columns - (panels - 1) * p.panel, lanes))
     narrower = [last.value] if isinstance(last, Const) else range(1, full)
-    tile = Tile(p.total.dtype, p.right.dtype, p.panel, full, p.blocks)
     with _in_blocks(b, p, call, depth) as args, ExitStack() as otherwise:
         for vectors in (v for v in narrower if v < full):
             with b.when(equal(panel, panels - 1) & equal(last, vectors)):
-                b.call(use(tile._replace(vectors=vectors)), *args)
+                b.call_routine(Tile(p.microkernel, p.panel, vectors), *args)
             otherwise.enter_context(b.otherwise())
-        b.call(use(tile), *args)
+        b.call_routine(Tile(p.microkernel, p.panel, full), *args)

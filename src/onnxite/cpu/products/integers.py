@@ -10,11 +10,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnxite.cpu.products.finding import analyse, is_fixed
+from onnxite.cpu.description import Cpu
+from onnxite.cpu.products.finding import as_product
 from onnxite.dtypes import DType, float32, int8, int16, int32
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.graph.primitives import tabulate
-from onnxite.passes.cleanup import fold_constants, remove_unused
+from onnxite.passes.cleanup import remove_unused
+from onnxite.passes.folding import fold_constants
 from onnxite.passes.quantized_forms import (
     Dequantized,
     dequantized,
@@ -22,6 +24,7 @@ from onnxite.passes.quantized_forms import (
     is_decoding,
     with_uniform_zero,
 )
+from onnxite.passes.sums import is_fixed
 from onnxite.symbolic import (
     Const,
     Expr,
@@ -43,7 +46,6 @@ from onnxite.symbolic import (
     substitute,
 )
 from onnxite.symbolic import replace as replace_in
-from onnxite.target import Target
 
 _LONGEST_EXACT_SUM = 2**31 // 255**2  # terms; a float sum must not wrap where an int32 one does
 _ZERO = const(0, int32)
@@ -68,8 +70,8 @@ def _as_code(code: Expr, dtype: DType) -> Expr:
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self._target = target
+    def __init__(self, graph: Graph, cpu: Cpu) -> None:
+        self._cpu, self._microkernel = cpu, cpu.microkernels[int8, int32]
         self._makers = {n.output: n for n in graph.body.walk() if isinstance(n, nodes.Compute)}
         self._twins: dict[Tensor, Tensor] = {}  # the same codes with the other sign convention
         self._made: dict[object, Tensor] = {}  # in the present region
@@ -133,7 +135,7 @@ class _Rewriter:
 
     def _left(self, read: Read, run: Var, surplus: Expr) -> Expr | None:
         """The codes as tiles read them, in a tensor that `run` may overshoot by `surplus`."""
-        x, dtype = read.tensor, self._target.dot_operand
+        x, dtype = read.tensor, self._microkernel.left
         steps = [stride(index, run) for index in read.args]
         known = [step for step in steps if isinstance(step, Const) and step.value >= 0]
         if len(known) < len(steps):
@@ -154,11 +156,10 @@ class _Rewriter:
         self, node: nodes.Compute, total: Reduce, read: Expr, a: Dequantized, b: Dequantized
     ) -> Expr | None:
         """`a`, which is the value of `read`, as the left operand; None if tiles cannot take it."""
-        dtype, (*taps, run) = self._target.dot_operand, total.axes
+        dtype, (*taps, run) = self._microkernel.left, total.axes
         depth = extent_of(run)
-        whole = Var(
-            "k", extent=as_index(ceil_div(depth, 4 // dtype.itemsize) * 4 // dtype.itemsize)
-        )
+        word = self._microkernel.depth
+        whole = Var("k", extent=as_index(ceil_div(depth, word) * word))
         if not isinstance(read, Read):
             return None
         left = self._left(read, run, extent_of(whole) - depth)
@@ -168,7 +169,7 @@ class _Rewriter:
         longer_left, longer_right = (substitute(e, {run: whole}) for e in (left, right))
         term = cast(longer_left, int32) * cast(branch(whole < depth, longer_right, 0), int32)
         result = reduce_over("add", term, [*taps, whole])
-        if analyse(node.axes, result, self._target) is None:
+        if as_product(node.axes, result, self._cpu) is None:
             return None
         own = [v for v in node.axes if isinstance(v, Var)]
         a_zero = _ZERO if dtype is int16 else a.zero + _shift(a.code.dtype, dtype)
@@ -231,11 +232,10 @@ def _is_guarded(body: Expr, total: Reduce) -> bool:
     return any(total in find(Reduce, e) for e in find(Op, body) if e.kind == "branch")
 
 
-def keep_integer(graph: Graph, target: Target) -> Graph:
+def keep_integer(graph: Graph, cpu: Cpu) -> Graph:
     computes = (node for node in graph.body.walk() if isinstance(node, nodes.Compute))
     if not any(dequantized(node.body) for node in computes):
         return graph
-    graph = fold_constants(graph, views=False, keep=is_decoding)  # weights may be quantized here
-    rewriter = _Rewriter(graph, target)
-    body = graph.body.transform(rewriter.products).transform(rewriter.twins)
-    return remove_unused(replace(graph, body=body))
+    graph = fold_constants(graph, cpu.costs, keep=is_decoding)  # weights may be quantized here
+    rewriter = _Rewriter(graph, cpu)
+    return remove_unused(graph.with_regions(rewriter.products).with_regions(rewriter.twins))

@@ -1,18 +1,22 @@
-"""Turning a contraction into a `Contract`: its right operand is stored in the order it is read."""
+"""Storing each product's right operand in the order it is read; now, if it is constant."""
 
 from __future__ import annotations
 
 import functools
 from dataclasses import replace
 
+from onnxite.cpu.description import Cpu
+from onnxite.cpu.microkernels import Blocks, Microkernel
 from onnxite.cpu.products.block_packing import pack_blocks
-from onnxite.cpu.products.finding import Contraction, Run, points, unguarded
-from onnxite.dtypes import DType, float32, int16, int32, uint8
-from onnxite.graph import Tensor, nodes
+from onnxite.cpu.products.finding import unguarded
+from onnxite.cpu.products.nodes import PackedProduct, Product
+from onnxite.dtypes import DType, as_dtype, float32
+from onnxite.graph import Graph, Tensor, nodes
 from onnxite.graph.evaluator import evaluate_compute
 from onnxite.graph.limits import Allowance
 from onnxite.graph.primitives import define, is_constant
 from onnxite.graph.tensor import stored
+from onnxite.passes.sums import points
 from onnxite.symbolic import (
     Expr,
     Var,
@@ -29,102 +33,114 @@ from onnxite.symbolic import (
     substituter,
     unravel,
 )
-from onnxite.target import Target
-
-_MOST_VECTORS = 5
 
 
-def _panel_columns(columns: int, dtype: DType, target: Target) -> int:
+def _panel_columns(columns: int, kernel: Microkernel, cpu: Cpu) -> int:
     """The tile width that takes the fewest cycles for each row and step."""
-    lanes = target.lanes(dtype)
+    lanes, costs = cpu.lanes(kernel.total), cpu.costs.products
 
     def cycles(vectors: int, rows: int) -> float:
-        # Two multiply-adds and two loads a cycle; a multiply-add takes four. Loads cost a little
-        # even when they are not the limit, and those of weights, from further away, cost more.
         loads = rows + vectors
-        return (max(rows * vectors, loads, 8) + (loads + 0.75 * vectors) / 8) / 2 / rows
+        limit = max(rows * vectors, loads, cpu.costs.sums_in_flight)
+        drag = (loads + costs.weight_load_extra * vectors) * costs.load_share
+        return (limit + drag) / cpu.costs.multiply_adds / rows
 
     def cost(width: int) -> float:
         full, rest = divmod(-(-columns // lanes), width)
-        rows = target.tile_rows(width)
+        rows = cpu.tile_rows(width)
         return full * cycles(width, rows) + (cycles(rest, rows) if rest else 0)
 
-    widths = [w for w in range(1, _MOST_VECTORS + 1) if target.tile_rows(w) >= 3]
-    if dtype is int32 and target.dot_operand is int16:  # each product takes a register on its way
-        widths = [w for w in widths if (target.tile_rows(w) + 1) * w + 2 <= target.vector_registers]
-    return lanes * min(widths, key=cost)
+    def fits(width: int) -> bool:
+        rows = cpu.tile_rows(width)
+        # Beside the sums and the weights: the left word, and the product on its way to its sum.
+        has_room = kernel.adds or (rows + 1) * width + 2 <= cpu.target.vector_registers
+        return rows >= costs.fewest_tile_rows and has_room
+
+    return lanes * min(filter(fits, range(1, costs.most_vectors + 1)), key=cost)
 
 
-def _packing(
-    found: Contraction, right: Expr, column: Var, summed: list[Var], panel: int
-) -> nodes.Compute:
-    *taps, run = summed
-    batch, group = found.batch, found.group
+def _joined(positions: list[Expr], word: DType) -> Expr:
+    """Their bits as one word, the first lowest."""
+    if len(positions) == 1:
+        return positions[0]
+    bits = positions[0].dtype.bits
+    unsigned = as_dtype(f"uint{bits}")
+    parts = [cast(bitcast(x, unsigned), word) << bits * i for i, x in enumerate(positions)]
+    return functools.reduce(Expr.__or__, parts)
+
+
+def _packing(node: Product, column: Var, panel: int) -> nodes.Compute:
+    """For a product whose one `column` stands for all of its columns."""
+    batch, (*taps, run), depth = node.batch, node.summed, node.microkernel.depth
 
     def element(*at: Expr) -> Expr:
         position = at[len(batch)] * panel + at[-1]
         values = (*at[: len(batch)], position, *at[len(batch) + 1 : -2])
         place = dict(zip((*batch, column, *taps), values, strict=True))
-        steps = [substitute(right, place | {run: at[-2] * group + i}) for i in range(group)]
-        return branch(position < extent_of(column), _joined(steps), 0)
+        held = [substitute(node.right, place | {run: at[-2] * depth + i}) for i in range(depth)]
+        return branch(position < extent_of(column), _joined(held, node.microkernel.word), 0)
 
     shape = [*map(extent_of, batch), ceil_div(extent_of(column), panel), *map(extent_of, taps)]
-    return define([*shape, extent_of(run) // group, panel], element)
+    return define([*shape, extent_of(run) // depth, panel], element)
 
 
-def _joined(steps: list[Expr]) -> Expr:
-    """Bytes as one integer, the first lowest."""
-    if len(steps) == 1:
-        return steps[0]
-    dtype = int16 if len(steps) == 2 else int32
-    parts = [cast(bitcast(step, uint8), dtype) << 8 * i for i, step in enumerate(steps)]
-    return functools.reduce(Expr.__or__, parts)
+def _with_one_column(node: Product) -> Product:
+    sizes = [extent_of(v) for v in node.columns]
+    column = axis("n", product(sizes))
+    flat = substituter(dict(zip(node.columns, unravel(column, sizes), strict=True)))
+    return replace(node.map(flat), columns=(column,))
 
 
-class Packer:
-    def __init__(self, target: Target, allowance: Allowance) -> None:
-        self._target, self._allowance = target, allowance
-        self._packed: dict[object, tuple[Tensor, nodes.Blocks | None]] = {}
+def _with_narrow_right(node: Product) -> Product:
+    """Half-precision weights stay so: tiles widen them as they go."""
+    right = node.right
+    if not is_op(right, "cast") or not right.dtype is float32 is right.args[0].dtype.wide:
+        return node
+    (narrow,) = right.args
+    return replace(node, right=narrow, microkernel=replace(node.microkernel, right=narrow.dtype))
 
-    def contract(self, node: nodes.Compute, found: Contraction, run: Run) -> list[nodes.Node]:
-        """The `Contract`, after the node that packs its right operand unless that is constant."""
-        sizes = [extent_of(v) for v in found.columns]
-        column = axis("n", product(sizes))
-        panel = _panel_columns(points(found.columns), found.total.dtype, self._target)
-        flat = substituter(dict(zip(found.columns, unravel(column, sizes), strict=True)))
-        summed = [*[v for v in found.summed if v not in run.axes], *run.axes]
-        right = flat(found.right)
-        if is_op(right, "cast") and right.dtype is float32 is right.args[0].dtype.wide:
-            right = right.args[0]  # half-precision weights stay so; tiles widen them as they go
 
-        before: list[nodes.Node] = []
-        pack = _packing(found, right, column, summed, panel)
+class _Packer:
+    def __init__(self, cpu: Cpu, allowance: Allowance) -> None:
+        self._cpu, self._allowance = cpu, allowance
+        self._constants: dict[object, tuple[Tensor, Blocks | None]] = {}
+
+    def region(self, region: nodes.Region) -> nodes.Region:
+        groups = (self._packed(n) if isinstance(n, Product) else [n] for n in region.nodes)
+        return nodes.Region(tuple(node for group in groups for node in group), region.results)
+
+    def _packed(self, node: Product) -> list[nodes.Node]:
+        """The `PackedProduct`, after the node that packs its operand unless that is constant."""
+        panel = _panel_columns(points(node.columns), node.microkernel, self._cpu)
+        node = _with_narrow_right(_with_one_column(node))
+        (column,) = node.columns
+        pack = replace(_packing(node, column, panel), origins=node.origins)
         key = (pack.body, pack.output.shape)
-        if key not in self._packed and is_constant(pack) and self._allowance.spend(pack):
-            in_blocks = pack_blocks(right, found.batch, column, summed, panel)
-            self._packed[key] = in_blocks or (stored(evaluate_compute(pack, {})), None)
-        if key in self._packed:
-            packed, blocks = self._packed[key]
-        else:
-            packed, blocks = pack.output, None
-            before.append(replace(pack, origins=node.origins))
-        left, guard = unguarded(found.left)
-        contract = nodes.Contract(
+        if key not in self._constants and is_constant(pack) and self._allowance.spend(pack):
+            in_blocks = pack_blocks(node.right, node.batch, column, node.summed, panel)
+            self._constants[key] = in_blocks or (stored(evaluate_compute(pack, {})), None)
+        operand, scales = self._constants.get(key, (pack.output, None))
+        left, guard = unguarded(node.left)
+        packed = PackedProduct(
             outputs=node.outputs,
+            operands=(operand,),
             origins=node.origins,
-            batch=found.batch,
-            rows=found.rows,
+            microkernel=replace(node.microkernel, scales=scales),
+            batch=node.batch,
+            rows=node.rows,
             column=column,
-            taps=tuple(summed[:-1]),
-            run=summed[-1],
+            taps=node.summed[:-1],
+            run=node.summed[-1],
             left=left,
             guard=guard,
-            operands=(packed,),
-            matrix=ravel(found.batch, [*map(extent_of, found.batch)]),
+            matrix=ravel(node.batch, [*map(extent_of, node.batch)]),
             panel=panel,
-            total=found.total,
-            epilogue=flat(found.epilogue),
-            at=tuple(map(flat, found.at)),
-            blocks=blocks,
+            total=node.total,
+            epilogue=node.epilogue,
+            at=node.at,
         )
-        return [*before, contract]
+        return [packed] if key in self._constants else [pack, packed]
+
+
+def pack_products(graph: Graph, cpu: Cpu) -> Graph:
+    return graph.with_regions(_Packer(cpu, Allowance(graph.weight_bytes)).region)

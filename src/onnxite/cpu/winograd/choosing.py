@@ -6,31 +6,29 @@ It changes rounding: F(4x4, 3x3) is several times less accurate than the direct 
 from __future__ import annotations
 
 import math
-from dataclasses import fields, replace
+from dataclasses import fields
 
 import numpy as np
 
-from onnxite.cpu.products.finding import points
-from onnxite.dtypes import Array, float32
+from onnxite.cpu.description import Cpu
+from onnxite.cpu.products.nodes import PackedProduct
+from onnxite.cpu.winograd.nodes import Winograd
+from onnxite.dtypes import Array
 from onnxite.graph import Graph, nodes
 from onnxite.graph.tensor import stored
+from onnxite.passes.sums import points
 from onnxite.symbolic import Const, Var, estimate, extent_of, substitute, symbol
-from onnxite.target import Target
 
-# The filter transforms that go with the data transforms in `lowering.winograd`.
+# The filter transforms that go with the data transforms in `transforms`.
 _FILTER = {
     2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
     4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
 }
-_CYCLES_PER_POINT = 2.5  # to transform one vector, in or out
-_CYCLES_PER_CALL = 12  # of a tile, for each row
-_BYTES_PER_CYCLE = 9  # at which weights arrive from memory
-_WORTH_IT = 0.85
 # Inputs beyond 2^64 are computed directly, so below this no transform can overflow.
 _LARGEST_WEIGHT = 2.0**24
 
 
-def _slides(node: nodes.Contract, row: Var, tap: Var) -> bool:
+def _slides(node: PackedProduct, row: Var, tap: Var) -> bool:
     """Whether the left operand depends on the two only through their sum."""
     y, t, u = symbol("y"), symbol("t"), symbol("u")
     return all(
@@ -40,28 +38,29 @@ def _slides(node: nodes.Contract, row: Var, tap: Var) -> bool:
     )
 
 
-def _best_block(node: nodes.Contract, target: Target) -> int | None:
-    lanes, depth = target.lanes(float32), points([node.run])
+def _best_block(node: PackedProduct, cpu: Cpu) -> int | None:
+    costs, rate = cpu.costs.winograd, cpu.costs.multiply_adds
+    lanes, depth = cpu.lanes(), points([node.run])
     vectors = math.ceil(points([node.column]) / lanes)
     height, width = (estimate(extent_of(v)) for v in node.rows[-2:])
     images, panels = points(node.rows[:-2]), math.ceil(vectors * lanes / node.panel)
 
     def with_weights(compute: float, taps: int) -> float:
-        memory = taps * depth * vectors * target.vector_bytes / _BYTES_PER_CYCLE
-        return max(compute, memory) + min(compute, memory) / 4
+        memory = taps * depth * vectors * cpu.target.vector_bytes / costs.bytes_per_cycle
+        return max(compute, memory) + min(compute, memory) * costs.unhidden
 
     def cycles(block: int) -> float:
         tiles, size = (
             images * math.ceil(height / block) * math.ceil(width / block),
             (block + 2) ** 2,
         )
-        transforms = (math.ceil(depth / lanes) + vectors) * _CYCLES_PER_POINT
-        products = tiles * size * (depth * vectors / 2 + panels * _CYCLES_PER_CALL)
+        transforms = (math.ceil(depth / lanes) + vectors) * costs.cycles_per_point
+        products = tiles * size * (depth * vectors / rate + panels * costs.cycles_per_row)
         return with_weights(products, size) + tiles * size * transforms
 
     block = min(_FILTER, key=cycles)
-    direct = with_weights(images * height * width * 9 * depth * vectors / 2, 9)
-    return block if cycles(block) < _WORTH_IT * direct else None
+    direct = with_weights(images * height * width * 9 * depth * vectors / rate, 9)
+    return block if cycles(block) < costs.worth_it * direct else None
 
 
 def _transformed(packed: Array, block: int) -> Array:
@@ -84,9 +83,9 @@ def _importance(packed: Array) -> Array:
     return np.asarray(shares.mean((-3, -1)), np.float32)
 
 
-def _rewritten(node: nodes.Node, target: Target) -> nodes.Node:
+def _rewritten(node: nodes.Node, cpu: Cpu) -> nodes.Node:
     if (
-        type(node) is not nodes.Contract
+        type(node) is not PackedProduct
         or len(node.rows) < 2
         or not isinstance(node.run.extent, Const)
     ):
@@ -96,18 +95,13 @@ def _rewritten(node: nodes.Node, target: Target) -> nodes.Node:
         return node
     if not all(_slides(node, *pair) for pair in zip(node.rows[-2:], node.taps, strict=True)):
         return node
-    block = _best_block(node, target)
+    block = _best_block(node, cpu)
     if block is None or not np.abs(weights).max() < _LARGEST_WEIGHT:
         return node
     parts = {field.name: getattr(node, field.name) for field in fields(node)}
     parts["operands"] += (stored(_transformed(weights, block)), stored(_importance(weights)))
-    return nodes.Winograd(**parts, block=block)
+    return Winograd(**parts, block=block)
 
 
-def use_winograd(graph: Graph, target: Target) -> Graph:
-    def rewrite(region: nodes.Region) -> nodes.Region:
-        return nodes.Region(
-            tuple(_rewritten(node, target) for node in region.nodes), region.results
-        )
-
-    return replace(graph, body=graph.body.transform(rewrite))
+def use_winograd(graph: Graph, cpu: Cpu) -> Graph:
+    return graph.with_nodes(lambda node: _rewritten(node, cpu))

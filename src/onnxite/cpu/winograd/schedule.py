@@ -8,33 +8,35 @@ values that dwarf one of its windows, its block of outputs is computed directly.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
+from onnxite.cpu.description import Cpu
 from onnxite.cpu.maps.nests import count_flops
 from onnxite.cpu.products.epilogues import finish
-from onnxite.cpu.products.formula import Product, RowTiles, UseTile, call_tile
-from onnxite.cpu.schedule import THREADS, Schedule
+from onnxite.cpu.products.formula import FlatProduct, RowTiles, call_tile, flattened
+from onnxite.cpu.products.tile_calls import TileCall
+from onnxite.cpu.schedule import Schedule, TaskBuilder
+from onnxite.cpu.winograd.nodes import Winograd
+from onnxite.cpu.winograd.transforms import InputTransform, OutputTransform
 from onnxite.dtypes import float32, int64
-from onnxite.loops import Buffer, Builder, Function, across, lane, load
-from onnxite.lowering.emitter import size_of
-from onnxite.lowering.records import define, field
-from onnxite.lowering.tile_calls import TileCall
+from onnxite.loops import Buffer
+from onnxite.lowering.operands import Operands
+from onnxite.lowering.unrolling import size_of
 from onnxite.runtime.abi import ALIGNMENT, WORD
 from onnxite.symbolic import (
     TRUE,
     Dim,
     Expr,
     Var,
-    all_of,
-    apply,
     as_index,
     ceil_div,
     clamp,
     estimate,
     extent_of,
-    fold,
     maximum,
     minimum,
     product,
@@ -43,140 +45,39 @@ from onnxite.symbolic import (
     substituter,
     unravel,
 )
-from onnxite.target import Target
-
-UseFunction = Callable[[str, Callable[[], Function]], str]
-Transform = Callable[[Sequence[Expr]], list[Expr]]
 
 _FLOAT = float32.itemsize
-_PATCHES_AHEAD = 3
-# The most energy (sum of squares) that a patch may have for each unit in any one of its cores.
-# Even values give 9 or 16, and errors grow as the root. Trained networks stay under about 60.
-_WIDEST_RANGE = 128.0
-_LEAST_ENERGY = 2.0**-120  # sums start from this, which keeps them out of slow subnormal arithmetic
 
 
-def _plus(x: Expr, factor: float, y: Expr) -> Expr:
-    return apply("fma", y, factor, x)
+@dataclass(frozen=True)
+class WinogradFormula:
+    direct: FlatProduct
+    weights: Buffer
+    importance: Buffer
+    block: int
 
+    @classmethod
+    def of(cls, node: Winograd, operands: Operands) -> WinogradFormula:
+        direct = flattened(node, operands, overshoots=True)
+        weights, importance = map(operands.buffer, node.operands[1:])
+        return cls(direct, weights, importance, node.block)
 
-def _forward(d: Sequence[Expr]) -> list[Expr]:
-    """The data transform, at the points 0, 1, -1 and, for six values, 2 and -2."""
-    if len(d) == 4:
-        return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
-    even, odd, wide, skew = _plus(d[4], -4, d[2]), _plus(d[3], -4, d[1]), d[4] - d[2], d[3] - d[1]
-    first, last = _plus(wide, 4, d[0] - d[2]), _plus(d[5] - d[3], -4, skew)
-    return [first, even + odd, even - odd, _plus(wide, 2, skew), _plus(wide, -2, skew), last]
-
-
-def _backward(m: Sequence[Expr]) -> list[Expr]:
-    near, near_skew = m[1] + m[2], m[1] - m[2]
-    if len(m) == 4:
-        return [m[0] + near, near_skew - m[3]]
-    far, far_skew = m[3] + m[4], m[3] - m[4]
-    ends = m[0] + near + far, _plus(near_skew, 8, far_skew) + m[5]
-    return [ends[0], _plus(near_skew, 2, far_skew), _plus(near, 4, far), ends[1]]
-
-
-def _both_ways(
-    b: Builder, transform: Transform, size: int, element: Callable[[int], Expr]
-) -> Iterator[Expr]:
-    """The transform of a square patch, in row-major order, each value made as it is asked for."""
-    columns = [
-        list(map(b.let, transform([b.let(element(i * size + j)) for i in range(size)])))
-        for j in range(size)
-    ]
-    for row in zip(*columns, strict=True):
-        yield from transform(row)
-
-
-class _Energies:
-    """Of a patch and of its four cores. A core is what all windows in a quarter of the block share
-    at their centres: one pixel, or 2x2.
-    """
-
-    def __init__(self, b: Builder, size: int, lanes: int) -> None:
-        self._b, self._size, self._lanes = b, size, lanes
-        self._side, self._cores = size // 2 - 1, [(0, 0), (0, 1), (1, 0), (1, 1)]
-        self._totals = {core: self._start() for core in (*self._cores, None)}  # None is the rim
-        self._unweighted: dict[tuple[int, int] | None, Expr] = {}
-
-    def _start(self) -> Var:
-        return self._b.variable(_LEAST_ENERGY, "energy", self._lanes)
-
-    def add(self, point: int, value: Expr) -> None:
-        y, x = divmod(point, self._size)
-        core = ((y - 1) // self._side, (x - 1) // self._side)
-        part = core if core in self._cores else None
-        before = self._unweighted.get(part, _LEAST_ENERGY)
-        self._unweighted[part] = self._b.let(apply("fma", value, value, before))
-
-    def weigh(self, importance: Expr) -> None:
-        """After each vector of channels."""
-        for part, total in self._totals.items():
-            self._b.assign(total, apply("fma", self._unweighted.pop(part), importance, total))
-
-    def are_even(self, tall: Expr, wide: Expr) -> Expr:
-        """For a block with so many rows and columns of outputs. NaN and infinity are not even."""
-        sums = {part: self._b.let(across("add", total)) for part, total in self._totals.items()}
-        whole = self._b.let(fold("add", [*sums.values()]))
-        return all_of(
-            (whole < sums[y, x] * _WIDEST_RANGE)
-            | (y * self._side >= tall)
-            | (x * self._side >= wide)
-            for y, x in self._cores
+    def schedule(self, cpu: Cpu, threads: Dim) -> Schedule:
+        plan = _Plan(self, cpu, threads)
+        p, depth, columns = self.direct, plan.depth, extent_of(self.direct.column)
+        elements = product(map(extent_of, (*p.batch, *p.rows))) * columns
+        each = 3 * depth + size_of(p.epilogue)  # a third of the direct sum's 9 taps
+        return Schedule(
+            units=product(plan.grid),
+            cycles=elements * each // (cpu.costs.multiply_adds * cpu.lanes()),
+            flops=elements * (18 * depth + count_flops((), p.epilogue)),
+            note=(
+                f"winograd F({self.block}x{self.block}, 3x3) on tiles of {plan.height}x{p.panel}: "
+                f"{plan.patches} patches in groups of {plan.most}, {columns} columns, depth {depth}"
+            ),
+            emit=lambda b, begin, end, scratch: _Units(b, plan, scratch).emit(begin, end),
+            scratch=sum(plan.room),
         )
-
-
-def _input_transform(name: str, size: int, lanes: int, ragged: bool) -> Function:
-    def write(
-        b: Builder,
-        patch: Expr,
-        depth: Expr,
-        out: Expr,
-        point_stride: Expr,
-        ahead: Expr,
-        importance: Expr,
-        tall: Expr,
-        wide: Expr,
-    ) -> None:
-        """Returns whether the patch would spoil its block. Meanwhile it prefetches the new pixels
-        of the patch that is `ahead` bytes on.
-        """
-        energies = _Energies(b, size, lanes)
-        with b.loop(ceil_div(depth, lanes)) as vector:
-            at = vector * lanes + lane(lanes)
-            mask = at < depth if ragged else TRUE
-            cursor = b.variable(0, "cursor")
-            b.assign(cursor, out + vector * lanes * _FLOAT)
-
-            def sources(point: int) -> Expr:
-                pixel = Buffer(b.let(field(patch, point)), float32)
-                if min(divmod(point, size)) >= 2:
-                    b.call("prefetch", pixel.address_of(vector * lanes) + ahead)
-                value = b.let(load(pixel, at, mask))
-                energies.add(point, value)
-                if point == size * size - 1:
-                    energies.weigh(b.let(load(Buffer(importance, float32), at, mask)))
-                return value
-
-            for value in _both_ways(b, _forward, size, sources):
-                b.store(Buffer(b.let(cursor), float32), lane(lanes), value)
-                b.assign(cursor, cursor + point_stride)
-        b.return_if(~energies.are_even(tall, wide), 1)
-
-    return define(write, name)
-
-
-def _output_transform(name: str, size: int, lanes: int, panel: int) -> Function:
-    def write(b: Builder, sums: Expr, point_stride: Expr, vectors: Expr, out: Expr) -> None:
-        with b.loop(vectors) as vector:
-            at = vector * lanes + lane(lanes)
-            element = lambda point: Buffer(b.let(sums + point * point_stride), float32)[at]
-            for position, value in enumerate(_both_ways(b, _backward, size, element)):
-                b.store(Buffer(out, float32), position * panel + at, value)
-
-    return define(write, name)
 
 
 def _spaced(size: int) -> int:
@@ -184,183 +85,198 @@ def _spaced(size: int) -> int:
     return (-(-size // ALIGNMENT) | 1) * ALIGNMENT
 
 
-def winograd(
-    p: Product,
-    weights: Buffer,
-    importance: Buffer,
-    block: int,
-    target: Target,
-    use_tile: UseTile,
-    use: UseFunction,
-) -> Schedule:
-    lanes, size = target.lanes(float32), block + 2
-    area, height = size * size, target.tile_rows(p.panel // lanes)
-    *outer, down, along = p.rows
-    depth, columns = estimate(extent_of(p.run)), extent_of(p.column)
-    padded, panels = -(-depth // lanes) * lanes, as_index(ceil_div(columns, p.panel))
-    patch_grid = [*map(extent_of, outer), *[ceil_div(extent_of(v), block) for v in (down, along)]]
-    patches = as_index(product(patch_grid))
+class _Scratch(NamedTuple):
+    """The bytes, or the address, of each part of a thread's scratch memory."""
 
-    # A group's transformed inputs and sums stay in cache, with the weights if those fit too.
-    step_bytes = p.panel * _FLOAT
-    weight_bytes = estimate(panels) * area * depth * step_bytes
-    room = (
-        target.l2_bytes - weight_bytes
-        if 3 * weight_bytes < 2 * target.l2_bytes
-        else target.l2_bytes
-    )
-    fit = 3 * room // 4 // (area * (padded * _FLOAT + step_bytes) * height)
-    most = height * min(max(fit, 2 if room < target.l2_bytes else 3), 5)
-    fewest_groups = as_index(ceil_div(patches, most))
-    # Threads share out groups where there are enough, and else the panels of each.
-    groups = as_index(
-        select(fewest_groups > THREADS, ceil_div(fewest_groups, THREADS) * THREADS, fewest_groups)
-    )
-    groups = minimum(groups, patches)
-    shares = clamp(
-        ceil_div(THREADS, maximum(groups * product(map(extent_of, p.batch)), 1)), 1, panels
-    )
-    grid = [*map(extent_of, p.batch), groups, shares]
+    inputs: Dim  # for each point of a patch, a group's transformed inputs
+    sums: Dim  # likewise
+    results: Dim  # one block of outputs
+    pixels: Dim  # for each patch, the addresses of its pixels
+    rows: Dim  # for each patch, the address of its transformed inputs
+    spoilt: Dim  # for each patch, whether its block is computed directly
 
-    input_stride, sums_stride = _spaced(most * padded * _FLOAT), _spaced(most * step_bytes)
-    sizes = [area * input_stride, area * sums_stride, block * block * step_bytes]
-    sizes += [_spaced(most * area * WORD), _spaced(most * WORD), _spaced(most * WORD)]
 
-    pixel = stride(p.left.index, along)
-    ahead = 0 if pixel is None else pixel * _FLOAT * block * _PATCHES_AHEAD
+class _Plan:
+    """How patches are grouped. A unit is one group, with its share of the panels."""
 
-    def shared(name: str, build: Callable[[str], Function]) -> str:
-        return use(name, partial(build, name))
+    def __init__(self, formula: WinogradFormula, cpu: Cpu, threads: Dim) -> None:
+        self.formula, self.cpu = formula, cpu
+        p, block, lanes = formula.direct, formula.block, cpu.lanes()
+        self.size, self.area = block + 2, (block + 2) ** 2
+        self.height, self.step_bytes = cpu.tile_rows(p.panel // lanes), p.panel * _FLOAT
+        self.depth = estimate(extent_of(p.run))
+        self.row_bytes = -(-self.depth // lanes) * lanes * _FLOAT
+        self.panels = as_index(ceil_div(extent_of(p.column), p.panel))
+        self.patch_grid: list[Dim] = [*map(extent_of, p.rows[:-2])]
+        self.patch_grid += [ceil_div(extent_of(v), block) for v in p.rows[-2:]]
+        self.patches = as_index(product(self.patch_grid))
+        self.most = most = self.height * self._tiles_in_group()
 
-    def source(b: Builder, origin: Sequence[Expr], offsets: Sequence[Expr]) -> Expr:
+        # Threads share out groups where there are enough, and else the panels of each.
+        fewest = as_index(ceil_div(self.patches, most))
+        even = as_index(select(fewest > threads, ceil_div(fewest, threads) * threads, fewest))
+        self.groups, batch = minimum(even, self.patches), [*map(extent_of, p.batch)]
+        wanted = ceil_div(threads, maximum(self.groups * product(batch), 1))
+        self.shares = clamp(wanted, 1, self.panels)
+        self.grid = [*batch, self.groups, self.shares]
+
+        self.input_stride = _spaced(most * self.row_bytes)
+        self.sums_stride = _spaced(most * self.step_bytes)
+        self.room = _Scratch(
+            inputs=self.area * self.input_stride,
+            sums=self.area * self.sums_stride,
+            results=block * block * self.step_bytes,
+            pixels=_spaced(most * self.area * WORD),
+            rows=_spaced(most * WORD),
+            spoilt=_spaced(most * WORD),
+        )
+
+    def _tiles_in_group(self) -> int:
+        """A group's transformed inputs and sums stay in cache, and the weights if those fit too."""
+        costs = self.cpu.costs.winograd
+        weight_bytes = estimate(self.panels) * self.area * self.depth * self.step_bytes
+        are_cached = weight_bytes < costs.weights_share * costs.cache_bytes
+        room = costs.cache_bytes - weight_bytes * are_cached
+        tile_bytes = self.area * (self.row_bytes + self.step_bytes) * self.height
+        fit, fewest = int(room * costs.group_share) // tile_bytes, costs.fewest_group_tiles
+        return min(max(fit, fewest[0] if are_cached else fewest[1]), costs.most_group_tiles)
+
+
+class _Units:
+    """Writes the statements of a plan."""
+
+    def __init__(self, b: TaskBuilder, plan: _Plan, scratch: Expr) -> None:
+        self.b, self.plan, self.cpu = b, plan, plan.cpu
+        self.p, self.block = plan.formula.direct, plan.formula.block
+        self.at = _Scratch(*[b.let(scratch + sum(plan.room[:i])) for i in range(len(plan.room))])
+        self.spoilt = Buffer(as_index(self.at.spoilt), int64, as_index(plan.most))
+
+    def emit(self, begin: Expr, end: Expr) -> None:
+        b, plan = self.b, self.plan
+        with b.loop(end, start=begin, name="unit") as unit:
+            *batch, group, share = unravel(unit, plan.grid)
+            for var, value in zip(self.p.batch, batch, strict=True):
+                b.define(var, value)
+            first = b.let(plan.patches * group // plan.groups, "first")
+            count = b.let(plan.patches * (group + 1) // plan.groups - first, "count")
+            with self._each_patch(first, count) as (patch, origin):
+                self._transform_input(patch, origin)
+            panel = Var("panel", extent=plan.panels)
+            edges = [plan.panels * edge // plan.shares for edge in (share, share + 1)]
+            with b.over(panel, *edges):
+                place = b.let(self.p.matrix * plan.panels + panel)
+                self._multiply(panel, place, count)
+                with self._each_patch(first, count) as (patch, origin):
+                    with b.when(self.spoilt[patch] > 0):
+                        self._compute_directly(panel, place, patch)
+                    with b.otherwise():
+                        self._transform_output(panel, patch)
+                    finish(b, self.p, panel, self.cpu, partial(self._each_output, origin))
+
+    @contextmanager
+    def _each_patch(self, first: Expr, count: Expr) -> Iterator[tuple[Expr, list[Expr]]]:
+        """Its number in the group, and its block's first output."""
+        b = self.b
+        with b.loop(count, name="patch") as patch:
+            *at, y, x = unravel(first + patch, self.plan.patch_grid)
+            for var, value in zip(self.p.rows, at, strict=False):
+                b.define(var, value)
+            yield patch, [b.let(y * self.block, "top"), b.let(x * self.block, "left")]
+
+    def _inside(self, origin: Sequence[Expr]) -> list[Expr]:
+        """The rows and columns of a block that are inside the output."""
+        ends = zip(self.p.rows[-2:], origin, strict=True)
+        return [minimum(extent_of(v) - first, self.block) for v, first in ends]
+
+    @contextmanager
+    def _each_output(self, origin: Sequence[Expr]) -> Iterator[Buffer]:
+        b, (tall, wide), (down, along) = self.b, self._inside(origin), self.p.rows[-2:]
+        with b.loop(tall) as i, b.loop(wide) as j:
+            b.define(down, origin[0] + i)
+            b.define(along, origin[1] + j)
+            yield Buffer(self.at.results + (i * self.block + j) * self.plan.step_bytes, float32)
+
+    def _pixel(self, origin: Sequence[Expr], offsets: Sequence[Expr]) -> Expr:
         """The address of one pixel of a patch, as some real output's tap would find it."""
+        p = self.p
         at: dict[Var, Expr] = {p.run: as_index(0)}
         inside: Expr = TRUE
-        for row, tap, first, offset in zip((down, along), p.taps, origin, offsets, strict=True):
+        for row, tap, first, offset in zip(p.rows[-2:], p.taps, origin, offsets, strict=True):
             at[row] = minimum(first + offset, extent_of(row) - 1)
             at[tap] = first + offset - at[row]
             inside &= first + offset < extent_of(row) + 2
         place = substituter(at)
         index, inside = place(p.left.index), inside & place(p.guard)
-        b.reach(p.left.buffer, index, depth, inside)
+        self.b.reach(p.left.buffer, index, self.plan.depth, inside)
         return select(inside, p.left.buffer.address_of(index), p.zeros)
 
-    def emit(b: Builder, begin: Expr, end: Expr, scratch: Expr) -> None:
-        inputs, sums, results, pixels, rows, flags = (
-            b.let(scratch + sum(sizes[:i])) for i in range(len(sizes))
+    def _transform_input(self, patch: Expr, origin: Sequence[Expr]) -> None:
+        b, p, plan, depth = self.b, self.p, self.plan, self.plan.depth
+        start = b.let(self.at.pixels + patch * plan.area * WORD)
+        table = Buffer(start, int64, (plan.most - patch) * plan.area)
+        with b.loop(plan.size) as i, b.loop(plan.size) as j:
+            b.store(table, i * plan.size + j, self._pixel(origin, (i, j)))
+        own = b.let(self.at.inputs + patch * plan.row_bytes)
+        b.store(Buffer(as_index(self.at.rows), int64, as_index(plan.most)), patch, own)
+        pixel, importance = stride(p.left.index, p.rows[-1]), plan.formula.importance
+        ahead = 0 if pixel is None else pixel * _FLOAT * self.block
+        ahead *= self.cpu.costs.winograd.patches_ahead
+        b.reach(importance, p.matrix * depth, depth)
+        verdict = b.call_routine(
+            InputTransform(self.block, is_ragged=depth % self.cpu.lanes() > 0),
+            *(table.address, depth, own, plan.input_stride, ahead),
+            *(importance.address_of(p.matrix * depth), *self._inside(origin)),
         )
-        spoilt = Buffer(flags, int64, as_index(most))
-        forward = shared(
-            f"winograd{block}_in{'_ragged' * (depth % lanes > 0)}",
-            partial(_input_transform, size=size, lanes=lanes, ragged=depth % lanes > 0),
-        )
-        backward = shared(
-            f"winograd{block}_out{p.panel}",
-            partial(_output_transform, size=size, lanes=lanes, panel=p.panel),
-        )
+        b.store(self.spoilt, patch, verdict)
 
-        @contextmanager
-        def each_patch(first: Expr, count: Expr) -> Iterator[tuple[Expr, list[Expr]]]:
-            with b.loop(count, name="patch") as patch:
-                *at, y, x = unravel(first + patch, patch_grid)
-                for var, value in zip(outer, at, strict=True):
-                    b.define(var, value)
-                yield patch, [b.let(y * block, "top"), b.let(x * block, "left")]
+    def _multiply(self, panel: Expr, place: Expr, count: Expr) -> None:
+        b, p, plan, weights = self.b, self.p, self.plan, self.plan.formula.weights
+        split, line = RowTiles(b, count, plan.height), self.cpu.target.cache_line
+        pace = b.let(minimum(ceil_div(plan.step_bytes, split.count), line), "pace")
+        with b.loop(plan.area, name="point") as point, b.loop(split.count, name="tile") as tile:
+            row, tall = split.span(tile)
+            skipped = (place * plan.area + point) * plan.depth * p.panel
+            b.reach(weights, skipped, plan.depth * p.panel)
+            packed = weights.address_of(skipped)
+            call = TileCall(
+                rows=tall,
+                table=self.at.rows + row * WORD,
+                table_stride=0,
+                taps=1,
+                first=point * (plan.input_stride // _FLOAT),
+                run=plan.depth,
+                weights=packed,
+                sums=self.at.sums + point * plan.sums_stride + row * plan.step_bytes,
+                resume=0,
+                ahead=packed + plan.depth * (plan.step_bytes + tile * pace),
+                ahead_step=pace,
+            )
+            call_tile(b, p, self.cpu, panel, call, plan.depth)
 
-        def multiply(panel: Expr, place: Expr, count: Expr) -> None:
-            split = RowTiles(b, count, height)
-            tiles = split.count
-            pace = b.let(minimum(ceil_div(step_bytes, tiles), target.cache_line), "pace")
-            with b.loop(area, name="point") as point, b.loop(tiles, name="tile") as tile:
-                row, tall = split.span(tile)
-                skipped = (place * area + point) * depth * p.panel
-                b.reach(weights, skipped, depth * p.panel)
-                packed = weights.address_of(skipped)
-                call = TileCall(
-                    rows=tall,
-                    table=rows + row * WORD,
-                    table_stride=0,
-                    taps=1,
-                    first=point * (input_stride // _FLOAT),
-                    run=depth,
-                    weights=packed,
-                    sums=sums + point * sums_stride + row * step_bytes,
-                    resume=0,
-                    ahead=packed + depth * (step_bytes + tile * pace),
-                    ahead_step=pace,
-                )
-                call_tile(b, p, use_tile, lanes, panel, call, depth)
+    def _transform_output(self, panel: Expr, patch: Expr) -> None:
+        p, plan = self.p, self.plan
+        columns = minimum(extent_of(p.column) - panel * p.panel, p.panel)
+        sums, vectors = self.at.sums + patch * plan.step_bytes, ceil_div(columns, self.cpu.lanes())
+        transform = OutputTransform(self.block, p.panel)
+        self.b.call_routine(transform, sums, plan.sums_stride, vectors, self.at.results)
 
-        def compute_directly(panel: Expr, place: Expr, patch: Expr) -> None:
-            tall = block if block <= height else block // 2
-            with b.loop(block * block // tall) as tile, b.loop(3) as tap:
-                i, j = unravel(tile * tall, [block, block])
-                packed = p.right.address + (place * 3 + tap) * 3 * depth * step_bytes
-                call = TileCall(
-                    rows=tall,
-                    table=pixels + (patch * area + (i + tap) * size + j) * WORD,
-                    table_stride=1,
-                    taps=3,
-                    first=0,
-                    run=depth,
-                    weights=packed,
-                    sums=results + tile * tall * step_bytes,
-                    resume=tap,
-                    ahead=packed,
-                    ahead_step=0,
-                )
-                call_tile(b, p, use_tile, lanes, panel, call, 9 * depth)
-
-        def extent(origin: Sequence[Expr]) -> list[Expr]:
-            """The rows and columns of a block that are inside the output."""
-            ends = zip((down, along), origin, strict=True)
-            return [minimum(extent_of(v) - first, block) for v, first in ends]
-
-        @contextmanager
-        def outputs(origin: Sequence[Expr]) -> Iterator[Buffer]:
-            tall, wide = extent(origin)
-            with b.loop(tall) as i, b.loop(wide) as j:
-                b.define(down, origin[0] + i)
-                b.define(along, origin[1] + j)
-                yield Buffer(results + (i * block + j) * step_bytes, float32)
-
-        with b.loop(end, start=begin, name="unit") as unit:
-            *batch, group, share = unravel(unit, grid)
-            for var, value in zip(p.batch, batch, strict=True):
-                b.define(var, value)
-            first = b.let(patches * group // groups, "first")
-            count = b.let(patches * (group + 1) // groups - first, "count")
-            with each_patch(first, count) as (patch, origin):
-                table = Buffer(b.let(pixels + patch * area * WORD), int64, (most - patch) * area)
-                with b.loop(size) as i, b.loop(size) as j:
-                    b.store(table, i * size + j, source(b, origin, (i, j)))
-                own = b.let(inputs + patch * padded * _FLOAT)
-                b.store(Buffer(rows, int64, as_index(most)), patch, own)
-                b.reach(importance, p.matrix * depth, depth)
-                judged = (importance.address_of(p.matrix * depth), *extent(origin))
-                verdict = b.call(forward, table.address, depth, own, input_stride, ahead, *judged)
-                b.store(spoilt, patch, verdict)
-            panel = Var("panel", extent=panels)
-            with b.over(panel, panels * share // shares, panels * (share + 1) // shares):
-                place = b.let(p.matrix * panels + panel)
-                multiply(panel, place, count)
-                vectors: Dim = ceil_div(minimum(columns - panel * p.panel, p.panel), lanes)
-                with each_patch(first, count) as (patch, origin):
-                    with b.when(spoilt[patch] > 0):
-                        compute_directly(panel, place, patch)
-                    with b.otherwise():
-                        b.call(backward, sums + patch * step_bytes, sums_stride, vectors, results)
-                    finish(b, p, panel, lanes, partial(outputs, origin))
-
-    elements = product(map(extent_of, (*p.batch, *p.rows))) * columns
-    return Schedule(
-        units=product(grid),
-        cycles=elements * (3 * depth + size_of(p.epilogue)) // (2 * lanes),
-        flops=elements * (18 * depth + count_flops((), p.epilogue)),
-        note=(
-            f"winograd F({block}x{block}, 3x3) on tiles of {height}x{p.panel}: {patches} patches "
-            f"in groups of {most}, {columns} columns, depth {depth}"
-        ),
-        emit=emit,
-        scratch=sum(sizes),
-    )
+    def _compute_directly(self, panel: Expr, place: Expr, patch: Expr) -> None:
+        b, p, plan, block = self.b, self.p, self.plan, self.block
+        tall = block if block <= plan.height else block // 2
+        with b.loop(block * block // tall) as tile, b.loop(3) as tap:
+            i, j = unravel(tile * tall, [block, block])
+            packed = p.right.address + (place * 3 + tap) * 3 * plan.depth * plan.step_bytes
+            call = TileCall(
+                rows=tall,
+                table=self.at.pixels + (patch * plan.area + (i + tap) * plan.size + j) * WORD,
+                table_stride=1,
+                taps=3,
+                first=0,
+                run=plan.depth,
+                weights=packed,
+                sums=self.at.results + tile * tall * plan.step_bytes,
+                resume=tap,
+                ahead=packed,
+                ahead_step=0,
+            )
+            call_tile(b, p, self.cpu, panel, call, 9 * plan.depth)

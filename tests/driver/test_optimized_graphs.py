@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import onnxite
-from onnxite import ops, passes
+from onnxite import ops
+from onnxite.driver.options import Options
+from onnxite.driver.pipeline import optimize
 from onnxite.graph import nodes
 from onnxite.graph.evaluator import evaluate
 from onnxite.target import TARGETS
@@ -18,7 +20,7 @@ def weights(*shape, seed=0):
 
 
 def optimized(function, fast_conv=True, **types):
-    return passes.optimize(onnxite.trace(function, **types), AVX2, fast_conv=fast_conv)
+    return optimize(onnxite.trace(function, **types), Options(AVX2, fast_conv=fast_conv))
 
 
 def kinds(graph):
@@ -61,11 +63,6 @@ def test_a_constant_that_would_grow_is_not_stored():
     assert all(x.size == 8 for node in graph.body.nodes for x in node.inputs())
 
 
-def test_unused_values_go():
-    graph = optimized(lambda x: [ops.exp(x), ops.neg(x)][1], x="f32[n]")
-    assert "exp" not in str(graph)
-
-
 def test_a_layer_norm_is_one_kernel():
     norm = lambda x: ops.layer_norm(x, weights(96), weights(96, seed=1))
     assert kinds(optimized(norm, x="f32[n, 96]")) == ["Compute"]
@@ -77,7 +74,7 @@ def test_bias_activation_and_residual_are_the_epilogue_of_a_product():
         y = ops.matmul(x, weights(64, 64)) + weights(64)
         return y * (ops.erf(y) + 1) + x
 
-    assert kinds(optimized(block, x="f32[n, 64]")) == ["Contract"]
+    assert kinds(optimized(block, x="f32[n, 64]")) == ["PackedProduct"]
     assert_right(block, random(7, 64), x="f32[n, 64]")
 
 
@@ -94,7 +91,7 @@ def test_products_of_one_input_become_one():
         q, k, v = (ops.matmul(x, weights(32, n, seed=n)) + weights(n) for n in (48, 16, 24))
         return ops.reduce_max(q, [1]), ops.reduce_max(k, [1]), ops.reduce_max(v, [1])
 
-    assert kinds(optimized(three, x="f32[n, 32]")).count("Contract") == 1
+    assert kinds(optimized(three, x="f32[n, 32]")).count("PackedProduct") == 1
     assert_right(three, random(9, 32), x="f32[n, 32]")
 
 

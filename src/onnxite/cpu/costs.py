@@ -1,0 +1,95 @@
+"""Every number of the CPU's cost formulas. Each only chooses between right answers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnxite.target import Target
+from onnxite.target.costs import Costs
+
+
+@dataclass(frozen=True)
+class MapCosts:
+    """In cycles, counting one for a whole load or store."""
+
+    operation: float = 0.5  # two start in each cycle
+    scattered_lane: int = 2  # a gather or a scatter takes its lanes one by one
+    unknown_stride: int = 2  # a test, at run time, of whether the lanes are adjacent
+    ragged_lane: int = 4  # masking each term, where the lanes' sums differ in length
+    across_lanes: int = 8  # a tree of shuffles that ends a sum
+    turning: int = 8  # operations for each element of a square that is transposed
+    cheap_strides: range = range(-1, 5)  # what code generation does with vectors and shuffles
+    picks_to_copy: int = 2  # of each element, which pay for a copy that makes picks whole vectors
+    most_interleaved: int = 4  # channels that are stored as shuffled vectors, each a shuffle more
+    most_unrolled_loads: int = 160  # in a loop's body, beyond which it is only more code
+    usual_copies: int = 4  # of a sum, unrolled, which hide the latency of an addition
+    registers_per_copy: int = 4  # an unrolled copy's total, and its operands
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProductCosts:
+    least_column_fill: float = 0.25  # of a vector: even so, tiles beat a reduction for each output
+    fewest_rows_to_pack: int = 4  # must share the cost of packing on every run
+    most_vectors: int = 5  # in a tile's row; wider, it has too few rows to share its loads
+    fewest_tile_rows: int = 3  # likewise
+    load_share: float = 1 / 8  # of a multiply-add: loads cost a little even when not the limit
+    weight_load_extra: float = 0.75  # of that again, since weights come from further away
+    cached_weights: int  # bytes that stay in cache from one block of rows to the next
+    slice_bytes: int  # of a panel, which shares the cache with the next, fetched meanwhile
+    fewest_block_tiles: int = 8  # over cached weights: just enough to pay for a table of rows
+    most_block_rows: int = 256  # other weights must serve many rows once they are fetched
+    enough_panels: int = 16  # for each thread, so that one more or less does not matter
+    fewest_part_tiles: int = 2  # in a thread's part of a panel, or it would fetch it for too few
+    stream_ahead: int = 4096  # bytes: a lone tile streams its weights, best a page ahead
+    largest_unrolled_epilogue: int = 40  # nodes; a larger one hides its loop's cost anyway
+    uncached_bytes: int  # of a tensor that an epilogue should prefetch
+    registers_per_sum: int = 4  # while codes are unpacked, each sum needs room for the steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class WinogradCosts:
+    cycles_per_point: float = 2.5  # to transform one vector, in or out
+    cycles_per_row: int = 12  # of each call of a tile
+    bytes_per_cycle: int = 9  # at which weights arrive from memory
+    unhidden: float = 1 / 4  # of the shorter of fetching and computing, which mostly overlap
+    worth_it: float = 0.85  # of the direct time: it also rounds more, and stores more
+    patches_ahead: int = 3  # far enough for a prefetch to arrive
+    cache_bytes: int
+    weights_share: float = 2 / 3  # of the cache, up to which weights stay there between groups
+    group_share: float = 3 / 4  # of the rest, leaving room for the input and the output
+    fewest_group_tiles: tuple[int, int] = (2, 3)  # with cached weights; and to pay for a fetch
+    most_group_tiles: int = 5  # more gain nothing, and leave threads too few groups
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChainCosts:
+    most_stages: int = 5  # each needs a window in cache, and widens the halo
+    fewest_steps: int = 16  # or threads would go without
+    most_repeated_cycles: float = 0.15  # for each element: a thread computes its halo again
+    shares_per_thread: int = 4  # where starting one costs nothing, so that they even out
+    cached_bytes: int  # constants must fit in this, and a tensor that fits needs no chain
+    step_bytes: int  # of all windows, which leaves room for the constants and the operands
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuCosts(Costs):
+    multiply_adds: int = 2  # vectors that start in each cycle
+    sums_in_flight: int = 8  # keep those busy, since each takes four cycles
+    worth_sharing: int = 12_000  # cycles; less is over before another core has caught up
+    grain: int = 2000  # cycles: a unit of work this long hides the cost of finding its place
+    longest_unit: int = 4000  # cycles, beyond which threads could end far apart
+    maps: MapCosts = MapCosts()
+    products: ProductCosts
+    winograd: WinogradCosts
+    chains: ChainCosts
+
+
+def costs_of(target: Target) -> CpuCosts:
+    cache = target.l2_bytes
+    return CpuCosts(
+        products=ProductCosts(
+            cached_weights=cache // 2, slice_bytes=cache // 4, uncached_bytes=2 * cache
+        ),
+        winograd=WinogradCosts(cache_bytes=cache),
+        chains=ChainCosts(cached_bytes=cache // 2, step_bytes=cache // 4),
+    )

@@ -1,0 +1,22 @@
+"""A 3x3 convolution that Winograd's algorithm computes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from onnxite.cpu.products.nodes import PackedProduct
+from onnxite.symbolic import Expr
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Winograd(PackedProduct):
+    """A product whose two taps slide over its last two rows, computed `block` x `block` outputs at
+    a time. A second operand holds the transformed weights, packed like the first, and a third the
+    importance of each position of `run`, by which a patch's range of values is judged.
+    """
+
+    block: int
+
+    def describe(self, text: Callable[[Expr], str], operands: str) -> str:
+        return f"{super().describe(text, operands)}, by winograd {self.block}x{self.block}"

@@ -1,0 +1,39 @@
+"""A whole model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from onnxite.graph.nodes import Node, Region
+from onnxite.graph.printer import format_graph
+from onnxite.graph.tensor import Tensor
+from onnxite.runtime.signature import Signature
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A symbol takes its value from the first input dimension that it is."""
+
+    inputs: tuple[Tensor, ...]
+    body: Region
+    signature: Signature
+    strings: tuple[str, ...] = ()  # the string constants, by number
+    # The axes of a tensor from slowest to fastest in memory, where that is not row-major.
+    layouts: Mapping[Tensor, tuple[int, ...]] = field(default_factory=dict)
+    weight_bytes: int = 0  # of its constants before any pass
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self.body.results
+
+    def with_regions(self, change: Callable[[Region], Region]) -> Graph:
+        """`change` applied to every region, from the innermost out."""
+        return replace(self, body=self.body.transform(change))
+
+    def with_nodes(self, change: Callable[[Node], Node]) -> Graph:
+        """`change` applied to every node."""
+        return self.with_regions(lambda r: Region(tuple(map(change, r.nodes)), r.results))
+
+    def __str__(self) -> str:
+        return format_graph(self.inputs, self.body, self.layouts)
