@@ -142,9 +142,9 @@ def _rounding(op: str, floats: Sequence[Array], result: Array) -> float:
     scale = max([magnitude(result), *operands]) * _LONG_SUMS.get(op, 1)
     inside = scale * _WINOGRAD.get(op, 1)  # of the values on the way
     terms = max((x.size for x in floats), default=0) / result.size
-    if op in _CANCELLING_SUMS and terms > _MANY_TERMS:
+    if op in _CANCELLING_SUMS:  # each addition rounds a total that wanders as the root of its terms
         term = math.prod(x / 4 for x in operands[:2])  # the largest is some four times the typical
-        inside = max(scale, term * terms**0.5) * (terms / _MANY_TERMS) ** 0.5
+        inside = max(inside, max(scale, term * terms**0.5) * (terms / _MANY_TERMS) ** 0.5)
     return _ROUNDING * max(scale, inside)
 
 
