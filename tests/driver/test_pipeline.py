@@ -78,7 +78,7 @@ WITNESSES = {
     "integers": (quantized_product, "i8[n, 64]", shows("f32(total)")),
     "fold": (folds, "f32[100, 100]", shows("exp", 0)),
     "fuse": (lambda x: ops.exp(x) + 1, "f32[8]", has_nodes(1)),
-    "fold-views": (lambda x: ops.transpose(weights(100, 90)), "f32[8]", shows("[i1, i0]", 0)),
+    "fold-views": (lambda x: ops.exp(ops.transpose(weights(100, 90))), "f32[8]", shows("exp", 0)),
     "isolate": (lambda x: x, "f32[8]", has_nodes(1)),
     "siblings": (siblings, "f32[n, 64]", shows("product(")),
     "products": (product, "f32[n, 64]", shows("product(")),

@@ -22,6 +22,7 @@ from onnxite.symbolic.polynomial import (
     terms_of,
 )
 
+_ZERO, _ONE = integer(0), integer(1)
 _PROOF_DEPTH = 3
 _MOST_EXPANDED_TERMS = 128  # multiplied out, a product of sums grows exponentially
 
@@ -37,6 +38,8 @@ def atom(kind: str, args: tuple[Expr, ...], lo: int, hi: int) -> Expr:
 
 
 def add(a: Expr, b: Expr) -> Expr:
+    if a is _ZERO or b is _ZERO:
+        return b if a is _ZERO else a
     return from_terms(combine(terms_of(a), terms_of(b)))
 
 
@@ -45,6 +48,8 @@ def sub(a: Expr, b: Expr) -> Expr:
 
 
 def mul(a: Expr, b: Expr) -> Expr:
+    if a is _ONE or b is _ONE:
+        return b if a is _ONE else a
     left, right = terms_of(a), terms_of(b)
     if min(len(left), len(right)) > 1 and len(left) * len(right) > _MOST_EXPANDED_TERMS:
         corners = [x * y for x in (a.lo, a.hi) for y in (b.lo, b.hi)]

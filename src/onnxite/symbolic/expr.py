@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
-from weakref import WeakValueDictionary
+from weakref import ref
 
 from onnxite.dtypes import DType, int64
 from onnxite.errors import ShapeError
@@ -23,19 +23,35 @@ Scalar: TypeAlias = "Expr | int | float"
 Order: TypeAlias = tuple[Any, ...]
 
 next_serial = itertools.count().__next__
-_interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 _NO_VARS: frozenset[Var] = frozenset()
 _FEW_OPERANDS = 16  # growing a set for each of more would take quadratic time
 E = TypeVar("E", bound="Expr")
 
 
+class _Entry(ref["Expr"]):
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+# As a `WeakValueDictionary`, whose methods, being Python, would take a tenth of a compile.
+_interned: dict[tuple[Any, ...], _Entry] = {}
+
+
+def _forget(entry: _Entry, table: dict[tuple[Any, ...], _Entry] = _interned) -> None:
+    if table.get(entry.key) is entry:
+        del table[entry.key]
+
+
 def intern(cls: type[E], key: tuple[Any, ...], *fields: Any) -> E:
-    """The one node `cls(*fields)`. The key names operands by serial, so it keeps none alive."""
-    key = (cls, *key)
-    node: E | None = _interned.get(key)
+    """The one node `cls(*fields)`, which `key` tells from the others of its class."""
+    key = (cls, key)
+    entry = _interned.get(key)
+    node: Any = None if entry is None else entry()
     if node is None:
-        node = _interned.setdefault(key, cls(*fields))
-    return node
+        node = cls(*fields)
+        entry = _Entry(node, _forget)
+        entry.key, _interned[key] = key, entry
+    return node  # type: ignore[no-any-return]
 
 
 class Expr:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -12,7 +13,7 @@ from onnxite.symbolic.expr import INT_MAX, INT_MIN, Const, Expr, Order, intern
 Monomial: TypeAlias = tuple[Expr, ...]  # sorted by `order`; () is the constant term
 Terms: TypeAlias = dict[Monomial, int]
 
-_serial, _order = attrgetter("serial"), attrgetter("order")
+_order = attrgetter("order")
 
 
 class Poly(Expr):
@@ -21,20 +22,22 @@ class Poly(Expr):
     __slots__ = ("terms",)
 
     def __init__(self, unsorted: Terms) -> None:
-        monomials = sorted(unsorted, key=lambda m: tuple(map(_order, m)))
-        terms = {m: c for m in monomials if (c := unsorted[m])}
+        terms = dict(sorted(unsorted.items(), key=lambda term: [*map(_order, term[0])]))
         super().__init__(int64, tuple({atom: None for m in terms for atom in m}))
         self.terms, self.is_index = terms, True
         lo, hi = bounds(terms)
         self.lo, self.hi = max(lo, INT_MIN), min(hi, INT_MAX)
 
     def rebuild(self, args: Sequence[Expr]) -> Expr:
-        atoms = dict(zip(self.args, map(terms_of, args), strict=True))
+        pairs = zip(self.args, args, strict=True)
+        atoms = {old: terms_of(new) for old, new in pairs if new is not old}
         total: Terms = {}
         for monomial, coefficient in self.terms.items():
-            product: Terms = {(): coefficient}
-            for atom in monomial:
-                product = multiply(product, atoms[atom])
+            product: Terms = {monomial: coefficient}
+            if not atoms.keys().isdisjoint(monomial):
+                product = {tuple([atom for atom in monomial if atom not in atoms]): coefficient}
+                for atom in filter(atoms.__contains__, monomial):
+                    product = multiply(product, atoms[atom])
             for m, c in product.items():
                 total[m] = total.get(m, 0) + c
         return from_terms(total)
@@ -54,6 +57,7 @@ class Poly(Expr):
         return f"({text})" if len(parts) > 1 else text
 
 
+@lru_cache(maxsize=4096)
 def integer(value: int) -> Const:
     return intern(Const, (int64, value), value, int64)
 
@@ -68,16 +72,17 @@ def terms_of(index: Expr) -> Terms:
 
 
 def from_terms(terms: Terms) -> Expr:
-    ordered = sorted((tuple(map(_serial, m)), c, m) for m, c in terms.items() if c)
-    if not ordered:
+    if 0 in terms.values():
+        terms = {m: c for m, c in terms.items() if c}
+    if not terms:
         return integer(0)
-    if len(ordered) == 1:
-        _, coefficient, monomial = ordered[0]
+    if len(terms) == 1:
+        ((monomial, coefficient),) = terms.items()
         if not monomial:
             return integer((coefficient - INT_MIN) % 2**64 + INT_MIN)
         if coefficient == 1 and len(monomial) == 1:
             return monomial[0]
-    return intern(Poly, tuple(t[:2] for t in ordered), terms)
+    return intern(Poly, (frozenset(terms.items()),), terms)
 
 
 def combine(a: Terms, b: Terms, factor: int = 1) -> Terms:
@@ -130,6 +135,9 @@ def bounds(terms: Terms) -> tuple[int, int]:
     for monomial, coefficient in terms.items():
         lo = hi = coefficient
         for atom in monomial:
+            if atom.lo >= 0 and (lo >= 0 or hi <= 0):  # nearly all are
+                lo, hi = (lo * atom.lo, hi * atom.hi) if lo >= 0 else (lo * atom.hi, hi * atom.lo)
+                continue
             corners = (lo * atom.lo, lo * atom.hi, hi * atom.lo, hi * atom.hi)
             lo, hi = min(corners), max(corners)
         total_lo, total_hi = total_lo + lo, total_hi + hi

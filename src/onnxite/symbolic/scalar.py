@@ -63,6 +63,8 @@ def as_expr(value: Scalar, dtype: DType | None = None) -> Expr:
     """A Python number as a constant: of `dtype` if given, else bool, int64 or float32."""
     if isinstance(value, Expr):
         return value
+    if type(value) is int and (dtype is int64 or dtype is None) and INT_MIN <= value <= INT_MAX:
+        return integer(value)
     if dtype is not None and dtype.is_half:
         return cast(as_expr(value, float32), dtype)
     if isinstance(value, (bool, np.bool_)):
@@ -101,12 +103,17 @@ def as_dim(value: Dim) -> Dim:
 
 def _unify(kind: str, operands: Sequence[Scalar]) -> list[Expr]:
     """Python numbers take the type of the expressions beside them."""
-    dtype = next((x.dtype for x in operands if isinstance(x, Expr)), None)
-    if dtype is None and any(isinstance(x, float) for x in operands):
-        dtype = float32
-    args = [as_expr(x, dtype) for x in operands]
-    if any(arg.dtype is not args[0].dtype for arg in args):
-        raise ShapeError(f"operands of {kind} differ in type: {[arg.dtype for arg in args]}")
+    dtype = None
+    for x in operands:
+        if isinstance(x, Expr):
+            dtype = x.dtype
+            break
+        if isinstance(x, float):
+            dtype = float32
+    args = [x if isinstance(x, Expr) else as_expr(x, dtype) for x in operands]
+    for arg in args:
+        if arg.dtype is not args[0].dtype:
+            raise ShapeError(f"operands of {kind} differ in type: {[arg.dtype for arg in args]}")
     return args
 
 
