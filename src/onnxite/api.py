@@ -91,4 +91,4 @@ def load(
     settings = RunSettings.of(threads, max_memory)
     if not isinstance(path, (str, os.PathLike)):
         raise InputError(f"expected the path of an artifact, got {type(path).__name__}")
-    return Model(Variants(artifact.read(path, verify_weights=verify), None, settings))
+    return Model(Variants(artifact.read_guarded(path, verify), None, settings))

@@ -2,6 +2,7 @@ import dataclasses
 import os
 import pickle
 import platform
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -36,6 +37,11 @@ def saved(content, tmp_path):
     return path
 
 
+def save_filled(path, value, columns=16_384):
+    weights = np.full((40, columns), value, np.float32)
+    compiled(lambda x: ops.matmul(x, ops.constant(weights)), x="f32[n, 40]").save(path)
+
+
 def flipped(content, at):
     return content[:at] + bytes([content[at] ^ 0x10]) + content[at + 1 :]
 
@@ -47,9 +53,10 @@ def test_a_loaded_model_runs_and_pickles(saved):
 
 
 def test_loading_maps_the_weights_and_imports_no_compiler(saved):
+    save_filled(saved, 1)
     script = """import sys, numpy as np, onnxite
 model = onnxite.load(sys.argv[1])
-assert model(np.ones((1, 40), np.float32)).shape == (1, 24)
+assert model(np.ones((1, 40), np.float32)).max() == 40
 assert sys.argv[1] in open("/proc/self/maps").read()
 ours = {f"onnxite.{name}" for name in ("driver.compiler", "graph", "loops", "symbolic")}
 assert not {"onnx", "llvmlite", *ours} & set(sys.modules)"""
@@ -149,6 +156,25 @@ def test_a_model_survives_the_replacing_of_its_file(saved):
     model = onnxite.load(saved)
     compiled(lambda x: x + 1, x="f32[2]").save(saved)
     assert_matches(model(X), X @ WEIGHTS)
+
+
+def test_a_small_model_survives_a_copy_over_its_file(saved):
+    model = onnxite.load(saved)
+    saved.write_bytes(bytes(saved.stat().st_size))
+    assert_matches(model(X), X @ WEIGHTS)
+
+
+@pytest.mark.parametrize("columns", [16_384, 16])
+def test_a_large_model_reports_a_copy_over_its_file(saved, tmp_path, columns):
+    save_filled(saved, 1)
+    model, ones = onnxite.load(saved), np.ones((1, 40), np.float32)
+    os.utime(saved, (1, 1))  # which changes nothing
+    assert (model(ones) == 40).all()
+    save_filled(tmp_path / "other.oxt", 5, columns)
+    shutil.copyfile(tmp_path / "other.oxt", saved)
+    for use in (lambda: model(ones), lambda: model(x=ones), lambda: pickle.dumps(model)):
+        with pytest.raises(onnxite.ModelError, match=r"model\.oxt' has changed"):
+            use()
 
 
 def test_attributes_of_every_kind_survive():

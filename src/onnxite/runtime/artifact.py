@@ -19,6 +19,7 @@ from onnxite import platforms
 from onnxite.errors import InputError, ModelError, UnsupportedError
 from onnxite.runtime.encoding import decode, encode, saved_fields
 from onnxite.runtime.program import HUGE_PAGE, Program, allocate_weights
+from onnxite.runtime.watch import Watch
 from onnxite.target import host_features
 
 FilePath: TypeAlias = "str | os.PathLike[str]"
@@ -43,6 +44,8 @@ class _Layout(NamedTuple):
 
 def check_weights(program: Program) -> int:
     """Their checksum. Weights that are damaged must not be passed on under a new one."""
+    if program.watch:
+        program.watch.check()
     checksum = zlib.crc32(program.weights.data)
     if program.weights_file is not None and checksum != program.weights_file[1]:
         raise ModelError(f"{program.weights_file[0]} is damaged: its weights fail the checksum")
@@ -159,6 +162,22 @@ def read(path: FilePath, verify_weights: bool = False, *, any_cpu: bool = False)
     return program
 
 
+def _with_own_weights(program: Program) -> Program:
+    weights = allocate_weights(program.weights.size)
+    weights[:] = program.weights
+    return dataclasses.replace(program, weights=weights)
+
+
+def read_guarded(path: FilePath, verify_weights: bool) -> Program:
+    """For a file that may be written over. A small model would feel the cost of watching it."""
+    program = read(path, verify_weights)
+    if program.weights.size < HUGE_PAGE:
+        return _with_own_weights(program)
+    assert program.weights_file is not None
+    watch = Watch(os.fspath(path), program.weights, program.weights_file[1])
+    return dataclasses.replace(program, watch=watch)
+
+
 def dumps(program: Program) -> bytes:
     return b"".join(_pieces(program))
 
@@ -166,6 +185,4 @@ def dumps(program: Program) -> bytes:
 def loads(content: bytes) -> Program:
     program = _parse(content, "the saved model", verify_weights=True)
     check_cpu(program, "the saved model")
-    weights = allocate_weights(program.weights.size)
-    weights[:] = program.weights
-    return dataclasses.replace(program, weights=weights, weights_file=None)
+    return dataclasses.replace(_with_own_weights(program), weights_file=None)

@@ -172,6 +172,7 @@ class Executable:
         self._shared = _load_shared(program)
         self._image = platforms.current().loader.load(program.code)
         self._bridge = self._shared.bridge
+        self._watch = program.watch
         self._idle: list[Frame] = []
 
     def _new_frame(self) -> Frame:
@@ -185,6 +186,8 @@ class Executable:
         """The cheapest call, for a program that never `needs_python`. The arguments may be
         anything. None means that something is amiss, which `call` will mend or report.
         """
+        if self._watch:
+            self._watch.check()
         try:
             frame = self._idle.pop()
         except IndexError:
@@ -199,6 +202,8 @@ class Executable:
 
     def call(self, arrays: Sequence[Array], control: Control | None = None) -> tuple[Array, ...]:
         """The outputs, for dense arrays of the right types and ranks."""
+        if self._watch:
+            self._watch.check()
         if not self.needs_python:
             return self._run(tuple(arrays), control, None)
         objects = Objects(self.program.plan.strings)

@@ -12,6 +12,7 @@ import numpy as np
 from onnxite import platforms
 from onnxite.dtypes import Array
 from onnxite.runtime.signature import Signature, TensorInfo
+from onnxite.runtime.watch import Watch
 
 HUGE_PAGE = 2 << 20  # large weights are aligned to this, in memory and in an artifact
 UNSAVED = {"saved": False}  # the metadata of a field that is no part of an artifact
@@ -94,6 +95,7 @@ class Program:
     platform: str = platforms.DEFAULT
     # For weights that lie in a file: how errors name it, and the checksum that it gives for them.
     weights_file: tuple[str, int] | None = field(default=None, metadata=UNSAVED)
+    watch: Watch | None = field(default=None, metadata=UNSAVED)  # if a user may write over it
 
 
 def allocate_weights(size: int) -> Array:
