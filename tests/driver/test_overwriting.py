@@ -184,6 +184,18 @@ def test_a_header_or_an_archive_that_the_user_added_to_is_theirs(refuses):
     refuses("export model.onnx -o build --name names", "libnames.a")
 
 
+@needs_cc
+def test_a_comment_in_a_struct_or_a_library_linked_again_is_the_users(refuses):
+    header = Path(shutil.copytree(RELEASED, "build"), "names.h")
+    header.write_text(header.read_text().replace("    /* a:", "    /* mine: a note */\n    /* a:"))
+    refuses("export model.onnx -o build --name names", "names.h")
+    Path("mine.c").write_text("int names_mine(void) { return 1; }")
+    archive = "-Wl,--whole-archive build/libnames.a -Wl,--no-whole-archive"
+    link = f"cc -shared -fPIC mine.c {archive} -Wl,-soname,libnames.so -o build/libnames.so"
+    subprocess.run(link.split(), check=True)
+    refuses("export model.onnx -o build --name names", "libnames.so")
+
+
 def test_a_report_shows_no_loops_of_another_version(monkeypatch, capsys):
     run_once = common.run_once
     monkeypatch.setattr(common, "run_once", lambda *a: (-X).tofile("model.weights") or run_once(*a))

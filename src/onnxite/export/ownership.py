@@ -13,7 +13,7 @@ from onnxite.runtime import abi, artifact
 _STAMP_BYTES = 32
 _ARCHIVE = b"!<arch>\n"
 _MEMBER = re.compile(rb"(.{16}).{32}(\d[\d ]{9})`\n")  # its name and size
-_STRUCT_LINES = r"(?:    (?:/\* .* \*/|struct \{ .* \} \w+;|char none; /\* .* \*/)\n)*"
+_STRUCT_LINES = r"(?:    /\* .* \*/\n    struct \{ .* \} \w+;\n|    char none; /\* .* \*/\n)*"
 # What each field of a template may have been filled with. Whole lines include their ends.
 _FIELDS = {
     "name": r"\w+",
@@ -65,8 +65,8 @@ def is_static_library(path: Path) -> bool:
 
 
 def is_shared_library(name: str, platform: Platform, path: Path) -> bool:
-    content, magic = artifact.mapped(path), platform.linking().SHARED_MAGIC
-    marks = abi.RUNTIME_TABLE, f"{name}_free_outputs\0", f"{path.name}\0"
-    return content[: len(magic)] == magic and all(
-        content.find(mark.encode()) >= 0 for mark in marks
-    )
+    """One that the user has linked again, with functions of their own, is theirs."""
+    declared = re.findall(r"\$\{name\}(_\w+)\(", template("header.h", platform))
+    functions = platform.linking().exported_functions(path.read_bytes())
+    runtimes = {function for function in functions if function.startswith(abi.RUNTIME_TABLE)}
+    return len(runtimes) == 1 and functions - runtimes == {name + suffix for suffix in declared}

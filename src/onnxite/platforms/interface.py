@@ -25,7 +25,7 @@ class Loader(Protocol):
         """Map an object of the platform's format, and bind it to the C library and to Python."""
 
 
-class Cpu(Protocol):
+class Processor(Protocol):
     """How to ask about the processor. `target/features.py` knows what the answers mean."""
 
     def arch(self) -> str:
@@ -112,7 +112,6 @@ class Linking(Protocol):
 
     STATIC_LIBRARY: str  # a file's name
     SHARED_LIBRARY: str
-    SHARED_MAGIC: bytes  # how that file starts
     SYSTEM_LIBRARIES: tuple[str, ...]  # names that are taken
     CROSS_COMPILER: str
     CROSS_ARCHIVER: str
@@ -123,6 +122,9 @@ class Linking(Protocol):
 
     def system_glue(self) -> str:
         """C text that defines what `export/glue.c.in` asks of the system."""
+
+    def exported_functions(self, library: bytes, /) -> set[str]:
+        """Of a shared library, but for those that linkers add. Any other file has none."""
 
     def renamed(self, code: bytes, old: str, new: str, /, *, shared: bool) -> bytes:
         """The object with a function renamed, so that several models can be in one program.
@@ -138,7 +140,7 @@ class Platform(NamedTuple):
     is_current: Callable[[], bool]
     # These serve a process that runs on the platform.
     loader: Loader
-    cpu: Cpu
+    cpu: Processor
     memory: Memory
     resources: Resources
     threads: Threads

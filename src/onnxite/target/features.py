@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from onnxite import platforms
-from onnxite.platforms.interface import Cpu
+from onnxite.platforms.interface import Processor
 
 _EAX, _EBX, _ECX, _EDX = range(4)
 _YMM, _ZMM = 0x06, 0xE6
@@ -61,7 +61,7 @@ FEATURES: dict[str, Cpuid | Hwcap] = {
 _HAS_XGETBV = Cpuid(1, 0, _ECX, 27)
 
 
-def _x86_features(cpu: Cpu) -> frozenset[str]:
+def _x86_features(cpu: Processor) -> frozenset[str]:
     registers = cache(cpu.cpuid)  # a hypervisor traps each one
 
     def is_set(test: Cpuid) -> bool:
@@ -77,7 +77,7 @@ def _x86_features(cpu: Cpu) -> frozenset[str]:
     )
 
 
-def _arm_features(cpu: Cpu) -> frozenset[str]:
+def _arm_features(cpu: Processor) -> frozenset[str]:
     bits = cpu.hwcap()
     return frozenset(
         name for name, test in FEATURES.items() if isinstance(test, Hwcap) and bits >> test.bit & 1

@@ -1,11 +1,11 @@
-"""Read a relocatable ELF object's sections, and rename its symbols."""
+"""Read an ELF file's sections and symbols, and rename those of a relocatable object."""
 
 from __future__ import annotations
 
 import struct
 from typing import NamedTuple
 
-SYMTAB = 2
+SYMTAB, _DYNSYM = 2, 11
 SYMBOL = struct.Struct("<IBBHQQ")
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _GLOBAL_FUNCTION, _WEAK_FUNCTION = 0x12, 0x22
@@ -33,6 +33,20 @@ def section_table(elf: bytes) -> tuple[int, list[Section]]:
     (table,), (count,) = struct.unpack_from("<Q", elf, 40), struct.unpack_from("<H", elf, 60)
     rows = _SECTION.iter_unpack(elf[table : table + count * _SECTION.size])
     return table, [Section(*row) for row in rows]
+
+
+def exported_functions(elf: bytes) -> set[str]:
+    try:
+        _, sections = section_table(elf)
+        table = next(section for section in sections if section.type == _DYNSYM)
+        strings = sections[table.link].content(elf)
+        return {
+            strings[at : strings.index(0, at)].decode()
+            for at, kind, _, section, *_ in SYMBOL.iter_unpack(table.content(elf))
+            if section and kind in (_GLOBAL_FUNCTION, _WEAK_FUNCTION)
+        } - {"_init", "_fini"}
+    except (struct.error, StopIteration, IndexError, ValueError):
+        return set()
 
 
 def renamed(elf: bytes, old: str, new: str, *, shared: bool) -> bytes:

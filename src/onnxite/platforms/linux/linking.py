@@ -8,7 +8,6 @@ from onnxite.platforms.linux import elf
 
 STATIC_LIBRARY = "lib{name}.a"
 SHARED_LIBRARY = "lib{name}.so"
-SHARED_MAGIC = b"\x7fELF"
 SYSTEM_LIBRARIES: tuple[str, ...] = ("c", "m", "dl", "rt", "gcc", "pthread")
 
 CROSS_COMPILER = "{arch}-linux-gnu-gcc"
@@ -20,7 +19,7 @@ COMPILE_FLAGS: tuple[str, ...] = ("-fPIC",)
 SHARED_FLAGS: tuple[str, ...] = (f"-Wl,-soname,{SHARED_LIBRARY}", "-Wl,-z,nodelete", "-Wl,-z,defs")
 LIBRARY_FLAGS: tuple[str, ...] = ("-lm", "-pthread")
 
-renamed = elf.renamed
+exported_functions, renamed = elf.exported_functions, elf.renamed
 
 
 def system_glue() -> str:
