@@ -38,6 +38,11 @@ def test_a_large_value_hides_no_error_elsewhere(want):
     assert difference(np.nextafter(want, want.dtype.type(0)), want).matches
 
 
+def test_a_mask_leaves_the_others_their_own_size():
+    assert not difference(np.float32([-3.4e38, 9e-5]), np.float32([-3.4e38, 1e-6])).matches
+    assert not difference(np.float16([-65504, 1500]), np.float16([-65504, 1100])).matches
+
+
 def test_small_values_among_ordinary_large_ones_share_their_tolerance():
     left, right = SCORES * 1e4, SCORES.T.copy()
     right[:, 0] = np.linalg.svd(left[:-1].astype(float))[2][-1]  # these sums cancel

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 # Sums taken in another order differ by about this much of an output's usual size, by type.
 _TOLERANCES = {"float64": 1e-6, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 _NARROW_TOLERANCE = 0.25
+_FLOAT16_MASK = 65504  # the largest of its type, and still too near ordinary values to stand out
 _NEVER_OUTLYING = 100
 _OUTLYING_DECILES = 64  # of normally distributed values, 8 standard deviations
 
@@ -48,12 +49,13 @@ def _worst(got: Array, want: Array, errors: Array, wrong: Array) -> str:
 
 def _usual_size(sizes: Array) -> float:
     """The largest, but for masks and outliers. Repeats count once, as most may be masked."""
+    sizes = sizes[sizes != _FLOAT16_MASK]
     largest = float(sizes.max(initial=0))
     if largest <= _NEVER_OUTLYING:
         return largest or 1
     distinct = np.unique(sizes)
     limit = max(_NEVER_OUTLYING, _OUTLYING_DECILES * float(distinct[len(distinct) // 10]))
-    return float(distinct[distinct <= limit].max(initial=1))
+    return float(distinct[distinct <= limit].max(initial=0)) or 1
 
 
 def _arrays(got: Array, want: Array, tolerance: float | None) -> Difference:
