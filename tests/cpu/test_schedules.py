@@ -148,6 +148,24 @@ def test_winograd_weighs_a_channel_by_its_filters():
     assert_no_leak(run, x, w, group=2)
 
 
+@pytest.mark.parametrize(("unread", "by_winograd"), [(1, True), (24, False)])
+def test_a_channel_that_a_filter_ignores_excuses_no_outlier(unread, by_winograd):
+    w, x = random(64, 48, 3, 3) / 20, random(1, 48, 12, 12)
+    w[32:, :unread] = w[:32, -unread:] = 0
+    x[0, 0], x[0, 30, 5, 5] = -1e9, 1e6
+    run = runner(lambda x: ops.conv(x, ops.constant(w), pads=[1] * 4), host(), x="f32[1, 48, h, w]")
+    assert ("winograd" in run.schedules) == by_winograd
+    assert_no_leak(run, x, w)
+
+
+def test_an_outlier_under_a_tap_of_zeros_disturbs_nothing():
+    w, x = random(64, 48, 3, 3) / 20, random(1, 48, 12, 12)
+    w[32:] *= np.pad([[1]], 1)
+    x[0, 1, ::2, ::2] = 1e6
+    run = runner(lambda x: ops.conv(x, ops.constant(w), pads=[1] * 4), host(), x="f32[1, 48, h, w]")
+    assert_no_leak(run, x, w)
+
+
 @every_target
 @pytest.mark.parametrize("axis", [0, 1])
 def test_reductions_and_softmax(target, axis):

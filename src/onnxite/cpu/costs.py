@@ -23,6 +23,7 @@ class MapCosts:
     most_interleaved: int = 4  # channels that are stored as shuffled vectors, each a shuffle more
     most_unrolled_loads: int = 160  # in a loop's body, beyond which it is only more code
     usual_copies: int = 4  # of a sum, unrolled, which hide the latency of an addition
+    copies_given_up: int = 2  # the factor by which fewer copies still beat a ragged end
     registers_per_copy: int = 4  # an unrolled copy's total, and its operands
 
 
@@ -52,6 +53,7 @@ class WinogradCosts:
     cycles_per_row: int = 12  # of each call of a tile
     bytes_per_cycle: int = 9  # at which weights arrive from memory
     unhidden: float = 1 / 4  # of the shorter of fetching and computing, which mostly overlap
+    taps_worth: int = 3  # it takes about as long as so many of the direct sum's nine
     worth_it: float = 0.85  # of the direct time: it also rounds more, and stores more
     patches_ahead: int = 3  # far enough for a prefetch to arrive
     cache_bytes: int
@@ -67,6 +69,7 @@ class ChainCosts:
     fewest_steps: int = 16  # or threads would go without
     most_repeated_cycles: float = 0.15  # for each element: a thread computes its halo again
     shares_per_thread: int = 4  # where starting one costs nothing, so that they even out
+    even_rounds: int = 2  # with so many units for each thread, one left over matters little
     cached_bytes: int  # constants must fit in this, and a tensor that fits needs no chain
     step_bytes: int  # of all windows, which leaves room for the constants and the operands
 

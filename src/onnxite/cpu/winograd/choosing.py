@@ -26,6 +26,7 @@ _FILTER = {
 }
 # Inputs beyond 2^64 are computed directly, so below this no transform can overflow.
 _LARGEST_WEIGHT = 2.0**24
+_UNREAD = 1e-6  # of the usual energy: a filter with less for a channel or a tap ignores it
 
 
 def _slides(node: PackedProduct, row: Var, tap: Var) -> bool:
@@ -50,13 +51,11 @@ def _best_block(node: PackedProduct, cpu: Cpu) -> int | None:
         return max(compute, memory) + min(compute, memory) * costs.unhidden
 
     def cycles(block: int) -> float:
-        tiles, size = (
-            images * math.ceil(height / block) * math.ceil(width / block),
-            (block + 2) ** 2,
-        )
+        patches = images * math.ceil(height / block) * math.ceil(width / block)
+        size = (block + 2) ** 2
         transforms = (math.ceil(depth / lanes) + vectors) * costs.cycles_per_point
-        products = tiles * size * (depth * vectors / rate + panels * costs.cycles_per_row)
-        return with_weights(products, size) + tiles * size * transforms
+        products = patches * size * (depth * vectors / rate + panels * costs.cycles_per_row)
+        return with_weights(products, size) + patches * size * transforms
 
     block = min(_FILTER, key=cycles)
     direct = with_weights(images * height * width * 9 * depth * vectors / rate, 9)
@@ -73,14 +72,23 @@ def _transformed(packed: Array, block: int) -> Array:
     return result.reshape(*outer, block + 2, block + 2, run, columns)
 
 
-def _importance(packed: Array) -> Array:
-    """How much each channel of the input matters, every filter having an equal say.
+def _importance(packed: Array) -> Array | None:
+    """How much each channel of the input matters, every filter having an equal say; and the same
+    of only the channels that all filters read, since no other can excuse an outlier beside it.
 
-    [..., panel, 3, 3, run, column] to [..., run]
+    [..., panel, 3, 3, run, column] to [..., 2, run]. None if no window can be judged that way.
     """
-    energy = np.einsum("...ijkn,...ijkn->...kn", packed, packed, dtype=np.float64)
-    shares = energy / np.maximum(energy.sum(-2, keepdims=True), np.finfo(np.float64).tiny)
-    return np.asarray(shares.mean((-3, -1)), np.float32)
+    by_channel = np.einsum("...ijkn,...ijkn->...kn", packed, packed, dtype=np.float64)
+    by_tap = np.einsum("...ijkn,...ijkn->...ijn", packed, packed, dtype=np.float64)
+    totals = by_channel.sum(-2, keepdims=True)
+    if (by_tap < _UNREAD * totals[..., None, :]).any():
+        return None
+    shares = by_channel / np.maximum(totals, np.finfo(np.float64).tiny)
+    overall = shares.mean((-3, -1))
+    common = overall * (shares.min((-3, -1), where=totals > 0, initial=1) >= _UNREAD * overall)
+    if (common.sum(-1) < overall.sum(-1) / 2).any():  # ordinary patches would look uneven
+        return None
+    return np.stack([overall, common], -2).astype(np.float32)
 
 
 def _rewritten(node: nodes.Node, cpu: Cpu) -> nodes.Node:
@@ -98,8 +106,10 @@ def _rewritten(node: nodes.Node, cpu: Cpu) -> nodes.Node:
     block = _best_block(node, cpu)
     if block is None or not np.abs(weights).max() < _LARGEST_WEIGHT:
         return node
+    if (importance := _importance(weights)) is None:
+        return node
     parts = {field.name: getattr(node, field.name) for field in fields(node)}
-    parts["operands"] += (stored(_transformed(weights, block)), stored(_importance(weights)))
+    parts["operands"] += (stored(_transformed(weights, block)), stored(importance))
     return Winograd(**parts, block=block)
 
 

@@ -13,7 +13,7 @@ from onnxite.symbolic import Expr
 class Winograd(PackedProduct):
     """A product whose two taps slide over its last two rows, computed `block` x `block` outputs at
     a time. A second operand holds the transformed weights, packed like the first, and a third the
-    importance of each position of `run`, by which a patch's range of values is judged.
+    importance of each position of `run`, in a patch and in a core, by which outliers are found.
     """
 
     block: int

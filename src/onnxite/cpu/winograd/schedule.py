@@ -66,7 +66,7 @@ class WinogradFormula:
         plan = _Plan(self, cpu, threads)
         p, depth, columns = self.direct, plan.depth, extent_of(self.direct.column)
         elements = product(map(extent_of, (*p.batch, *p.rows))) * columns
-        each = 3 * depth + size_of(p.epilogue)  # a third of the direct sum's 9 taps
+        each = cpu.costs.winograd.taps_worth * depth + size_of(p.epilogue)
         return Schedule(
             units=product(plan.grid),
             cycles=elements * each // (cpu.costs.multiply_adds * cpu.lanes()),
@@ -221,11 +221,11 @@ class _Units:
         pixel, importance = stride(p.left.index, p.rows[-1]), plan.formula.importance
         ahead = 0 if pixel is None else pixel * _FLOAT * self.block
         ahead *= self.cpu.costs.winograd.patches_ahead
-        b.reach(importance, p.matrix * depth, depth)
+        b.reach(importance, 2 * p.matrix * depth, 2 * depth)
         verdict = b.call_routine(
             InputTransform(self.block, is_ragged=depth % self.cpu.lanes() > 0),
             *(table.address, depth, own, plan.input_stride, ahead),
-            *(importance.address_of(p.matrix * depth), *self._inside(origin)),
+            *(importance.address_of(2 * p.matrix * depth), *self._inside(origin)),
         )
         b.store(self.spoilt, patch, verdict)
 

@@ -70,8 +70,8 @@ class _Energies:
     def __init__(self, b: Builder, size: int, lanes: int) -> None:
         self._b, self._size, self._lanes = b, size, lanes
         self._side, self._cores = size // 2 - 1, [(0, 0), (0, 1), (1, 0), (1, 1)]
-        self._totals = {core: self._start() for core in (*self._cores, None)}  # None is the rim
-        self._unweighted: dict[tuple[int, int] | None, Expr] = {}
+        self._whole, self._totals = self._start(), {core: self._start() for core in self._cores}
+        self._unweighted: dict[tuple[int, int] | None, Expr] = {}  # None is the rim
 
     def _start(self) -> Var:
         return self._b.variable(_LEAST_ENERGY, "energy", self._lanes)
@@ -83,15 +83,18 @@ class _Energies:
         before = self._unweighted.get(part, _LEAST_ENERGY)
         self._unweighted[part] = self._b.let(apply("fma", value, value, before))
 
-    def add_vector(self, importance: Expr) -> None:
-        """Once all pixels of a vector of channels are in."""
-        for part, total in self._totals.items():
-            self._b.assign(total, apply("fma", self._unweighted.pop(part), importance, total))
+    def add_vector(self, in_patch: Expr, in_core: Expr) -> None:
+        """Once all pixels of a vector of channels are in, with the importance of those."""
+        everything = fold("add", [*self._unweighted.values()])
+        self._b.assign(self._whole, apply("fma", everything, in_patch, self._whole))
+        for core, total in self._totals.items():
+            self._b.assign(total, apply("fma", self._unweighted[core], in_core, total))
+        self._unweighted.clear()
 
     def are_even(self, tall: Expr, wide: Expr) -> Expr:
         """For a block with so many rows and columns of outputs. NaN and infinity are not even."""
         sums = {part: self._b.let(across("add", total)) for part, total in self._totals.items()}
-        whole = self._b.let(fold("add", [*sums.values()]))
+        whole = self._b.let(across("add", self._whole))
         return all_of(
             (whole < sums[y, x] * _WIDEST_RANGE)
             | (y * self._side >= tall)
@@ -140,7 +143,8 @@ class InputTransform:
                     value = b.let(load(pixel, at, mask))
                     energies.add(point, value)
                     if point == size * size - 1:
-                        energies.add_vector(b.let(load(Buffer(importance, float32), at, mask)))
+                        rows = Buffer(importance, float32)
+                        energies.add_vector(*(b.let(load(rows, at + i, mask)) for i in (0, depth)))
                     return value
 
                 for value in _both_ways(b, _forward, size, sources):
