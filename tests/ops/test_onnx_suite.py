@@ -25,9 +25,6 @@ EXPECTED_FAILURES = {
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "the answer counts cells beyond the padding in a window's size; ONNX Runtime does not"
     ),
-    r"attention_4d_causal_fp16_expanded": (
-        "2 of 192 values are two float16 steps from the answer, and rtol allows less"
-    ),
 }
 
 with warnings.catch_warnings():
