@@ -120,7 +120,8 @@ def test_a_new_session_names_that_function_and_public_classes(sources):
     options = ort.SessionOptions()
     options.add_session_config_entry("key", "value")
     session = ort.InferenceSession(sources / "scalar.onnx", options)
-    assert {name for _, name in named_in_a_pickle(session)} - set(ort.__all__) == {"_from_plain"}
+    ours = {name for module, name in named_in_a_pickle(session) if module != "builtins"}
+    assert ours - set(ort.__all__) == {"_from_plain"}
     again = pickle.loads(pickle.dumps(session)).get_session_options()
     assert again.get_session_config_entry("key") == "value"
     with pytest.raises(RuntimeError, match="no configuration entry"):

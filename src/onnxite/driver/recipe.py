@@ -15,7 +15,7 @@ from onnxite import platforms
 from onnxite.driver.lock import compiling
 from onnxite.driver.options import Options
 from onnxite.driver.progress import progress
-from onnxite.driver.source import RanksNeededError, Source, Uncompiled, Version, is_graph
+from onnxite.driver.source import RanksNeededError, Source, SourceVersion, Uncompiled, is_graph
 from onnxite.driver.tracing import Traceable
 from onnxite.errors import InputError, ModelError
 from onnxite.runtime.program import Program
@@ -63,7 +63,7 @@ def _overlaid(record: Any, values: Mapping[str, Any]) -> Any:
 class Recipe:
     """All that a build needs."""
 
-    version: Version
+    version: SourceVersion
     options: Options
     use_cache: bool
 
@@ -84,8 +84,9 @@ class Recipe:
         if shapes is not None and not isinstance(shapes, Mapping):
             raise InputError(f"shapes must be a dict of shapes by input name, got {shapes!r}")
         names = None if outputs is None else _output_names(outputs)
-        checked = {name: _shape(name, shape) for name, shape in (shapes or {}).items()}
-        return cls(Version(source), Options(resolve(target), checked, names, **flags), cache)
+        fixed = {name: _shape(name, shape) for name, shape in (shapes or {}).items()}
+        options = Options(resolve(target), shapes=fixed, outputs=names, **flags)
+        return cls(SourceVersion(source), options, cache)
 
     def with_shapes(self, shapes: Shapes) -> Recipe:
         """The same version, with these shapes over those in the options."""
@@ -134,12 +135,10 @@ class Recipe:
         return program
 
     def to_plain(self) -> dict[str, Any] | None:
-        """What a pickle holds. A target's records are left out: they follow from its features."""
+        """What a pickle holds."""
         if (version := self.version.to_plain()) is None:
             return None
-        described = vars(self.options.target).items()
-        target = {name: x for name, x in described if isinstance(x, (str, int, frozenset))}
-        options = vars(self.options) | {"target": target}
+        options = vars(self.options) | {"target": dict(vars(self.options.target))}
         return version | {"options": options, "use_cache": self.use_cache}
 
     @classmethod
@@ -147,7 +146,7 @@ class Recipe:
         cpu = plain["options"]["target"]
         nearest = next(known for known in TARGETS.values() if known.features <= cpu["features"])
         options = plain["options"] | {"target": _overlaid(nearest, cpu)}
-        version = Version.from_plain(plain)
+        version = SourceVersion.from_plain(plain)
         return cls(version, _overlaid(Options(nearest), options), plain["use_cache"])
 
     def _compile(self, report: Callable[[str], None]) -> Program:

@@ -67,7 +67,7 @@ def _changed(what: str) -> ModelError:
 
 
 @dataclass
-class Version:
+class SourceVersion:
     """A source as its first build found it. A later build is of that, or fails."""
 
     source: Any  # a `Source`; once kept, a graph gives way to its `Traceable`
@@ -111,7 +111,7 @@ class Version:
         names = custom.CUSTOM if self.operators is None else self.operators
         return not names.keys().isdisjoint(program.declared.operators)
 
-    def kept(self) -> Version | None:
+    def kept(self) -> SourceVersion | None:
         """For later builds: safe from a change of directory and from edits to a proto."""
         source = self.source
         if isinstance(source, str):
@@ -138,7 +138,7 @@ class Version:
         }
 
     @classmethod
-    def from_plain(cls, plain: Mapping[str, Any]) -> Version:
+    def from_plain(cls, plain: Mapping[str, Any]) -> SourceVersion:
         operators = None if plain["operators"] is None else dict.fromkeys(plain["operators"])
         return cls(plain["source"], operators, plain["digests"], traced=plain["traced"])
 

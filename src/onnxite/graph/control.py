@@ -9,8 +9,8 @@ from typing import Generic, TypeVar
 from onnxite.dtypes import bool_
 from onnxite.errors import ShapeError
 from onnxite.graph import nodes
-from onnxite.graph.primitives import carried, compute, fresh_size
-from onnxite.graph.tensor import Tensor, Unrounded, going_by
+from onnxite.graph.primitives import compute, fresh_size, widened_if_half
+from onnxite.graph.tensor import Tensor, Unrounded, as_declared
 from onnxite.graph.tracer import Block, current, literal, require
 from onnxite.symbolic import (
     FALSE,
@@ -100,7 +100,7 @@ def _mentions(dim: Dim, symbols: set[Var]) -> bool:
 
 
 def _going_by(held: Sequence[Tensor], declared: Sequence[Tensor]) -> list[Tensor]:
-    return [going_by(x, y.dtype) for x, y in zip(held, declared, strict=True)]
+    return [as_declared(x, y.dtype) for x, y in zip(held, declared, strict=True)]
 
 
 def join(then: Arm[Tensor], otherwise: Arm[Tensor]) -> list[Tensor]:
@@ -113,7 +113,7 @@ def join(then: Arm[Tensor], otherwise: Arm[Tensor]) -> list[Tensor]:
 
     def leaving(arm: Arm[Tensor]) -> Arm[Tensor]:
         pairs = zip(arm.results, is_wide, strict=True)
-        return arm.then(lambda: [carried(x) if wide else x for x, wide in pairs])
+        return arm.then(lambda: [widened_if_half(x) if wide else x for x, wide in pairs])
 
     arms = leaving(then), leaving(otherwise)
     local = _local_symbols(then.block) | _local_symbols(otherwise.block)
@@ -169,7 +169,7 @@ def loop(
         symbol = Var("limit", bounds=(most.lo, most.hi))
         tracer.add(nodes.Bind(symbol=symbol, value=most))
         most = symbol
-    shapes, starts = [list(x.shape) for x in initial], [*map(carried, initial)]
+    shapes, starts = [list(x.shape) for x in initial], [*map(widened_if_half, initial)]
     varying: list[Var] = []
     while True:
         counter = Var("trip", bounds=(0, min(max(most.hi - 1, 0), MAX_SIZE)))
@@ -178,8 +178,8 @@ def loop(
         with tracer.block() as block:
             again, following, stacked = body(counter, given)
             proceed = compute((), lambda again=again: again)
-            items = [*map(carried, stacked)]
-            results = (proceed, *map(carried, following), *items)
+            items = [*map(widened_if_half, stacked)]
+            results = (proceed, *map(widened_if_half, following), *items)
         require(len(following) == len(states), "the body returns another number of states")
         known = len(varying)
         for shape, old, new in zip(shapes, given, following, strict=True):

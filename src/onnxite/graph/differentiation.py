@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from onnxite import symbolic as sym
 from onnxite.errors import UnsupportedError
 from onnxite.graph import nodes
-from onnxite.graph.primitives import carried, compute, define
-from onnxite.graph.tensor import Read, Tensor, going_by
+from onnxite.graph.primitives import compute, define, widened_if_half
+from onnxite.graph.tensor import Read, Tensor, as_declared
 from onnxite.graph.tracer import current
 from onnxite.symbolic import Expr, Op, Reduce, Scalar, Var, apply, extent_of
 
@@ -171,12 +171,12 @@ def gradients(function: Callable[[list[Tensor]], Tensor], xs: Sequence[Tensor]) 
     """The gradient of the sum of `function(xs)` with respect to each of `xs`."""
     tracer = current()
     # Copies, so that nothing folds away and a tensor given twice is two variables.
-    copies = [define(x.shape, lambda *at, x=x: x[at]) for x in map(carried, xs)]
+    copies = [define(x.shape, lambda *at, x=x: x[at]) for x in map(widened_if_half, xs)]
     tape = tracer.blocks[-1].nodes
     tape += copies
     variables, start = [copy.output for copy in copies], len(tape)
-    given = [going_by(v, x.dtype) for v, x in zip(variables, xs, strict=True)]
-    y, varied = carried(function(given)), set(variables)
+    given = [as_declared(v, x.dtype) for v, x in zip(variables, xs, strict=True)]
+    y, varied = widened_if_half(function(given)), set(variables)
     forward = tape[start:]
     for node in forward:
         inner = list(nodes.Region((node,), ()).walk())
@@ -195,4 +195,4 @@ def gradients(function: Callable[[list[Tensor]], Tensor], xs: Sequence[Tensor]) 
                 for x, part in _backward(node, found[output], varied):
                     found[x] = found[x] + part if x in found else part
     totals = (found[v] if v in found else filled(v, 0) for v in variables)
-    return [going_by(total, x.dtype) for total, x in zip(totals, xs, strict=True)]
+    return [as_declared(total, x.dtype) for total, x in zip(totals, xs, strict=True)]

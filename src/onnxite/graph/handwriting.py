@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from onnxite.dtypes import DType
 from onnxite.graph import nodes
-from onnxite.graph.primitives import carried
-from onnxite.graph.tensor import Tensor, going_by
+from onnxite.graph.primitives import widened_if_half
+from onnxite.graph.tensor import Tensor, as_declared
 from onnxite.graph.tracer import current
 from onnxite.loops import Buffer, Builder, parameter
 from onnxite.symbolic import Dim, Expr, Scalar, Var, as_index, cast, ravel
@@ -55,7 +55,7 @@ def handwritten(
     tracer.add(
         nodes.Handwritten(
             outputs=tuple(handle.tensor for handle in handles),
-            operands=tuple(map(carried, copies)),
+            operands=tuple(map(widened_if_half, copies)),
             buffers=tuple(handle.buffer for handle in handles),
             task=task,
             work=as_index(work),
@@ -63,4 +63,4 @@ def handwritten(
             origins=tracer.origins,
         )
     )
-    return [going_by(handle.tensor, handle.dtype) for handle in handles]
+    return [as_declared(handle.tensor, handle.dtype) for handle in handles]

@@ -16,7 +16,7 @@ from onnxite.graph import nodes
 from onnxite.graph.evaluator import evaluate_compute
 from onnxite.graph.limits import is_unwieldy
 from onnxite.graph.sizes import require_storable
-from onnxite.graph.tensor import Read, Tensor, Unrounded, going_by, stored
+from onnxite.graph.tensor import Read, Tensor, Unrounded, as_declared, stored
 from onnxite.graph.tracer import current, require
 from onnxite.symbolic import (
     INT_MAX,
@@ -95,10 +95,10 @@ def is_constant(node: nodes.Compute) -> bool:
 
 def compute(shape: Sequence[Dim], element: Callable[..., Scalar]) -> Tensor:
     """The tensor whose element at `(i, j, ...)` is `element(i, j, ...)`."""
-    return traced(define([*map(named_if_long, shape)], element), _simplified)
+    return add_unrounded(define([*map(named_if_long, shape)], element), _simplified)
 
 
-def traced(node: nodes.Compute, add: Callable[[nodes.Compute], Tensor]) -> Tensor:
+def add_unrounded(node: nodes.Compute, add: Callable[[nodes.Compute], Tensor]) -> Tensor:
     """What `add` makes of the node; or of its float32 form, if its formula is `unrounded`."""
     if not is_op(node.body, "unrounded"):
         return add(node)
@@ -107,7 +107,7 @@ def traced(node: nodes.Compute, add: Callable[[nodes.Compute], Tensor]) -> Tenso
     return Unrounded(add(wide), x.dtype)
 
 
-def carried(x: Tensor) -> Tensor:
+def widened_if_half(x: Tensor) -> Tensor:
     """`x` as it passes from node to node, which for half precision is as float32."""
     if isinstance(x, Unrounded):
         return x.wide
@@ -197,7 +197,7 @@ def concat(parts: Sequence[Tensor], along: int) -> Tensor:
     if len(parts) <= 1:
         return parts[0] if parts else first
     if any(isinstance(part, Unrounded) for part in parts):
-        return going_by(concat([*map(carried, parts)], along), first.dtype)
+        return as_declared(concat([*map(widened_if_half, parts)], along), first.dtype)
     arrays = [part.constant for part in parts if part.constant is not None]
     tracer, size = current(), sum(array.nbytes for array in arrays)
     if len(arrays) == len(parts) and size <= max(tracer.joinable, _FOLDED_SIZE):

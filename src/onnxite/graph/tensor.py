@@ -130,7 +130,7 @@ class Unrounded(Tensor):
         return cast(self.wide[at], self.dtype)
 
 
-def going_by(x: Tensor, dtype: DType) -> Tensor:
+def as_declared(x: Tensor, dtype: DType) -> Tensor:
     """`x` as operators see it: float32 may stand for a half-precision `dtype`."""
     return x if x.dtype is dtype else Unrounded(x, dtype)
 

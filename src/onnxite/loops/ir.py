@@ -209,7 +209,7 @@ def stack_bytes(body: Sequence[Stmt]) -> int:
 
 
 def operands(stmt: Stmt) -> tuple[Expr, ...]:
-    """The expressions that one statement evaluates. A store's target is given as a load."""
+    """The expressions that one statement evaluates. A store's destination is given as a load."""
     match stmt:
         case Assign() | Return():
             return (stmt.value,)

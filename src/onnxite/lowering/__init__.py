@@ -1,1 +1,1 @@
-"""Graph to loops: schedules, vector math, the memory plan, the thread pool and the entry point."""
+"""Graph to loops, for any back end: the memory plan, the entry, control flow, vector math."""

@@ -1,8 +1,8 @@
 """The checked build: a test before every access to a buffer that has an extent.
 
 An access that would fail is not made: its function returns, and so does the entry, after the
-kernel. Tasks and tiles have no context, so they leave word in a global. It is never cleared: code
-that has once reached out of bounds is not to be trusted, and each later run says so.
+kernel. Tasks and routines have no context, so they leave word in a global. It is never cleared:
+code that has once reached out of bounds is not to be trusted, and each later run says so.
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ from onnxite.graph import Graph, nodes
 from onnxite.loops import Builder, Function, Module, parameter
 from onnxite.lowering.boundary import bind_inputs, call_host, ports
 from onnxite.lowering.control import LoopWriter, write_if
-from onnxite.lowering.kernel import BackEnd
+from onnxite.lowering.kernel import KernelWriter
 from onnxite.lowering.memory import Weights
 from onnxite.lowering.records import call_runtime, enter_float_mode, field, words
 from onnxite.lowering.writer import EntryWriter
@@ -91,7 +91,7 @@ class _Nodes:
         w.b.store(words(w.b.let(w.storage.address(result))), 0, count)
 
 
-def lower(graph: Graph, back_end: BackEnd[Any]) -> Lowered:
+def lower(graph: Graph, back_end: KernelWriter[Any]) -> Lowered:
     w, inputs, shapes = EntryWriter(graph, back_end), parameter("inputs"), parameter("shapes")
     body = _Nodes(w, graph.body)
     w.b.define(nodes.MAX_MEMORY, field(w.context, Context.MAX_MEMORY))

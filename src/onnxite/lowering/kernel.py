@@ -24,11 +24,11 @@ _Formula_co = TypeVar("_Formula_co", covariant=True)
 class Kernel(Generic[_Formula_co]):
     """One node's work on flat memory, with nothing of the graph around it.
 
-    Kernels with the same `canonical` bytes, in any process, get the same code.
+    Kernels with the same `canonical` bytes, in any process, get the same task.
     """
 
     formula: _Formula_co  # in the back end's terms
-    buffers: tuple[Buffer, ...]  # its parameters, whose extents hold the shapes
+    buffers: tuple[Buffer, ...]  # its parameters, each with the span of memory that it may reach
     target: Target
 
     @cached_property
@@ -56,7 +56,7 @@ class KernelCode(NamedTuple):
     can_fail: bool
 
 
-class BackEnd(Protocol[_Formula]):
+class KernelWriter(Protocol[_Formula]):
     @property
     def target(self) -> Target: ...
 

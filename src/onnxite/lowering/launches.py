@@ -7,7 +7,7 @@ from typing import Any
 from onnxite.graph import Tensor, nodes
 from onnxite.graph.primitives import axes_of
 from onnxite.loops import Builder, Function
-from onnxite.lowering.kernel import BackEnd, Kernel, KernelCode, Site
+from onnxite.lowering.kernel import Kernel, KernelCode, KernelWriter, Site
 from onnxite.lowering.operands import Operands
 from onnxite.lowering.storage import Storage
 from onnxite.runtime.abi import Status
@@ -16,7 +16,9 @@ from onnxite.symbolic import Dim, Expr, Var, as_index, equal, substituter
 
 
 class Launches:
-    def __init__(self, b: Builder, context: Expr, storage: Storage, back_end: BackEnd[Any]) -> None:
+    def __init__(
+        self, b: Builder, context: Expr, storage: Storage, back_end: KernelWriter[Any]
+    ) -> None:
         self._b, self._context, self._storage, self._back_end = b, context, storage, back_end
         self.functions: dict[str, Function] = {}
         self.kernels: list[KernelInfo] = []  # one for each call

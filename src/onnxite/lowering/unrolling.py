@@ -47,7 +47,7 @@ def unrolled_row(node: Reduce, costs: Costs) -> list[dict[Var, Expr]] | None:
     if (
         len(node.axes) < 2
         or not isinstance(last, Const)
-        or 2 * last.value > costs.reductions.most_unrolled_terms
+        or last.value > costs.reductions.most_unrolled_row
     ):
         return None
     if not _is_small(node, costs):

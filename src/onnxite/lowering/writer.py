@@ -9,7 +9,7 @@ from onnxite.dtypes import float32
 from onnxite.graph import Graph
 from onnxite.loops import Builder, parameter
 from onnxite.lowering.emitter import Emitter
-from onnxite.lowering.kernel import BackEnd
+from onnxite.lowering.kernel import KernelWriter
 from onnxite.lowering.launches import Launches
 from onnxite.lowering.operands import Operands
 from onnxite.lowering.records import words
@@ -20,7 +20,7 @@ from onnxite.symbolic import TRUE, Dim, Expr, Var, as_index, const
 
 
 class EntryWriter:
-    def __init__(self, graph: Graph, back_end: BackEnd[Any]) -> None:
+    def __init__(self, graph: Graph, back_end: KernelWriter[Any]) -> None:
         self.b, self.context = Builder(), parameter("context")
         self._target, self._costs = back_end.target, back_end.costs
         self.storage = Storage(self.b, self.context, graph, back_end.costs)

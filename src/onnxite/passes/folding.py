@@ -25,7 +25,7 @@ def count_weights(graph: Graph) -> Graph:
 
 
 def _bytes(tensor: Tensor) -> int:
-    """Small integers count as packed, which is how products hold them."""
+    """Small integers count by their bits, as in a model's file."""
     dtype = tensor.dtype
     return tensor.likely_size * (dtype.bits if dtype.is_integer else 8 * dtype.itemsize) // 8
 
@@ -60,8 +60,9 @@ def _folded(
     parts = {x for node in joins for x in node.operands}  # no user can read through a `Concat`
 
     def redirect(node: Expr) -> Expr | None:
-        is_folded = isinstance(node, Read) and node.tensor in folded
-        return folded[node.tensor][node.args] if isinstance(node, Read) and is_folded else None
+        if isinstance(node, Read) and node.tensor in folded:
+            return folded[node.tensor][node.args]
+        return None
 
     def current(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return tuple(folded.get(x, x) for x in tensors)

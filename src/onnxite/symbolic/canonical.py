@@ -19,7 +19,8 @@ class Canonical:
     """Spells expressions, dataclasses, collections and plain values. A subclass may add others.
 
     What has an identity, such as a variable or a buffer, is numbered as it is met. So two values
-    have one form if they differ only in which variables they hold: `variables` pairs those off.
+    have one form if they differ only in which variables of a name they hold: `variables` pairs
+    those off.
     """
 
     def __init__(self, value: Any) -> None:

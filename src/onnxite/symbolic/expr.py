@@ -237,10 +237,11 @@ class Var(Expr):
             self.is_index, (self.lo, self.hi) = True, bounds
         self.standard, self.order = standard, (0, self.serial)
         if standard:
-            self.order = (1, name, dtype.name, () if extent is None else order_of(extent))
+            self.order = (1, name, dtype.name, () if extent is None else order_of(extent), lanes)
 
     def traits(self) -> tuple[Any, ...]:
-        return self.name, self.extent, self.lo, self.hi, self.lanes, self.mutable, self.estimate
+        sizes = self.extent, self.lo, self.hi, self.lanes, self.estimate
+        return self.name, self.mutable, self.standard, *sizes
 
     def describe(self, args: Sequence[str]) -> str:
         return self.name
@@ -265,7 +266,7 @@ class Op(Expr):
         return scalar.reapply(self, args)
 
     def traits(self) -> tuple[Any, ...]:
-        return self.kind, str(self.detail)
+        return self.kind, repr(self.detail)
 
     def describe(self, args: Sequence[str]) -> str:
         if self.kind in _INFIX:

@@ -16,7 +16,7 @@ from onnxite.symbolic.scalar import as_dim, as_expr, as_index, cast
 
 Shape: TypeAlias = tuple[Dim, ...]
 
-_axes: WeakValueDictionary[tuple[str, int], Var] = WeakValueDictionary()
+_axes: WeakValueDictionary[tuple[str, int, int], Var] = WeakValueDictionary()
 
 
 class _InputSize(Var):
@@ -36,7 +36,7 @@ def follows_from_shapes(value: Expr) -> bool:
 def axis(name: str, extent: Dim, lanes: int = 1) -> Var:
     """The one variable with this name and extent, so that equal formulas are one expression."""
     size = as_index(extent)
-    key = (name, size.serial)
+    key = (name, size.serial, lanes)
     found = _axes.get(key)
     if found is None:
         found = _axes.setdefault(key, Var(name, extent=size, lanes=lanes, standard=True))

@@ -8,7 +8,7 @@ from functools import cache
 from onnxite import platforms
 from onnxite.dtypes import DType
 from onnxite.errors import InputError
-from onnxite.target.features import host_features
+from onnxite.target.features import FEATURES, host_features
 
 __all__ = ["TARGETS", "Target", "host", "host_features", "resolve"]
 
@@ -53,7 +53,7 @@ TARGETS = {
     )
 }
 
-_OPTIONAL = frozenset({"avx512vnni", "avxvnni", "dotprod"})
+_OPTIONAL = frozenset(FEATURES).difference(*(target.features for target in TARGETS.values()))
 
 
 @cache

@@ -117,7 +117,8 @@ class ChainFormula:
         held, wanted = as_index(product(map(extent_of, self.pins))), threads
         if not any(cut.overlaps for cut in self.cuts):
             wanted = select(threads > 1, threads * cpu.costs.chains.shares_per_thread, 1)
-        shares = select(held % wanted > 0, select(held < 2 * wanted, wanted, 1), 1)
+        is_few = held < cpu.costs.chains.even_rounds * wanted
+        shares = select(held % wanted > 0, select(is_few, wanted, 1), 1)
         return minimum(as_index(shares), self.cuts[-1].size)
 
     def _offsets(self) -> list[Dim]:

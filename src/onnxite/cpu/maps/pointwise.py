@@ -61,11 +61,9 @@ def _unrolling(nest: Nest, vector: Var | None, cpu: Cpu) -> dict[Var, int]:
     for candidate in [v for v in nest.axes if v is not vector][-1:]:
         following = substituter({candidate: candidate + 1})
         if any(following(x) in loads for x in loads):
-            size = extent_of(candidate)
-            exact = [n for n in range(most, most // 2 - 1, -1) if size % n == 0]
-            return {
-                candidate: exact[0] if exact else min(max(most // 2, costs.usual_copies), size.hi)
-            }
+            size, fewest = extent_of(candidate), most // costs.copies_given_up
+            exact = [n for n in range(most, fewest - 1, -1) if size % n == 0]
+            return {candidate: exact[0] if exact else min(max(fewest, costs.usual_copies), size.hi)}
     if len(terms) > 1:
         return {}
     return {vector: max(min(costs.usual_copies, estimate(extent_of(vector)) // cpu.lanes()), 1)}

@@ -86,7 +86,7 @@ def _packing(node: Product, column: Var, panel: int) -> nodes.Compute:
 
 def _with_one_column(node: Product) -> Product:
     sizes = [extent_of(v) for v in node.columns]
-    column = axis("n", product(sizes))
+    column = axis("column", product(sizes))
     flat = substituter(dict(zip(node.columns, unravel(column, sizes), strict=True)))
     return replace(node.map(flat), columns=(column,))
 

@@ -22,12 +22,12 @@ _FEW_UPDATES = 8  # so few become a formula, which folds and fuses
 def _scatter(
     x: Tensor,
     updates: Tensor,
-    target: Callable[[Sequence[Expr]], Sequence[Expr]],
+    destination: Callable[[Sequence[Expr]], Sequence[Expr]],
     reduction: str,
     apart: int = 0,
 ) -> Tensor:
-    """Combine each `updates[at]` into `x[target(at)]`, in row-major order. Updates that differ on
-    the first `apart` axes never meet.
+    """Combine each `updates[at]` into `x[destination(at)]`, in row-major order. Updates that
+    differ on the first `apart` axes never meet.
     """
     require(reduction in _REDUCTIONS, f"reduction {reduction!r} is unknown")
     require(x.dtype is updates.dtype, "the types differ", x, updates)
@@ -37,7 +37,7 @@ def _scatter(
             at = [b.let(i) for i in unravel(task, updates.shape[:apart])]
             with ExitStack() as loops:
                 at += [loops.enter_context(b.loop(n)) for n in updates.shape[apart:]]
-                place = [b.let(i) for i in target(at)]
+                place = [b.let(i) for i in destination(at)]
                 out[place] = term(at) if how == "none" else sym.apply(how, out[place], term(at))
 
         tasks, work = product(updates.shape[:apart]), 8 * product(updates.shape[apart:])
@@ -46,7 +46,7 @@ def _scatter(
     def total(part: Callable[[Expr, Sequence[Expr]], Expr], how: str = "add") -> Tensor:
         """The combination of `part(value, its place in x)` over x and its updates."""
         start = compute(x.shape, lambda *at: part(x[at], at))
-        return combined(start, lambda at: part(updates[at], target(at)), how)
+        return combined(start, lambda at: part(updates[at], destination(at)), how)
 
     if reduction == "none":
         return combined(x, updates.__getitem__, reduction)
@@ -81,8 +81,8 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
     require_shape(updates, "updates", *tuples, *x.shape[depth:])
     few = isinstance(count, int) and count <= _FEW_UPDATES
     if reduction != "none" or not (few or product(x.shape[depth:]) != 1):
-        target = lambda at: [*picked(at[: len(tuples)]), *at[len(tuples) :]]
-        return _scatter(x, updates, target, reduction)
+        destination = lambda at: [*picked(at[: len(tuples)]), *at[len(tuples) :]]
+        return _scatter(x, updates, destination, reduction)
     require(x.dtype is updates.dtype, "the types differ", x, updates)
 
     # Only each slice's number is scattered; the slices themselves move as whole vectors.

@@ -1,7 +1,7 @@
 """Linear quantization, and the products of quantized tensors.
 
-Products are written on `centered` operands, in int32. `passes.quantized` finds that form, and the
-same in float products of dequantized tensors, and gives both to the integer tiles.
+Products are written on `centered` operands, in int32. A back end finds that form, and the same in
+float products of dequantized tensors, and may multiply the codes themselves.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from onnxite.graph import (
     require_broadcasts,
 )
 from onnxite.graph.nodes import Compute
-from onnxite.graph.primitives import TRACKED_SIZE, define, traced
+from onnxite.graph.primitives import TRACKED_SIZE, add_unrounded, define
 from onnxite.graph.tracer import current
 from onnxite.ops.elementwise.casting import explicit_cast, saturated
 from onnxite.ops.products.matrices import matmul
@@ -71,7 +71,7 @@ def compute_unfolded(shape: Sequence[sym.Dim], element: Callable[..., Expr]) -> 
         current().add(replace(node, origins=current().origins))
         return node.output
 
-    return traced(define(shape, element), add)
+    return add_unrounded(define(shape, element), add)
 
 
 def dequantized(code: Expr, zero: Expr, scale: Expr) -> Expr:
