@@ -17,6 +17,7 @@ from onnxite.platforms.linux.memory import make_executable
 _X86_64 = 62
 _RELA, _NOBITS = 4, 8
 _WRITE, _ALLOC = 1, 2
+_CACHE_LINE = 64  # where sections start, or a loop's speed would vary with the number of stubs
 _STUB_BYTES, _STUB_TARGET = 16, 8
 # Jump through the address in the stub's second word, which also serves as the GOT entry.
 _X86_STUB = b"\xff\x25\x02\x00\x00\x00\xcc\xcc"
@@ -49,7 +50,7 @@ class _Image:
             code_end = end = _round_up(end, mmap.PAGESIZE) if writable else end
             for i, section in enumerate(sections):
                 if section.flags & _ALLOC and section.flags & _WRITE == writable:
-                    places[i] = _round_up(end, max(section.alignment, 1))
+                    places[i] = _round_up(end, max(section.alignment, _CACHE_LINE))
                     end = places[i] + section.size
         self._memory = mmap.mmap(-1, end, flags=mmap.MAP_PRIVATE)
         self._base = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
