@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnxite.host import host_op
 from onnxite.host.patterns import compiled_pattern
 
 _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
+_SPACES = re.compile(" +")
 
 
 def _padded(rows: Sequence[Sequence[str]], shape: Sequence[int], padding: str) -> Array:
@@ -27,10 +29,16 @@ def concat(a: Array, b: Array) -> Array:
     return np.asarray(np.add(a, b), object)
 
 
+def _words(text: str, most: int) -> list[str]:
+    if not (stripped := text.strip(" ")):
+        return []
+    return _SPACES.split(stripped, max(most, 0)) if most else [stripped]
+
+
 @host_op("onnx.string_split")
 def split(x: Array, *, delimiter: str, most: int) -> tuple[Array, Array]:
-    rows: list[list[str]] = [
-        str(text).split(delimiter or None, most) if text else [] for text in x.flat
+    rows = [
+        text.split(delimiter, most) if delimiter and text else _words(text, most) for text in x.flat
     ]
     counts = np.array([len(row) for row in rows], np.int64).reshape(x.shape)
     return _padded(rows, x.shape, ""), counts
@@ -68,8 +76,13 @@ def full_match(x: Array, *, pattern: str) -> Array:
 
 
 def _between(text: str, separator: str) -> list[str]:
-    pattern = compiled_pattern(separator)
-    return pattern.split(text)[:: pattern.groups + 1]
+    """As in ONNX Runtime, a separator that matches nothing takes the next character with it."""
+    parts, start = [], 0
+    for match in compiled_pattern(separator, longest=True).finditer(text):
+        if match.start() >= start:
+            parts.append(text[start : match.start()])
+            start = max(match.end(), match.start() + 1)
+    return [*parts, text[start:]]
 
 
 @host_op("microsoft.tokenizer")
@@ -77,10 +90,16 @@ def tokenize(
     x: Array, *, separators: Sequence[str], token: str, shortest: int, mark: bool, padding: str
 ) -> Array:
     def tokens(text: str) -> list[str]:
-        found = [match[0] for match in compiled_pattern(token).finditer(text)] if token else [text]
+        if token == "." or list(separators) == [""]:
+            return list(text)
+        found = [text]
+        if token:
+            found = [match[0] for match in compiled_pattern(token, longest=True).finditer(text)]
         for separator in separators:
             found = [part for piece in found for part in _between(piece, separator)]
-        kept = [piece for piece in found if len(piece) >= max(shortest, 1)]
-        return [_START_OF_TEXT, *kept, _END_OF_TEXT] if mark else kept
+        return [piece for piece in found if len(piece) >= max(shortest, 1)]
 
-    return _padded([tokens(text) for text in x.flat], x.shape, padding)
+    rows = [tokens(text) for text in x.flat]
+    if mark and any(rows):
+        rows = [[_START_OF_TEXT, *row, _END_OF_TEXT] for row in rows]
+    return _padded(rows, x.shape, padding)

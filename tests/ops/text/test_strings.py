@@ -66,3 +66,32 @@ def test_a_bad_pattern_is_refused():
 def test_bytes_that_are_no_image_decode_to_nothing():
     feed = {"x": ints(1, 2, 3).astype(np.uint8)}
     assert outputs_of(node_model("ImageDecoder", feed), feed)[0].shape == (0, 0, 3)
+
+
+@pytest.mark.parametrize(
+    "pattern", [r"(?i)\W", "a{,2}", "[:alpha:]+", r"\B", "(?U)a+", r"(\w+\s?)+"]
+)
+def test_where_re2_is_unlike_python(pattern):
+    texts = strings("k", "s", "a", "aa", "a{,2}", ":", "b", "", "a" * 60 + "!")
+    check_feeds("RegexFullMatch", [{"x": texts}], pattern=pattern)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"tokenexp": "a|ab|abc", "mincharnum": 2},
+        {"tokenexp": ".", "mincharnum": 1},
+        {"separators": [""], "mincharnum": 1},
+        {"separators": [" |  c", "b"], "mincharnum": 1},
+        {"separators": ["b*"], "mincharnum": 1},
+    ],
+)
+def test_tokenizer(how):
+    feeds = [{"x": strings("abc ab  cé\na", "", "a")}, {"x": strings("", "")}]
+    check_feeds("com.microsoft:Tokenizer", feeds, mark=1, pad_value="#", **how)
+
+
+@pytest.mark.parametrize("most", [{}, {"maxsplit": 0}, {"maxsplit": 1}])
+def test_only_spaces_split_by_default(most):
+    texts = strings(" a\tb  c\xa0d e ", "  ", "", "x ")
+    check_feeds("StringSplit", [{"x": texts}], outputs=2, **most)

@@ -41,6 +41,7 @@ def string_concat(a: Tensor, b: Tensor) -> Tensor:
 
 @onnx_op("StringSplit", since=20)
 def string_split(x: Tensor, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Tensor, ...]:
+    """Open in the spec: whitespace is the space, U+0020, alone."""
     _require_strings(x)
     outputs = [(string, (*x.shape, None)), (int64, x.shape)]
     return tuple(
@@ -90,8 +91,8 @@ def tokenizer(
     separators: Sequence[str] = (),
     tokenexp: str = "",
 ) -> Tensor:
-    """Open in the spec: of alternatives that match at one place the first wins, as in Python.
-    ONNX Runtime takes the longest.
+    """Open in the spec: of alternatives that match at one place the longest wins. If no text has
+    a token, there are no marks either.
     """
     _require_strings(x)
     require(bool(separators) != bool(tokenexp), "expected either separators or tokenexp")
