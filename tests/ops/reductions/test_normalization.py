@@ -100,3 +100,7 @@ def test_lrn_with_an_even_size_leans_to_later_channels():
 def test_a_scale_of_the_wrong_length_is_an_error():
     with pytest.raises(onnxite.OnnxiteError, match="one value for each channel"):
         run("InstanceNormalization", random(1, 3, 4), random(4), random(3))
+
+
+def test_a_stash_type_of_0_is_float32():
+    check("LayerNormalization", random(2, 9), random(9), stash_type=0)

@@ -45,7 +45,7 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
     )
 
 
-@onnx_op("ThresholdedRelu", since=10)
+@onnx_op("ThresholdedRelu")
 def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return _map(x, lambda v: sym.select(v > alpha, v, 0))
 

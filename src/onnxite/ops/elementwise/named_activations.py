@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeAlias
 
 from onnxite.errors import ShapeError
-from onnxite.graph import Tensor, operate
+from onnxite.graph import Tensor
 from onnxite.ops.registry import lookup
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
@@ -23,6 +23,7 @@ _PARAMETERS = {
     "LeakyRelu": ("alpha",),
     "ThresholdedRelu": ("alpha",),
     "Elu": ("alpha",),
+    "Celu": ("alpha",),
     "Selu": ("alpha", "gamma"),
     "HardSigmoid": ("alpha", "beta"),
     "Affine": ("alpha", "beta"),
@@ -32,16 +33,10 @@ _PARAMETERS = {
 
 
 def _apply(name: str, parameters: dict[str, float], x: Tensor) -> Tensor:
-    if operator := lookup("", name, _OPSET):
-        result: Tensor = operator.function(x, **parameters)
-        return result
-    # The rest were once operators, and live on as names.
-    alpha, beta = parameters.get("alpha", 1.0), parameters.get("beta", float(name != "Affine"))
-    if name == "Affine":
-        return x * alpha + beta
-    return (
-        operate("tanh", x * beta) if name == "ScaledTanh" else _apply("Softplus", {}, x * beta)
-    ) * alpha
+    operator = lookup("", name, _OPSET)
+    assert operator is not None
+    result: Tensor = operator.function(x, **parameters)
+    return result
 
 
 def activations_named(names: Sequence[str], **values: Sequence[float]) -> list[Activation]:

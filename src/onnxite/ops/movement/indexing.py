@@ -82,6 +82,7 @@ def _slice_axis(size: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Expr, Expr,
 
 
 @onnx_op("Slice")
+@onnx_op("DynamicSlice")  # withdrawn, but ONNX Runtime still runs it
 def slice(
     x: Tensor,
     starts: Integers,

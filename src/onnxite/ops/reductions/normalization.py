@@ -59,11 +59,15 @@ def _log_softmax_of_trailing_axes(x: Tensor, *, axis: int = 1) -> Tensor:
     return _log_softmax(x, _trailing_axes(x, axis))
 
 
+def _stash(stash_type: int) -> DType:
+    stash = as_dtype(stash_type) if stash_type else float32
+    require(stash.is_float, f"stash_type is {stash}, not a floating-point type")
+    return stash
+
+
 def _stashed(x: Tensor, stash_type: int) -> Tensor:
     """`x` in the type that statistics are taken in: what was asked for, but never a narrow one."""
-    stash = as_dtype(stash_type)
-    require(stash.is_float, f"stash_type is {stash}, not a floating-point type")
-    return converted(x, float64 if float64 in (x.dtype, stash) else float32)
+    return converted(x, float64 if float64 in (x.dtype, _stash(stash_type)) else float32)
 
 
 def _inverse_root(x: Tensor, epsilon: float) -> Tensor:
@@ -99,10 +103,10 @@ def layer_norm_with_statistics(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the mean, and the inverse of the standard deviation.
 
-    Open in the spec: `stash_type` is the least precision; float64 is never narrowed.
+    Open in the spec: `stash_type` is the least precision; float64 is never narrowed. 0 is float32.
     """
     y, mean, inverse = _standardize(_stashed(x, stash_type), _trailing_axes(x, axis), epsilon)
-    mean, inverse = (converted(value, as_dtype(stash_type)) for value in (mean, inverse))
+    mean, inverse = (converted(value, _stash(stash_type)) for value in (mean, inverse))
     return _scale_and_shift(y, scale, bias, x.dtype), mean, inverse
 
 
@@ -122,7 +126,7 @@ def rms_norm(
     wide = _stashed(x, stash_type)
     inverse = _inverse_root(average(wide * wide, _trailing_axes(x, axis)), epsilon)
     y = _scale_and_shift(wide * inverse, scale, None, scale.dtype)
-    return y, converted(inverse, as_dtype(stash_type))
+    return y, converted(inverse, _stash(stash_type))
 
 
 def _per_channel(values: Tensor, x: Tensor, axes: int = 1) -> Tensor:
@@ -214,6 +218,16 @@ def mean_variance_norm(
     chosen = sorted({normalize_axis(axis, x.rank) for axis in axes or range(x.rank)})
     centred = x - average(x, chosen)
     return centred / (operate("sqrt", average(centred * centred, chosen)) + epsilon)
+
+
+@onnx_op("MeanVarianceNormalization")
+@widened
+def _early_mean_variance_norm(
+    x: Tensor, *, across_channels: bool = False, normalize_variance: bool = True
+) -> Tensor:
+    require(x.rank == 4, "expected a batch of images", x)
+    axes = [0, 1, 2, 3] if across_channels else [0, 2, 3]
+    return mean_variance_norm(x, axes=axes) if normalize_variance else x - average(x, axes)
 
 
 @onnx_op("LpNormalization")
