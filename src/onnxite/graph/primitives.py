@@ -17,8 +17,9 @@ from onnxite.graph.evaluator import evaluate_compute
 from onnxite.graph.limits import is_unwieldy
 from onnxite.graph.sizes import require_storable
 from onnxite.graph.tensor import Read, Tensor, Unrounded, as_declared, stored
-from onnxite.graph.tracer import current, require
+from onnxite.graph.tracer import assume, current, require
 from onnxite.symbolic import (
+    FALSE,
     INT_MAX,
     LIKELY_SIZE,
     MAX_SIZE,
@@ -40,6 +41,7 @@ from onnxite.symbolic import (
     estimate,
     extent_of,
     find,
+    follows_from_shapes,
     identity,
     is_op,
     pick,
@@ -181,21 +183,35 @@ def _known_elements(node: nodes.Compute, dims: list[int]) -> tuple[Expr | None, 
     return tuple(known)
 
 
+def _shared_size(parts: Sequence[Tensor], i: int, along: int) -> Dim:
+    """Of axis `i`, on which only a part of length 0 may differ from the others."""
+
+    def is_empty(part: Tensor) -> Expr:
+        return equal(part.shape[along], 0)
+
+    owner = min(parts, key=lambda x: (isinstance(x.shape[i], Expr), is_empty(x) is not FALSE))
+    size, message = owner.shape[i], f"the inputs differ along axis {i}"
+    for part in parts:
+        if part.shape[i] == size:
+            continue
+        fits = equal(part.shape[i], size) | (is_empty(part) & ~is_empty(owner))
+        if follows_from_shapes(has_a_say := fits | ~is_empty(owner)):
+            assume(has_a_say, message, owner, part)
+        require(fits, message, owner, part)
+    return size
+
+
 def concat(parts: Sequence[Tensor], along: int) -> Tensor:
-    """The parts side by side along a non-negative axis."""
+    """The parts side by side along a non-negative axis. Those of length 0 do not count."""
     first = parts[0]
-    shape = list(first.shape)
     for part in parts[1:]:
         require(part.dtype is first.dtype, "the inputs' types differ", first, part)
         require(part.rank == first.rank, "the inputs' ranks differ", first, part)
-        for i, dim in enumerate(part.shape):
-            if i == along:
-                shape[i] = shape[i] + dim
-            else:
-                shape[i] = same(shape[i], dim, f"the inputs differ along axis {i}", first, part)
     parts = [part for part in parts if part.shape[along] != 0]
     if len(parts) <= 1:
         return parts[0] if parts else first
+    length = sum(part.shape[along] for part in parts)
+    shape = [length if i == along else _shared_size(parts, i, along) for i in range(first.rank)]
     if any(isinstance(part, Unrounded) for part in parts):
         return as_declared(concat([*map(widened_if_half, parts)], along), first.dtype)
     arrays = [part.constant for part in parts if part.constant is not None]

@@ -9,7 +9,7 @@ from onnxite import dtypes
 from onnxite.frontend.importer import import_model
 from support import assert_agrees, assert_matches, make_model, outputs_of, random
 from support.arrays import EDGE_SIZES, floats, ints
-from support.nodes import check_feeds, node_model
+from support.nodes import Fixed, check, check_feeds, node_model
 
 ROWS = [{"x": random(3, n)} for n in EDGE_SIZES]
 WITH_EMPTY = [*ROWS, {"x": random(3, 0)}, {"x": random(0, 4)}]
@@ -157,3 +157,7 @@ def test_a_bad_operand_names_the_node(op, operands, message):
     feed = {"x": random(3, 4), **operands}
     with pytest.raises(onnxite.OnnxiteError, match=f"{op} 'it'.*{message}"):
         outputs_of(node_model(op, feed, outputs=2 if op == "TopK" else 1), feed)
+
+
+def test_squeeze_takes_a_repeated_axis_once():
+    check("Squeeze", random(1, 3, 1), Fixed(ints(0, 0, -3, 2)))

@@ -14,7 +14,7 @@ from onnxite.graph import Tensor, assume, bind, compute, require
 from onnxite.graph.tensor import stored
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.operands import Integers, integers, normalize_axis, vector, with_axes
-from onnxite.symbolic import Dim, Expr, as_dim, as_index, product, ravel, unravel
+from onnxite.symbolic import Dim, Expr, as_dim, as_index, product, ravel, static, unravel
 
 
 @onnx_op("Identity")
@@ -131,6 +131,9 @@ def unsqueeze(x: Tensor, axes: Integers) -> Tensor:
 
 @onnx_op("Squeeze")
 def squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
+    """Open in the spec: constant axes may repeat."""
+    if axes is not None and (known := static(integers(axes))) is not None:
+        axes = sorted({normalize_axis(axis, x.rank) for axis in known})
     if axes is None or not integers(axes):
         axes = [i for i, dim in enumerate(x.shape) if dim == 1]
         for dim in x.shape:
@@ -167,6 +170,7 @@ def expand(x: Tensor, shape: Integers) -> Tensor:
 
 @onnx_op("Concat")
 def concat(*parts: Tensor, axis: int) -> Tensor:
+    """Open in the spec: an input of length 0 along the axis may have any other dimensions."""
     require(len(parts) > 0, "expected at least one input")
     return graph.concat(parts, normalize_axis(axis, parts[0].rank))
 
