@@ -44,6 +44,7 @@ def test_fused_matmul(a, b, attributes):
     ("activation", "parameters"),
     [
         ("Relu", {}),
+        ("Celu", {"activation_alpha": 0.7}),
         ("Selu", {"activation_alpha": 0.4, "activation_gamma": 2.0}),
         ("ParametricSoftplus", {"activation_alpha": 0.4, "activation_beta": 2.0}),
     ],
@@ -285,3 +286,31 @@ def test_group_query_attention_refuses_lengths_beyond_its_cache():
     model, feed = model_and_feed(op, grouped(1, [9], 4), num_heads=4, kv_num_heads=2)
     with pytest.raises(onnxite.OnnxiteError, match="seqlens_k does not fit"):
         onnxite.compile(model)(**feed)
+
+
+def test_namesakes_of_standard_operators():
+    x = random(2, 3, 4, 5)
+    ms("ExpandDims", x, Fixed(ints(-2)))
+    ms("GatherND", x, ints([[1, 2], [0, 1]]))
+    ms("GridSample", x, random(2, 3, 3, 2), padding_mode="border")
+    ms("Pad", x, Fixed(np.int64([0, 0, 1, 2, 0, 1, 0, 3])), np.float32([7]))
+    ms("Trilu", x, np.array(-1, np.int64), upper=0)
+    ms("Range", ints(3), ints(9))
+    ms("Range", ints(9), ints(3), ints(-4))
+    ms("Unique", np.float32([2, 1, 1, 3, 4, 3]), outputs=3)
+
+
+def test_max_pool_with_channels_last():
+    x = (random(2, 7, 6, 9) * 40).astype(np.int8)
+    ms("NhwcMaxPool", x, kernel_shape=[3, 2], pads=[1, 0, 1, 1], strides=[2, 2], ceil_mode=1)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean"])
+def test_distances(metric):
+    ms("CDist", random(5, 33), Fixed(random(9, 33, seed=1)), metric=metric, symbolic=True)
+
+
+@pytest.mark.parametrize("n", [1, 2, 9])
+def test_inverse_swaps_rows(n):
+    diagonal = np.eye(n, dtype=np.float32)
+    ms("Inverse", random(2, 3, n, n) * (1 - diagonal) + 5 * diagonal[::-1], symbolic=True)

@@ -221,3 +221,12 @@ def test_a_network_from_onnxruntimes_quantizer(form, tmp_path):
     model = onnx.load(path)
     (want,) = run_onnxruntime(model, feed)
     assert_agrees(model, feed, rtol=0, atol=np.ptp(want) / 200)  # one step of the output
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [((6,), (1,)), ((1,), (6,)), ((6, 1), (6,)), ((1,), (2, 6, 1))]
+)
+def test_the_scales_of_a_product_come_in_either_order(first, second):
+    feed = {"a": codes(U8, 2, 6, 10)}
+    weights = {"b": small_weights(10, 6), "sa": scales(*first), "sb": scales(*second, seed=1)}
+    assert_agrees(microsoft("MatMulIntegerToFloat", feed, weights), feed)

@@ -37,7 +37,7 @@ from onnxite.ops.reductions.normalization import rms_norm, softmax
 from onnxite.ops.reductions.reduction import reduce
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.operands import converted, require_all, require_shape, scalar
-from onnxite.symbolic import Dim, Expr, as_index
+from onnxite.symbolic import Dim, Expr, as_dim, as_index
 
 
 @dataclass(frozen=True)
@@ -153,6 +153,9 @@ class _Coding:
 
 def _counted_up_if(is_prompt: Expr, positions: Tensor, *shape: Dim) -> Tensor:
     """A first prompt takes only the first of its positions, and counts on from there."""
+    if positions.rank == 2:  # it may hold more than these tokens need
+        wide, used = positions, as_dim(sym.minimum(positions.shape[1], shape[1]))
+        positions = compute([wide.shape[0], used], lambda *at: wide[at])
     require_broadcasts(positions, shape)
     first = positions[[0] * positions.rank]
     return compute(

@@ -8,10 +8,11 @@ from typing import Any
 
 from onnxite import symbolic as sym
 from onnxite.dtypes import DType, float32
-from onnxite.graph import Tensor, compute, constant, require, require_broadcasts
+from onnxite.graph import Tensor, broadcast_read, compute, constant, require, require_broadcasts
 from onnxite.ops.elementwise.arithmetic import where
 from onnxite.ops.microsoft import DOMAIN
-from onnxite.ops.movement.reshaping import concat, transpose
+from onnxite.ops.microsoft.layouts import with_channels_first
+from onnxite.ops.movement.reshaping import concat, squeeze, transpose
 from onnxite.ops.quantized.linear import (
     dequantize,
     dynamic_quantize,
@@ -24,6 +25,7 @@ from onnxite.ops.quantized.linear import (
 from onnxite.ops.registry import lookup, onnx_op
 from onnxite.ops.support.operands import converted
 from onnxite.ops.vision.pooling import mean_of_windows
+from onnxite.symbolic import Expr
 
 
 def _standard(name: str, opset: int = 17) -> Callable[..., Any]:
@@ -42,13 +44,6 @@ def _to_codes(y: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Te
     return quantize(y, scale, zero, output_dtype=dtype.onnx)
 
 
-def _with_channels_first(operator: Callable[[Tensor], Tensor], x: Tensor, are_last: bool) -> Tensor:
-    if not are_last:
-        return operator(x)
-    y = operator(transpose(x, [0, x.rank - 1, *range(1, x.rank - 1)]))
-    return transpose(y, [0, *range(2, y.rank), 1])
-
-
 def _register_unary(name: str, function: Callable[..., Tensor] | None = None) -> None:
     @onnx_op(f"QLinear{name}", domain=DOMAIN)
     def between_conversions(
@@ -65,7 +60,7 @@ def _register_unary(name: str, function: Callable[..., Tensor] | None = None) ->
             y: Tensor = (function or _standard(name))(values, **attributes)
             return y
 
-        y = _with_channels_first(operator, _to_float(x, x_scale, x_zero), channels_last)
+        y = with_channels_first(operator, _to_float(x, x_scale, x_zero), channels_last)
         return _to_codes(y, y_scale, y_zero, x.dtype)
 
 
@@ -139,7 +134,14 @@ def qlinear_conv_of_any_layout(
     x: Tensor, *others: Tensor, channels_last: bool = False, **window: Any
 ) -> Tensor:
     require(len(others) in (7, 8), "expected 8 or 9 inputs")
-    return _with_channels_first(lambda v: qlinear_conv(v, *others, **window), x, channels_last)
+    return with_channels_first(lambda v: qlinear_conv(v, *others, **window), x, channels_last)
+
+
+def _fitted(scale: Tensor, y: Tensor) -> Tensor:
+    """Without the leading axes of size 1 that `y` lacks."""
+    fitted = squeeze(scale, range(scale.rank - y.rank)) if scale.rank > y.rank else scale
+    require_broadcasts(fitted, y.shape, y)
+    return fitted
 
 
 @onnx_op("MatMulIntegerToFloat", domain=DOMAIN)
@@ -152,9 +154,15 @@ def matmul_integer_to_float(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
+    """Open in the spec: both scales broadcast to the result, so they may come in either order."""
     total = matmul_integer(a, b, a_zero, b_zero)
-    scale = product_scale(total, a, a_scale, b, b_scale)
-    y = compute(total.shape, lambda *at: sym.cast(total[at], float32) * scale(at))
+    scales = [_fitted(converted(scale, float32), total) for scale in (a_scale, b_scale)]
+
+    def element(*at: Expr) -> Expr:
+        of_a, of_b = (broadcast_read(scale, total.shape, at) for scale in scales)
+        return sym.cast(total[at], float32) * (of_a * of_b)
+
+    y = compute(total.shape, element)
     if bias is not None:
         require_broadcasts(bias, y.shape, y)
         y += converted(bias, float32)

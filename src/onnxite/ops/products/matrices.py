@@ -20,7 +20,7 @@ from onnxite.loops import Builder
 from onnxite.ops.movement.reshaping import transpose, view
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.operands import converted, require_all, widened
-from onnxite.symbolic import Expr, product
+from onnxite.symbolic import Dim, Expr, product
 
 
 @onnx_op("MatMul")
@@ -52,11 +52,14 @@ def gemm(
     beta: float = 1.0,
     transA: bool = False,
     transB: bool = False,
+    opset: int = 13,
 ) -> Tensor:
     """Open in the spec: a fractional `alpha` or `beta` scales integers in float64, and the result
-    is truncated.
+    is truncated. Before opset 29, a vector `A` is a matrix of one row.
     """
     require(a.rank > 0 and b.rank == 2, "expected a tensor and a matrix", a, b)
+    if a.rank == 1 and opset < 29:
+        a = view(a, [1, *a.shape])
     if transA and a.rank > 1:
         a = transpose(a, [*range(a.rank - 2), a.rank - 1, a.rank - 2])
     y = matmul(a, transpose(b) if transB else b)
@@ -100,6 +103,21 @@ def grouped_matmul(
     return compute((*groups.shape, columns), element)
 
 
+def raise_pivot(b: Builder, m: Writable, task: Expr, k: Expr, rows: Dim, columns: Dim) -> Expr:
+    """Swap row `k` with the one from there on that is largest in column `k`, and say which."""
+    best = b.variable(0, "best")
+    b.assign(best, k)
+    with b.loop(rows, start=k + 1) as i:
+        entry = m[task, i, k]
+        with b.when((abs(entry) > abs(m[task, best, k])) | sym.is_nan(entry)):
+            b.assign(best, i)
+    with b.loop(columns, start=k) as j:
+        displaced = b.let(m[task, k, j])
+        m[task, k, j] = m[task, best, j]
+        m[task, best, j] = displaced
+    return best
+
+
 @onnx_op("Det", since=11)
 def det(x: Tensor) -> Tensor:
     """By Gaussian elimination with partial pivoting, in float64."""
@@ -109,16 +127,7 @@ def det(x: Tensor) -> Tensor:
     def write(b: Builder, task: Expr, m: Writable, result: Writable) -> None:
         total = b.variable(sym.const(1, float64), "total")
         with b.loop(n) as k:
-            best = b.variable(0, "best")
-            b.assign(best, k)
-            with b.loop(n, start=k + 1) as i:
-                entry = m[task, i, k]
-                with b.when((abs(entry) > abs(m[task, best, k])) | sym.is_nan(entry)):
-                    b.assign(best, i)
-            with b.loop(n, start=k) as j:
-                displaced = b.let(m[task, k, j])
-                m[task, k, j] = m[task, best, j]
-                m[task, best, j] = displaced
+            best = raise_pivot(b, m, task, k, n, n)
             pivot = b.let(m[task, k, k])
             b.assign(total, total * sym.select(sym.equal(best, k), pivot, -pivot))
             with b.loop(n, start=k + 1) as i:
