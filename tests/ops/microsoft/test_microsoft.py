@@ -314,3 +314,40 @@ def test_distances(metric):
 def test_inverse_swaps_rows(n):
     diagonal = np.eye(n, dtype=np.float32)
     ms("Inverse", random(2, 3, n, n) * (1 - diagonal) + 5 * diagonal[::-1], symbolic=True)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.float32, np.float64, object])
+@pytest.mark.parametrize("attributes", [{}, {"seed": 42, "positive": 0}])
+def test_murmur_hash(dtype, attributes):
+    texts = np.array(["", "a", "été", "four", "sevente", "eight ch"], object)
+    x = texts if dtype is object else abs(random(3, 11) * 1e8).astype(dtype)
+    ms("MurmurHash3", x, rtol=0, atol=0, **attributes)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+@pytest.mark.parametrize("size", [[3, 9], [1, 2]])
+def test_crop_and_resize(mode, size):
+    boxes = np.float32([[0, 0, 1, 1], [0.9, 0.13, 0.2, 0.71], [-0.3, 0.4, 0.55, 1.3]])
+    operands = random(2, 3, 7, 10), boxes, ints([1, 0, 1]), ints(size)
+    ms("CropAndResize", *operands, mode=mode, extrapolation_value=-5.0)
+
+
+def test_a_box_in_no_image_is_refused():
+    operands = random(2, 3, 7, 10), random(1, 4), ints([2]), ints([2, 2])
+    model, feed = model_and_feed("com.microsoft:CropAndResize", operands)
+    with pytest.raises(onnxite.OnnxiteError, match="out of range"):
+        onnxite.compile(model).run(feed)
+
+
+@pytest.mark.parametrize(
+    ("x", "past", "attributes"),
+    [
+        ((2, 6, 9), None, {}),
+        ((2, 6, 1), (2, 6, 3), {"activation": "silu"}),
+        ((2, 6, 5), (2, 6, 6), {"dilation": 2}),
+        ((2, 5, 2, 3), (2, 3, 2, 3), {"channels_last": 1}),
+    ],
+)
+def test_causal_conv_with_state(x, past, attributes):
+    operands = random(*x), Fixed(random(6, 1, 4)), Fixed(random(6)), past and random(*past, seed=1)
+    ms("CausalConvWithState", *operands, outputs=2, symbolic=True, **attributes)
