@@ -351,3 +351,22 @@ def test_a_box_in_no_image_is_refused():
 def test_causal_conv_with_state(x, past, attributes):
     operands = random(*x), Fixed(random(6, 1, 4)), Fixed(random(6)), past and random(*past, seed=1)
     ms("CausalConvWithState", *operands, outputs=2, symbolic=True, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("rule", "heads", "decays", "rates"),
+    [
+        ("linear", (2, 2, 2), 0, 0),
+        ("gated", (4, 2, 2), 2 * 8, 0),
+        ("delta", (2, 2, 2), 0, 1),
+        ("gated_delta", (2, 2, 4), 4, 4),
+    ],
+)
+@pytest.mark.parametrize("has_past", [False, True])
+def test_linear_attention(rule, heads, decays, rates, has_past):
+    q, k, v = (random(2, 5, heads[i] * size, seed=i) / 3 for i, size in enumerate((8, 8, 9)))
+    past = random(2, heads[2], 8, 9) if has_past else None
+    decay = -abs(random(2, 5, decays)) if decays else None
+    beta = abs(random(2, 5, rates)) / 3 if rates else None
+    attributes = {"q_num_heads": heads[0], "kv_num_heads": heads[2], "update_rule": rule}
+    ms("LinearAttention", q, k, v, past, decay, beta, outputs=2, **attributes)

@@ -1,3 +1,3 @@
-"""The operators of ONNX Runtime's `com.microsoft` domain that published models hold."""
+"""The operators of ONNX Runtime's `com.microsoft` domain."""
 
 DOMAIN = "com.microsoft"

@@ -30,7 +30,7 @@ _NORMAL_FLOAT4 = [
 ]  # fmt: skip
 
 
-def _code(byte: Expr, position: Expr, bits: int) -> Expr:
+def code_in_byte(byte: Expr, position: Expr, bits: int) -> Expr:
     """The code with this position in a row, from the byte that holds it."""
     return (byte >> sym.cast(position % (8 // bits) * bits, uint8)) & ((1 << bits) - 1)
 
@@ -43,7 +43,7 @@ def _matrix(x: Tensor, rows: int, length: int, bits: int | None = None) -> Tenso
 
     def element(i: Expr, j: Expr) -> Expr:
         value = x[sym.unravel(i * stored + j // each, x.shape)]
-        return sym.cast(_code(value, j, bits), _CODES[bits]) if bits else value
+        return sym.cast(code_in_byte(value, j, bits), _CODES[bits]) if bits else value
 
     return compute((rows, length), element)
 
@@ -132,7 +132,9 @@ def matmul_bnb4(
 
     def element(n: Expr, k: Expr) -> Expr:
         i = n * K + k
-        return levels[_code(b[i // 2], i + 1, 4)] * sym.cast(scales[i // block_size], float32)
+        return levels[code_in_byte(b[i // 2], i + 1, 4)] * sym.cast(
+            scales[i // block_size], float32
+        )
 
     weights = compute((N, K), element)
     y = matmul(converted(a, float32), transpose(weights) if transB else weights)
@@ -169,7 +171,7 @@ def gather_block_quantized(
         require(fits_blocks, "expected one zero point for each block", zeros, data)
 
     def code(x: Tensor, at: Sequence[Expr]) -> Expr:
-        return _code(x[*at[:-1], at[-1] // each], at[-1], bits) if each > 1 else x[at]
+        return code_in_byte(x[*at[:-1], at[-1] // each], at[-1], bits) if each > 1 else x[at]
 
     def element(*at: Expr) -> Expr:
         after = gathered + indices.rank

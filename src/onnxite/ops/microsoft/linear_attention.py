@@ -1,0 +1,98 @@
+"""Attention as a recurrence over a matrix of fixed size for each head."""
+
+from __future__ import annotations
+
+from onnxite import symbolic as sym
+from onnxite.graph import Tensor, compute, loop, operate, require
+from onnxite.ops.microsoft import DOMAIN
+from onnxite.ops.movement.reshaping import transpose, view
+from onnxite.ops.registry import onnx_op
+from onnxite.ops.support.operands import require_shape, widened
+from onnxite.symbolic import Dim, Expr
+
+_RULES = ("linear", "gated", "delta", "gated_delta")
+
+
+def _heads(x: Tensor, count: int, like: Tensor) -> Tensor:
+    """[batch, tokens, heads * size] as [batch, tokens, heads, size]."""
+    require(x.rank == 3, "expected a batch of sequences", x)
+    require_shape(x, "an input", *like.shape[:2], x.shape[2])
+    require(sym.equal(x.shape[2] % count, 0), f"it does not divide into {count} heads", x)
+    return view(x, [*x.shape[:2], count, x.shape[2] // count])
+
+
+def _gate(x: Tensor | None, name: str, like: Tensor, heads: int, *widths: Dim) -> Tensor:
+    require(x is not None, f"the update rule needs {name}")
+    assert x is not None
+    is_shared = x.rank == 3 and x.shape[2] == 1
+    gate = _heads(x, 1 if is_shared else heads, like)
+    fits = sym.any_of(sym.equal(gate.shape[3], width) for width in widths)
+    require(fits, f"{name} has the wrong length", x)
+    return gate
+
+
+@onnx_op("LinearAttention", domain=DOMAIN)
+@widened
+def linear_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    past: Tensor | None = None,
+    decay: Tensor | None = None,
+    beta: Tensor | None = None,
+    *,
+    q_num_heads: int,
+    kv_num_heads: int,
+    update_rule: str = "gated_delta",
+    scale: float = 0.0,
+    chunk_size: int = 64,
+    state_window: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """Several states may share a key's head, and several queries a state, or the reverse."""
+    require(update_rule in _RULES, f"the update rule {update_rule!r} is unknown")
+    require(not state_window, "a window of states is not supported")
+    fewer, more = sorted((q_num_heads, kv_num_heads))
+    require(fewer > 0 and more % fewer == 0, "one number of heads must divide the other")
+    q, v = _heads(query, q_num_heads, query), _heads(value, kv_num_heads, query)
+    (batch, tokens, _, depth), width = q.shape, v.shape[3]
+    key_heads = key.shape[-1] // depth
+    require(isinstance(key_heads, int), "the number of the key's heads must be known", key)
+    assert isinstance(key_heads, int)
+    require(key_heads > 0 and kv_num_heads % key_heads == 0, "the key has the wrong length", key)
+    k = _heads(key, key_heads, query)
+    require_shape(k, "the key", batch, tokens, key_heads, depth)
+    shape = [batch, kv_num_heads, depth, width]
+    require_shape(past, "past_state", *shape)
+    kept = rate = None
+    if "gated" in update_rule:
+        kept = operate("exp", _gate(decay, "decay", query, kv_num_heads, 1, depth))
+    if "delta" in update_rule:
+        rate = _gate(beta, "beta", query, kv_num_heads, 1)
+
+    def step(t: Expr, states: list[Tensor]) -> tuple[bool, list[Tensor], list[Tensor]]:
+        def now(x: Tensor, n: Expr, head: Expr, i: Dim, of: int = kv_num_heads) -> Expr:
+            return x[n, t, head // (of // x.shape[2]), sym.minimum(i, x.shape[3] - 1)]
+
+        (old,) = states
+        if kept is not None:
+            old = compute(shape, lambda n, h, i, j: states[0][n, h, i, j] * now(kept, n, h, i))
+
+        def news(n: Expr, h: Expr, j: Expr) -> Expr:
+            if rate is None:
+                return now(v, n, h, j)
+            recalled = sym.reduce("add", [depth], lambda i: old[n, h, i, j] * now(k, n, h, i))
+            return now(rate, n, h, 0) * (now(v, n, h, j) - recalled)
+
+        added = compute([batch, kv_num_heads, width], news)
+        new = compute(shape, lambda n, h, i, j: old[n, h, i, j] + now(k, n, h, i) * added[n, h, j])
+
+        def read(n: Expr, h: Expr, j: Expr) -> Expr:
+            own = h // (more // kv_num_heads)
+            return sym.reduce("add", [depth], lambda i: now(q, n, h, i, more) * new[n, own, i, j])
+
+        return True, [new], [compute([batch, more, width], read)]
+
+    start = compute(shape, lambda *_: sym.const(0, query.dtype)) if past is None else past
+    (state,), (history,) = loop(step, [start], limit=tokens)
+    y = view(transpose(history, [1, 0, 2, 3]), [batch, tokens, more * width])
+    return y * (scale or 1 / sym.apply("sqrt", sym.cast(sym.as_index(depth), y.dtype))), state
