@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
 
 from fuzz.judge import need
-from fuzz.program import RUNS, Draft, Value, sizes
+from fuzz.program import RUNS, Draft, Value, as_dim, sizes
 from fuzz.rules.registry import divisor, fixed, least, rule, shape_tensor, some_axes
 
 _END = 2**63 - 1
@@ -80,6 +82,26 @@ def concat(g: Draft, x: Value) -> Value:
         shape[axis] = g.dim(20)
         part = g.choice(fitting) if fitting and g.chance(0.6) else g.like(shape, x.dtype)
         parts.append(g.op("Abs", part) if x.is_float and g.chance(0.3) else part)
+    g.shuffle(parts)
+    return g.op("Concat", *parts, axis=axis)
+
+
+@rule()
+def concat_with_empty(g: Draft, x: Value) -> Value:
+    """In the runs where a part has length 0, its other dimensions are anything."""
+    need(x.rank > 1 and all(a.size for a in x.arrays))
+    axis = g.axis(x.rank) % x.rank
+
+    def part_for(whole: Sequence[int]) -> list[int]:
+        if g.flag():
+            return [0 if i == axis else g.randint(0, 9) for i in range(x.rank)]
+        return [g.randint(1, 9) if i == axis else n for i, n in enumerate(whole)]
+
+    shapes = [part_for(a.shape) for a in x.arrays]
+    if not g.is_symbolic:
+        shapes = shapes[:1] * len(shapes)
+    part = g.fresh([as_dim(each) for each in zip(*shapes, strict=True)], x.dtype)
+    parts = [x, g.op("Abs", part) if x.is_float and g.flag() else part]
     g.shuffle(parts)
     return g.op("Concat", *parts, axis=axis)
 

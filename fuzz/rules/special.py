@@ -165,6 +165,46 @@ def fused(g: Draft, x: Value) -> Value:
 
 
 @rule()
+def experts(g: Draft, x: Value) -> Value:
+    need(x.rank == 2 and x.is_single and all(a.size for a in x.arrays))
+    width, inner, count = fixed(x.shape[1]), g.size(20), g.randint(1, 5)
+    activation = g.choice(["relu", "silu", "identity", "swiglu"])
+    is_gated = int(activation == "swiglu")
+    layers = []
+    for shape in ([count, inner << is_gated, width], [count, width, inner]):
+        bias = g.weight(shape[:2], x.dtype) if g.flag() else None
+        layers += [g.weight(shape, x.dtype, shape[2] ** -0.5), bias]
+    return g.op(
+        "com.microsoft.MoE",
+        *(x, g.fresh([x.shape[0], count], x.dtype), *layers),
+        k=g.randint(1, count),
+        activation_type=activation,
+        swiglu_fusion=is_gated,
+        normalize_routing_weights=g.flag(),
+    )
+
+
+@rule()
+def carried_state(g: Draft, x: Value) -> Value:
+    """The layers of state-space models."""
+    x = as_tokens(g, x)
+    need(x.is_single and all(a.size for a in x.arrays))
+    batch, length, width = x.shape
+    if g.flag():
+        taps, channels = g.randint(2, 4), fixed(length)
+        past = g.like([batch, channels, taps - 1], x.dtype) if g.flag() else None
+        operands = x, g.weight([channels, 1, taps], x.dtype), None, past
+        return g.choice(g.ops("com.microsoft.CausalConvWithState", 2, *operands))
+    heads = divisor(g, fixed(width))
+    key = g.fresh(x.shape, x.dtype, (fixed(width) // heads) ** -0.5)
+    decay = g.op("Neg", g.op("Abs", g.fresh([batch, length, heads], x.dtype)))
+    rate = g.op("Sigmoid", g.fresh([batch, length, heads], x.dtype))
+    operands = x, key, g.like(x.shape, x.dtype), None, decay, rate
+    counts = {"q_num_heads": heads, "kv_num_heads": heads}
+    return g.choice(g.ops("com.microsoft.LinearAttention", 2, *operands, **counts))
+
+
+@rule()
 def detections(g: Draft, x: Value) -> Value:
     if g.flag():
         need(_is_image(x))
