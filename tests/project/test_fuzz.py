@@ -38,7 +38,7 @@ def test_random_graphs_are_right():
 @pytest.mark.parametrize(
     ("rules", "seeds", "reaches"),
     [
-        ((), [1025, 1036, 1062], {"float16", "bfloat16"}),
+        (("activation", "statistic", "matmul"), [1008, 1017, 1018], {"float16", "bfloat16"}),
         ((), [1014, 1034, 1054], {"outliers", "winograd F"}),
         (("overhanging_pool",), range(8), {"AveragePool", "MaxPool"}),
     ],
