@@ -26,7 +26,14 @@ from onnxite.ops.registry import lookup
 Opsets = Mapping[str, int]
 
 OLDEST_OPSET = 7
-NEWEST: Opsets = {name: span[1] for name, span in onnx.defs.C.schema_version_map().items()}
+# What `ops` implements. A newer `onnx` may know later opsets, whose meanings may have changed.
+NEWEST: Opsets = {
+    "": 29,
+    "ai.onnx.ml": 5,
+    "ai.onnx.preview": 1,
+    "ai.onnx.preview.training": 1,
+    "ai.onnx.training": 1,
+}
 
 
 def read_opsets(imports: Iterable[onnx.OperatorSetIdProto], outer: Opsets) -> Opsets:

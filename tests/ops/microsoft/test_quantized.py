@@ -87,6 +87,11 @@ def test_dynamic_quantize_matmul():
     assert_agrees(microsoft("DynamicQuantizeMatMul", feed, weights), feed)
 
 
+def test_a_scale_may_have_more_axes_than_its_weights():
+    feed, weights = {"a": random(2, 5, 33)}, {"b": small_weights(33, 20), "s": scales(1, 1, 20)}
+    assert_agrees(microsoft("DynamicQuantizeMatMul", feed, weights), feed)
+
+
 def test_matmul_integer_to_float():
     feed = {"a": codes(U8, 2, 5, 33), "b": small_weights(2, 33, 20)}
     weights = {"sa": scales(1), "sb": scales(2, 1, 20), "za": codes(U8, 1)}

@@ -30,6 +30,13 @@ def test_integer_products_are_exact():
     ]
 
 
+@pytest.mark.parametrize(("opset", "shape"), [(13, (1, 4)), (29, (4,))])
+def test_gemm_of_a_vector(opset, shape):
+    feed = {"a": random(3), "b": random(3, 4)}
+    (y,) = outputs_of(node_model("Gemm", feed, opset=opset), feed)
+    assert_matches(y, (feed["a"] @ feed["b"]).reshape(shape))
+
+
 def test_det_pivots_and_gives_zero_for_a_singular_matrix():
     x = np.stack([random(5, 5), np.eye(5, dtype=np.float32)[::-1], np.ones((5, 5), np.float32)])
     check_feeds("Det", [{"x": x}, {"x": random(2, 1, 1)}], judge=run_reference)
