@@ -195,8 +195,8 @@ def _shared_size(parts: Sequence[Tensor], i: int, along: int) -> Dim:
         if part.shape[i] == size:
             continue
         fits = equal(part.shape[i], size) | (is_empty(part) & ~is_empty(owner))
-        if follows_from_shapes(has_a_say := fits | ~is_empty(owner)):
-            assume(has_a_say, message, owner, part)
+        if follows_from_shapes(is_empty(owner)):  # then code for those shapes would leave it out
+            assume(fits | ~is_empty(owner), message, owner, part)
         require(fits, message, owner, part)
     return size
 

@@ -5,6 +5,7 @@ import pytest
 
 import onnxite
 from support import assert_agrees, random
+from support.arrays import ints
 
 
 def joining(inputs, body="y = Concat<axis = 0>(a, b)"):
@@ -18,6 +19,12 @@ def test_an_empty_operand_may_have_any_width(b, order):
     model = joining(f"float[m, n] a, {b}", f"y = Concat<axis = 0>({order})")
     shapes = [(2, 5), (0, 0), (0, 9), (0, 5)]
     assert_agrees(model, *({"a": random(*shape), "b": random(3, 5)} for shape in shapes))
+
+
+def test_beside_an_operand_whose_shape_is_data():
+    body = "r = Reshape(b, shape) y = Concat<axis = 0>(a, r)"
+    feed = {"a": random(0, 9), "b": random(15), "shape": ints(3, 5)}
+    assert_agrees(joining("float[m, n] a, float[15] b, int64[2] shape", body), feed)
 
 
 def test_if_all_are_empty_the_first_gives_the_width():
