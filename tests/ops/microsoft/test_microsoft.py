@@ -369,4 +369,5 @@ def test_linear_attention(rule, heads, decays, rates, has_past):
     decay = -abs(random(2, 5, decays)) if decays else None
     beta = abs(random(2, 5, rates)) / 3 if rates else None
     attributes = {"q_num_heads": heads[0], "kv_num_heads": heads[2], "update_rule": rule}
+    attributes["symbolic"] = has_past and rule in ("linear", "gated")
     ms("LinearAttention", q, k, v, past, decay, beta, outputs=2, **attributes)

@@ -55,9 +55,8 @@ def linear_attention(
     require(fewer > 0 and more % fewer == 0, "one number of heads must divide the other")
     q, v = _heads(query, q_num_heads, query), _heads(value, kv_num_heads, query)
     (batch, tokens, _, depth), width = q.shape, v.shape[3]
-    key_heads = key.shape[-1] // depth
-    require(isinstance(key_heads, int), "the number of the key's heads must be known", key)
-    assert isinstance(key_heads, int)
+    known = key.shape[-1] // depth
+    key_heads = known if isinstance(known, int) else kv_num_heads
     require(key_heads > 0 and kv_num_heads % key_heads == 0, "the key has the wrong length", key)
     k = _heads(key, key_heads, query)
     require_shape(k, "the key", batch, tokens, key_heads, depth)
