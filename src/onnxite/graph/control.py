@@ -99,7 +99,7 @@ def _mentions(dim: Dim, symbols: set[Var]) -> bool:
     return isinstance(dim, Expr) and not dim.free.isdisjoint(symbols)
 
 
-def _going_by(held: Sequence[Tensor], declared: Sequence[Tensor]) -> list[Tensor]:
+def _each_as_declared(held: Sequence[Tensor], declared: Sequence[Tensor]) -> list[Tensor]:
     return [as_declared(x, y.dtype) for x, y in zip(held, declared, strict=True)]
 
 
@@ -137,7 +137,7 @@ def join(then: Arm[Tensor], otherwise: Arm[Tensor]) -> list[Tensor]:
             origins=tracer.origins,
         )
     )
-    return _going_by(outputs, first)
+    return _each_as_declared(outputs, first)
 
 
 def cond(
@@ -174,7 +174,7 @@ def loop(
     while True:
         counter = Var("trip", bounds=(0, min(max(most.hi - 1, 0), MAX_SIZE)))
         states = [Tensor(x.dtype, shape) for x, shape in zip(starts, shapes, strict=True)]
-        given = _going_by(states, initial)
+        given = _each_as_declared(states, initial)
         with tracer.block() as block:
             again, following, stacked = body(counter, given)
             proceed = compute((), lambda again=again: again)
@@ -221,4 +221,4 @@ def loop(
             origins=tracer.origins,
         )
     )
-    return _going_by(finals, initial), _going_by(stacks, stacked)
+    return _each_as_declared(finals, initial), _each_as_declared(stacks, stacked)
