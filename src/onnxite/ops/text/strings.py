@@ -73,9 +73,6 @@ def string_normalizer(
 
 @onnx_op("RegexFullMatch", since=20)
 def regex_full_match(x: Tensor, *, pattern: str) -> Tensor:
-    """Open in the spec: RE2's syntax is translated for Python's `re`; Unicode scripts, such as
-    `\\p{Greek}`, are refused.
-    """
     _require_strings(x)
     compiled_pattern(pattern)  # a bad one is an error now, not at the first run
     return host("onnx.regex_full_match", [x], [(bool_, x.shape)], {"pattern": pattern})[0]
