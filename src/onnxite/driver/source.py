@@ -56,7 +56,7 @@ def _import(source: Any, options: Options) -> tuple[Graph, Declared]:
     shapes = {**inputs.sized_shapes(proto, options.dimensions), **options.shapes}
     declared = inputs.declared(proto, shapes)
     try:
-        return import_model(proto, shapes, options.outputs), declared
+        return import_model(proto, shapes, options.outputs, options.target), declared
     except inputs.UnknownRankError as error:
         signature = inputs.declared_signature(proto, shapes, options.outputs)
         raise RanksNeededError(Uncompiled(str(error), signature, declared)) from None

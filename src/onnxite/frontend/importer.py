@@ -12,6 +12,7 @@ import onnx
 
 from onnxite.errors import InputError, ModelError, OnnxiteError, ShapeError, UnsupportedError
 from onnxite.frontend.boundary import ModelBoundary, read_type
+from onnxite.frontend.channel_blocks import channel_block
 from onnxite.frontend.forks import Path, Scope, with_known_lengths
 from onnxite.frontend.inputs import Shapes, declared_shape, fed_inputs
 from onnxite.frontend.library import Function, Library, Opsets, opset_of, upgraded
@@ -32,6 +33,7 @@ from onnxite.graph.tracer import current
 from onnxite.ops.control.containers import Listed, Maybe, Packed, Value
 from onnxite.ops.control.subgraphs import Subgraph, squeeze_to_any_rank
 from onnxite.ops.registry import Operator, lookup
+from onnxite.target import Target, host
 
 Operands = Sequence[Value | None]
 
@@ -76,8 +78,9 @@ class Frame:
 
 
 class Importer:
-    def __init__(self, library: Library, count: int) -> None:
-        """`count` is the model's number of nodes."""
+    def __init__(self, library: Library, count: int, facts: Mapping[str, Any]) -> None:
+        """`count` is the model's number of nodes. An operator may ask for `facts` by name."""
+        self._facts = facts
         self._library, self._traced = library, 0
         self._traces_left = SPARE_TRACES + MAX_TRACES_PER_NODE * count
         # A body may be traced many times, and its weights must not multiply.
@@ -191,7 +194,7 @@ class Importer:
         keywords = {name: attribute.value for name, attribute in call.attributes.items()}
         for name in node.graphs.keys() - keywords.keys():
             keywords[name] = self._subgraph(node.graphs[name], scope, frame)
-        context = {"opset": call.opset, "outputs": len(node.outputs)}
+        context = {"opset": call.opset, "outputs": len(node.outputs), **self._facts}
         keywords |= {k: v for k, v in context.items() if k in operator.parameters.parameters}
         try:
             operator.parameters.bind(*inputs, **keywords)
@@ -258,12 +261,16 @@ def _chosen(graph: onnx.GraphProto, outputs: Sequence[str] | None) -> list[str]:
 
 
 def import_model(
-    model: onnx.ModelProto, shapes: Shapes | None = None, outputs: Sequence[str] | None = None
+    model: onnx.ModelProto,
+    shapes: Shapes | None = None,
+    outputs: Sequence[str] | None = None,
+    target: Target | None = None,
 ) -> Graph:
     """The model's graph, with only the nodes that its outputs need.
 
     `shapes` replaces the declared shapes of the inputs that it names. `outputs` replaces the
-    declared outputs with any of the main graph's values.
+    declared outputs with any of the main graph's values. `target`, by default the host, settles
+    what ONNX Runtime leaves to the CPU.
     """
     names, shapes = _chosen(model.graph, outputs), shapes or {}
     inputs, metadata = fed_inputs(model, shapes), {e.key: e.value for e in model.metadata_props}
@@ -271,9 +278,10 @@ def import_model(
     body, library = read_graph(model.graph, names), Library(model)
     require_closed(body)
     count = library.survey(body)
+    facts = {"channel_block": channel_block(model, target or host())}
     with tracing():
         boundary = ModelBoundary()
         scope: Scope = ChainMap({value.name: boundary.input(value, shapes) for value in inputs})
-        results = Importer(library, count).run(body, scope, Frame(library.opsets))
+        results = Importer(library, count, facts).run(body, scope, Frame(library.opsets))
         named = [(name, x) for name, x in zip(names, results, strict=True) if x is not None]
         return boundary.finish(named, metadata)

@@ -1,0 +1,113 @@
+"""How many channels make a block, in a model that ONNX Runtime saved with its NCHWc operators.
+
+The size is that of the machine which saved the model, and is not recorded. But it leaves traces.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx
+
+from onnxite.frontend.tensors import to_array
+from onnxite.ops.microsoft.blocked import DOMAIN
+from onnxite.target import Target
+
+_SMALL, _LARGE = _BLOCKS = 8, 16
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.type == attribute.GRAPH:
+                yield from _graphs(attribute.g)
+
+
+def _padding(plain: int | None, padded: int | None) -> set[int]:
+    """The blocks that turn one number of channels into the other."""
+    return {block for block in _BLOCKS if plain and plain + -plain % block == padded}
+
+
+def _dividing(channels: int | None) -> set[int]:
+    return {block for block in _BLOCKS if channels and channels % block == 0}
+
+
+def _ends_in_padding(weights: onnx.TensorProto) -> bool:
+    """Whether the last large block of filters is half zeros, which a small one would not need."""
+    filters = to_array(weights)
+    if not filters.size or len(filters) % _LARGE:
+        return False
+    taps = filters[-_LARGE:].reshape(-1, _LARGE)
+    return bool(taps[:, 0].astype(bool).sum() >= _SMALL and not taps[:, _SMALL:].any())
+
+
+class _Clues:
+    """Each clue is the set of blocks that one node allows. An empty one says nothing."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._graphs = list(_graphs(model.graph))
+        self._constants = {t.name: t for graph in self._graphs for t in graph.initializer}
+        self._declared = {
+            value.name: [dim.dim_value for dim in value.type.tensor_type.shape.dim]
+            for graph in self._graphs
+            for value in (*graph.input, *graph.value_info, *graph.output)
+        }
+        self._blocked: dict[str, int | None] = {}  # the channels of each blocked value
+        self._filters: list[onnx.TensorProto] = []
+
+    def __iter__(self) -> Iterator[set[int]]:
+        """The surest come first."""
+        for node in (node for graph in self._graphs for node in graph.node):
+            if node.input and node.output:
+                yield from self._of_blocked(node) if node.domain == DOMAIN else self._of_plain(node)
+        if any(map(_ends_in_padding, self._filters)):
+            yield {_LARGE}
+
+    def _channels(self, name: str, are_last: bool = False) -> int | None:
+        shape = self._declared.get(name, [])
+        return (shape[3 if are_last else 1] or None) if len(shape) == 4 else None
+
+    def _second_constant(self, node: onnx.NodeProto) -> onnx.TensorProto | None:
+        return self._constants.get(node.input[1]) if len(node.input) > 1 else None
+
+    def _of_blocked(self, node: onnx.NodeProto) -> Iterator[set[int]]:
+        x, y, numbers = node.input[0], node.output[0], {a.name: a.i for a in node.attribute}
+        channels = self._blocked.get(x) or self._channels(x)
+        if node.op_type == "ReorderOutput":
+            yield _padding(numbers.get("channels"), channels)
+            return
+        if node.op_type == "ReorderInput":
+            channels = self._channels(y)
+            yield _padding(self._channels(x, bool(numbers.get("channels_last"))), channels)
+        elif node.op_type == "Conv":
+            channels, weights = self._channels(y), self._second_constant(node)
+            if weights is not None and len(weights.dims) == 4:
+                self._filters.append(weights)
+                channels, depth = weights.dims[:2]
+                is_plain = x not in self._blocked
+                yield (
+                    {block for block in _BLOCKS if depth < block} if is_plain else _dividing(depth)
+                )
+        self._blocked[y] = channels
+        yield _dividing(channels)
+
+    def _of_plain(self, node: onnx.NodeProto) -> Iterator[set[int]]:
+        if node.input[0] not in self._blocked:
+            return
+        is_kept = node.op_type not in ("Concat", "Reshape")
+        self._blocked[node.output[0]] = self._blocked[node.input[0]] if is_kept else None
+        shape = self._second_constant(node)
+        if node.op_type == "Reshape" and shape is not None and list(shape.dims) == [5]:
+            *_, height, width, block = to_array(shape).tolist()
+            if height == width == 0:  # so ONNX Runtime lays bare the blocks, to broadcast
+                yield {block}.intersection(_BLOCKS)
+
+
+def channel_block(model: onnx.ModelProto, target: Target) -> int:
+    """The one that the model shows; failing that, ONNX Runtime's on the target."""
+    if any(entry.domain == DOMAIN for entry in model.opset_import):
+        for blocks in _Clues(model):
+            if len(blocks) == 1:
+                return blocks.pop()
+    return _SMALL if target.arch == "x86_64" and "avx512f" not in target.features else _LARGE
