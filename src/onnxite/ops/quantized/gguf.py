@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -98,13 +99,9 @@ def _iq4_xs(b: _Block, i: Expr) -> Expr:
 
 @cache
 def _codebook(name: str) -> Tensor:
-    """The tables are part of the standard, and the onnx package carries them."""
-    from onnx.reference.ops._gguf_codebooks import CODEBOOKS
-
-    width, values, bits, digits = CODEBOOKS[f"{name}_grid"]
-    stream = np.unpackbits(np.frombuffer(bytes.fromhex(digits), np.uint8), bitorder="little")
-    choices = stream.reshape(-1, width, bits) @ (1 << np.arange(bits))
-    return constant(np.take(values, choices), float32)
+    """The tables are part of ONNX's standard, which has them from the ggml authors (MIT)."""
+    with np.load(Path(__file__).with_name("gguf_codebooks.npz")) as tables:
+        return constant(tables[name], float32)
 
 
 def _entry(name: str, row: Expr, i: Expr) -> Expr:
