@@ -21,7 +21,9 @@ import pytest
 
 import onnxite
 from onnxite import InputError, RunError, ops
+from onnxite import symbolic as sym
 from onnxite.api import compile_with
+from onnxite.graph import compute, concat
 from support import assert_matches, compiled, random
 from support.texts import parsed
 
@@ -193,6 +195,34 @@ def test_ctrl_c_stops_an_endless_loop(counter):
         counter(np.array(-1))
     signal.signal(signal.SIGINT, previous)
     assert counter(7) == 7
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["alone", "in the pool"])
+def long_kernel(request):
+    """For 2**18 values, one kernel that would take many minutes."""
+
+    def sums(x):
+        term = lambda i: lambda j, k: sym.apply("tanh", x[i] * x[j] + x[k])
+        return compute(x.shape, lambda i: sym.reduce("add", [x.size, 64], term(i)))
+
+    padded = lambda x: sums(concat([x, compute([64], lambda _: 0.0)], 0))
+    return onnxite.compile(onnxite.trace(padded, x="f32[n]"), threads=request.param)
+
+
+def test_timeout_stops_a_long_kernel(long_kernel):
+    few = random(300)
+    before = long_kernel(few)
+    with pytest.raises(RunError, match=r"timeout of 0\.05 s"):
+        long_kernel.run({"x": random(2**18)}, timeout=0.05)
+    assert np.array_equal(long_kernel(few), before)
+
+
+def test_ctrl_c_stops_a_long_kernel(long_kernel):
+    x, previous = random(2**18), signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        long_kernel(x)
+    signal.signal(signal.SIGINT, previous)
 
 
 def test_max_memory_bounds_each_run_alone():

@@ -92,8 +92,8 @@ class Model:
     ) -> dict[str, Any]:
         """The outputs by name, in the graph's order.
 
-        Those named in `out` are written into its arrays. After `timeout` seconds, a Loop or a Scan
-        stops at its next trip with a `RunError`.
+        Those named in `out` are written into its arrays. After `timeout` seconds, the run stops
+        with a `RunError`.
         """
         if timeout is None:
             results = self._results(feeds)

@@ -15,7 +15,7 @@ from onnxite.cpu.products.formula import flattened
 from onnxite.cpu.products.nodes import PackedProduct
 from onnxite.cpu.products.schedule import ProductFormula
 from onnxite.cpu.schedule import THREADS, Formula
-from onnxite.cpu.tasks import launcher_of, task_of
+from onnxite.cpu.tasks import can_fail, launcher_of, task_of
 from onnxite.cpu.winograd.nodes import Winograd
 from onnxite.cpu.winograd.schedule import WinogradFormula
 from onnxite.graph import Tensor, nodes
@@ -67,5 +67,5 @@ class CpuBackEnd(Cpu):
             shared={routine.name: partial(routine.function, self) for routine in task.routines},
             note=task.schedule.note,
             flops=task.schedule.flops,
-            can_fail=task.scratch_each != 0,
+            can_fail=can_fail(task, self),
         )

@@ -14,7 +14,7 @@ from onnxite.loops.ir import MOST_STACK, Allocate, Stmt, free_variables, stack_b
 from onnxite.lowering.kernel import Kernel, Site
 from onnxite.lowering.records import call_runtime, field
 from onnxite.runtime.abi import Context, Status, Table
-from onnxite.symbolic import Dim, Expr, Var, as_index, equal, minimum
+from onnxite.symbolic import TRUE, Dim, Expr, Var, as_index, equal, minimum
 
 
 class Task(NamedTuple):
@@ -58,6 +58,15 @@ def task_of(name: str, schedule: Schedule) -> Task:
     return Task(function, tuple(b.routines.values()), schedule, captured, scratch, each)
 
 
+def _is_brief(schedule: Schedule, cpu: Cpu) -> Expr:
+    """Such a kernel is not shared among threads, nor stopped."""
+    return as_index(schedule.cycles) < cpu.costs.worth_sharing
+
+
+def can_fail(task: Task, cpu: Cpu) -> bool:
+    return task.scratch_each != 0 or _is_brief(task.schedule, cpu) is not TRUE
+
+
 def launcher_of(kernel: Kernel[object], task: Task, site: Site, cpu: Cpu) -> Function:
     """The function that `lowering.kernel.KernelCode` describes."""
     b, schedule, (context, number) = Builder(), task.schedule, map(parameter, ("context", "number"))
@@ -73,11 +82,12 @@ def launcher_of(kernel: Kernel[object], task: Task, site: Site, cpu: Cpu) -> Fun
     closure = b.stack(int64, len(task.captured), "closure")
     for position, var in enumerate(task.captured):
         b.store(closure, position, var)
-    with b.when(as_index(schedule.cycles) < cpu.costs.worth_sharing):
+    with b.when(_is_brief(schedule, cpu)):
         b.call(task.function.name, closure.address, 0, schedule.units, 0)
     with b.otherwise():
         shared = (address_of(task.function.name), closure.address, schedule.units)
-        call_runtime(b, context, Table.PARALLEL, context, *shared)
+        status = call_runtime(b, context, Table.PARALLEL, context, *shared, schedule.cycles)
+        b.return_if(~equal(status, Status.OK), status)
     with b.when(profiled):
         figures = (number, started, schedule.flops, site.traffic)
         call_runtime(b, context, Table.RECORD, context, *figures)

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from onnxite.graph import Tensor, nodes
 from onnxite.graph.tracer import literal
 from onnxite.lowering.memory import size_in_bytes
-from onnxite.lowering.records import field, words
+from onnxite.lowering.records import asked_to_stop
 from onnxite.lowering.writer import EntryWriter
-from onnxite.runtime.abi import Context, Status
+from onnxite.runtime.abi import Status
 from onnxite.symbolic import Dim, Var, equal
 
 WriteRegion = Callable[[nodes.Region, Sequence[int]], None]  # with the slots for its results
@@ -50,15 +50,6 @@ def write_if(w: EntryWriter, node: nodes.If, write_region: WriteRegion) -> None:
         w.storage.adopt(x, slot)
 
 
-def _stop_if_asked(w: EntryWriter) -> None:
-    b, context = w.b, w.context
-    cancel = b.call("atomic.load", words(context).address_of(Context.CANCEL))
-    b.return_if(cancel > 0, Status.CANCELLED)
-    poll = b.let(field(context, Context.POLL))
-    with b.when(~equal(poll, 0)):
-        b.return_if(~equal(b.call(poll, context), 0), Status.CANCELLED)
-
-
 class LoopWriter:
     def __init__(self, w: EntryWriter, node: nodes.Loop) -> None:
         self._w, self._node, (self._region,) = w, node, node.regions
@@ -93,7 +84,7 @@ class LoopWriter:
         for state, slot in zip(node.states, self._slots, strict=False):
             w.storage.adopt(state, slot)
         w.b.break_if((self._trips >= node.limit) | ~w.scalar(node.states[0][()]))
-        _stop_if_asked(w)
+        w.b.return_if(asked_to_stop(w.b, w.context), Status.CANCELLED)
         for x, state, slot in zip(self._region.results, node.states, self._slots, strict=False):
             if self._extends(x, state):
                 w.storage.extensions[x] = state, slot

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from onnxite.dtypes import int64
 from onnxite.loops import Buffer, Builder, Function, parameter
 from onnxite.runtime.abi import Context, Slot, Table
-from onnxite.symbolic import Dim, Expr, Var, as_index
+from onnxite.symbolic import Dim, Expr, Var, as_index, equal
 
 
 def words(address: Dim) -> Buffer:
@@ -24,6 +24,16 @@ def slot_record(context: Expr, slot: Dim) -> Buffer:
 
 def call_runtime(b: Builder, context: Expr, function: Table, *args: Dim) -> Var:
     return b.call(field(field(context, Context.TABLE), function), *args)
+
+
+def asked_to_stop(b: Builder, context: Expr) -> Expr:
+    """Only for the thread that called the model."""
+    asked = b.variable(0, "asked")
+    b.assign(asked, b.call("atomic.load", words(context).address_of(Context.CANCEL)))
+    poll = b.let(field(context, Context.POLL))
+    with b.when(equal(asked, 0) & ~equal(poll, 0)):
+        b.assign(asked, b.call(poll, context))
+    return b.let(~equal(asked, 0))
 
 
 def enter_float_mode(b: Builder, context: Expr) -> Var:

@@ -32,15 +32,16 @@ class Context(IntEnum):
     MAX_MEMORY = 3  # bytes that the slots may hold
     HOST = 4  # status = host(context, operator, inputs, output slots, output shapes)
     PROFILE = 5  # 0, or a count and a capacity followed by room for that many `Event`s
-    CANCEL = 6  # nonzero stops the run at a loop's next trip
+    CANCEL = 6  # nonzero stops the run, at a loop's next trip or between a kernel's units
     SEED = 7  # of random operators that name none; a run starts from a new one
     MEMORY = 8  # bytes that the slots hold
     FAULT = 9  # set by a checked build at an access out of bounds
-    POLL = 10  # 0, or poll(context), called at each trip of a loop: nonzero stops the run
+    POLL = 10  # 0, or poll(context), which the calling thread asks wherever it minds `CANCEL`
     HOST_DATA = 11  # this and the next two are for the caller's `HOST` and `POLL` functions
     DEADLINE = 12
     POLLED = 13
     FLUSH_DENORMALS = 14  # nonzero makes denormal operands and results zero
+    SIGNALLED = 15  # for `POLL` too: the thread on which Python handles signals
     VALUES = 16  # the numbers that a failed check's message quotes
     SLOTS = VALUES + ERROR_VALUES
 
@@ -56,7 +57,7 @@ class Slot(IntEnum):
 class Table(IntEnum):
     """The native runtime's functions."""
 
-    PARALLEL = 0  # (context, task, closure, units): task(closure, begin, end, thread) on all units
+    PARALLEL = 0  # (context, task, closure, units, cycles): a status, once the units have run
     RESERVE = 1  # (context, slot, bytes, bytes to keep): the block's address, or 0
     RELEASE = 2  # (context, slots): free every block
     CLOCK = 3  # (): nanoseconds

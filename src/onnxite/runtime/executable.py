@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -77,7 +78,7 @@ class Control:
     running: dict[int, Array] = field(default_factory=dict)  # the contexts of calls under way
 
     def stop(self) -> None:
-        """From any thread: end the calls under this control, at a loop's next trip."""
+        """From any thread: end the calls under this control."""
         self.stopped = True
         for context in list(self.running.values()):
             context[Context.CANCEL] = 1
@@ -98,17 +99,16 @@ class Control:
         context[Context.DEADLINE] = context[Context.PROFILE] = 0
 
 
-# Code from before `Table.RESEED` counts on from its frame's seed, which a child must not share.
 _frames: weakref.WeakSet[Frame] = weakref.WeakSet()
 
 
-def _reseed_frames() -> None:
+def _adopt_frames() -> None:
     for frame in _frames:
-        frame.reseed()
+        frame.adopt()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reseed_frames)
+    os.register_at_fork(after_in_child=_adopt_frames)
 
 
 class Frame:
@@ -121,7 +121,7 @@ class Frame:
         self.context[Context.WEIGHTS] = program.weights.ctypes.data
         self.context[Context.HOST] = shared.host
         self.context[Context.POLL] = shared.poll
-        self.reseed()
+        self.adopt()
         _frames.add(self)
         self._inputs = np.zeros(2 * len(plan.inputs), np.int64)
         self._shapes = np.zeros(sum(port.rank for port in plan.outputs), np.int64)
@@ -146,7 +146,9 @@ class Frame:
         self.release = weakref.finalize(self, free, self.context)
         self.release.atexit = False
 
-    def reseed(self) -> None:
+    def adopt(self) -> None:
+        """Make it this process's own. Code from before `Table.RESEED` counts on from this seed."""
+        self.context[Context.SIGNALLED] = threading.main_thread().ident or 0
         self.context[Context.SEED] = int.from_bytes(os.urandom(7))
 
     def reserve(self, slot: int, size: int) -> int:
@@ -250,7 +252,7 @@ class Executable:
             )
         if status == Status.CANCELLED:
             if control and not control.stopped:
-                return RunError(f"the run passed its timeout of {control.timeout} s in a loop")
+                return RunError(f"the run passed its timeout of {control.timeout} s")
             return RunError("the run was stopped")
         if status == Status.OUT_OF_BOUNDS:
             number = context[Context.FAULT] - 1

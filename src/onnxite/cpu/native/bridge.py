@@ -26,6 +26,7 @@ CPYTHON = {
     "PyLong_AsLongLong": Prototype(INT64, (POINTER,)),
     "PyLong_FromLongLong": Prototype(POINTER, (INT64,)),
     "PyObject_Vectorcall": Prototype(POINTER, (POINTER, POINTER, SIZE, POINTER)),
+    "PyThread_get_thread_ident": Prototype(SIZE, ()),
     "PyTuple_GetItem": Prototype(POINTER, (POINTER, SIZE)),
     "PyTuple_New": Prototype(POINTER, (SIZE,)),
     "PyTuple_SetItem": Prototype(INT, (POINTER, SIZE, POINTER)),
@@ -46,7 +47,7 @@ _NUMPY = {
 _DATA, _RANK, _DIMENSIONS, _DESCR, _FLAGS = 0, 1, 2, 5, 6
 _TYPE_OF_OBJECT = -1
 _DENSE_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
-_SIGNAL_NANOSECONDS = 100_000_000  # between looks at Python's signals, each of which takes the GIL
+_SIGNAL_NANOSECONDS = 50_000_000  # between looks at Python's signals, each of which takes the GIL
 
 
 def free_block(b: Builder, capsule: Expr) -> None:
@@ -87,6 +88,7 @@ def poll(b: Builder, context: Expr) -> None:
     b.return_if((polled > 0) & (now - polled < _SIGNAL_NANOSECONDS), 0)
     b.store(words(context), Context.POLLED, now)
     b.return_if(equal(polled, 0), 0)
+    b.return_if(~equal(b.call("PyThread_get_thread_ident"), field(context, Context.SIGNALLED)), 0)
     gil = b.call("PyGILState_Ensure")
     raised = b.call("PyErr_CheckSignals")
     b.call("PyGILState_Release", gil)

@@ -5,6 +5,9 @@ contiguous share of the units, so that data stays in its core's cache from kerne
 steals from the others when that runs out. An offer that nobody has picked up by the end is
 withdrawn, so a caller never waits for a worker to wake.
 
+A long kernel's units are taken a few milliseconds' worth at a time, and between those the caller
+looks whether the run is to stop.
+
 A worker outlives the caller that started it, so it keeps nothing of that thread's: not its
 floating-point mode, stack size, signal mask or affinity.
 """
@@ -15,14 +18,17 @@ from collections.abc import Callable
 from enum import IntEnum
 
 from onnxite.loops import Builder, address_of
-from onnxite.lowering.records import field, words
-from onnxite.runtime.abi import WORD, Context
-from onnxite.symbolic import Dim, Expr, equal, maximum, minimum
+from onnxite.lowering.records import asked_to_stop, field, words
+from onnxite.runtime.abi import WORD, Context, Status
+from onnxite.symbolic import Dim, Expr, clamp, equal, maximum, minimum
 
 MAX_THREADS = 256
 _SPIN_NANOSECONDS = 300_000  # longer than the gaps within a run, and between back-to-back runs
 _SPINS_PER_LOOK = 128
 _CHUNKS_PER_SHARE = 4  # each grab takes this fraction of what is left
+_FIRST_GRAB_CYCLES = 2_000_000  # by a kernel's estimate, which may be ten times too low
+_GRAB_NANOSECONDS = 8_000_000  # of the later grabs, by the pace of the one before
+_GRAB_GROWTH = 8  # at most, since units may differ in length
 _LINE_WORDS = 16  # two cache lines, since prefetchers fetch them in pairs
 _AFFINITY_NANOSECONDS = 2_000_000  # between looks, for each thread: a look takes a microsecond
 _IDLE, _BUSY, _STOP = 0, 1, 2  # any other mail is the address of a job
@@ -44,9 +50,10 @@ class _Job(IntEnum):
     CLOSURE = 1
     UNITS = 2
     THREADS = 3
-    JOINED = 4
-    FINISHED = 5
-    FLUSH_DENORMALS = 6
+    FIRST_GRAB = 4  # units; all of them, unless the kernel is long
+    JOINED = 5
+    FINISHED = 6
+    FLUSH_DENORMALS = 7
     CURSORS = _LINE_WORDS  # each share's next unit, a line apart; then the workers on offer
 
 
@@ -61,19 +68,57 @@ def _worker(number: Expr) -> Expr:
     return _at(address_of("workers"), number * int(_Worker.WORDS))
 
 
-def take_part(b: Builder, job: Expr, thread: Expr) -> None:
-    task, closure, units, threads = (b.let(field(job, name)) for name in list(_Job)[:4])
+def run_timed(b: Builder, task: Expr, closure: Expr, begin: Expr, end: Expr, thread: Expr) -> None:
+    """Gives the most units that the next grab should take."""
+    started = b.call("clock_ns")
+    b.call(task, closure, begin, end, thread)
+    taken = b.let(maximum(b.call("clock_ns") - started, _GRAB_NANOSECONDS // _GRAB_GROWTH))
+    b.return_if(True, maximum((end - begin) * _GRAB_NANOSECONDS // taken, 1))
+
+
+def take_part(b: Builder, job: Expr, thread: Expr, context: Expr) -> None:
+    """Gives a status. Only the caller has a `context`, and it stops the others."""
+    task, closure, units, threads, first = (b.let(field(job, name)) for name in list(_Job)[:5])
+    most = b.variable(0, "most")
+    b.assign(most, first)
+
+    def cursor_of(share: Expr) -> Expr:
+        return _at(job, share * _LINE_WORDS + _Job.CURSORS)
+
     with b.loop(threads) as turn:
         share = b.let((thread + turn) % threads)
-        cursor = _at(job, share * _LINE_WORDS + _Job.CURSORS)
         stop = b.let(units * (share + 1) // threads)
         with b.forever():
-            left = stop - b.call("atomic.load", cursor)
+            left = stop - b.call("atomic.load", cursor_of(share))
             b.break_if(left <= 0)
-            count = b.let(maximum(left // _CHUNKS_PER_SHARE, 1))
-            begin = b.call("atomic.add", cursor, count)
+            count = b.let(clamp(left // _CHUNKS_PER_SHARE, 1, most))
+            begin = b.call("atomic.add", cursor_of(share), count)
             b.break_if(begin >= stop)
-            b.call(task, closure, begin, minimum(begin + count, stop), thread)
+            grab = (closure, begin, minimum(begin + count, stop), thread)
+            with b.when(first >= units):
+                b.call(task, *grab)
+            with b.otherwise():
+                b.assign(most, b.call("run_timed", task, *grab))
+                with b.when(~equal(context, 0)), b.when(asked_to_stop(b, context)):
+                    with b.loop(threads) as each:
+                        b.call("atomic.swap", cursor_of(each), units)
+                    b.return_if(True, Status.CANCELLED)
+
+
+def run_alone(
+    b: Builder, context: Expr, task: Expr, closure: Expr, units: Expr, first: Expr
+) -> None:
+    with b.when(first >= units):
+        b.call(task, closure, 0, units, 0)
+        b.return_if(True, Status.OK)
+    begin, most = b.variable(0, "begin"), b.variable(0, "most")
+    b.assign(most, first)
+    with b.forever():
+        end = b.let(minimum(begin + most, units))
+        b.assign(most, b.call("run_timed", task, closure, begin, end, 0))
+        b.break_if(equal(end, units))
+        b.return_if(asked_to_stop(b, context), Status.CANCELLED)
+        b.assign(begin, end)
 
 
 def _sleep_until_mail(b: Builder, worker: Expr) -> None:
@@ -103,7 +148,7 @@ def serve(b: Builder, worker: Expr) -> None:
                     b.assign(spins, 0)
         with b.otherwise(), b.when(equal(b.call("atomic.compare_swap", worker, job, _BUSY), job)):
             b.call("float_mode.enter", field(job, _Job.FLUSH_DENORMALS))
-            b.call("take_part", job, b.call("atomic.add", _at(job, _Job.JOINED), 1) + 1)
+            b.call("take_part", job, b.call("atomic.add", _at(job, _Job.JOINED), 1) + 1, 0)
             b.call("atomic.swap", worker, _IDLE)
             b.call("atomic.add", _at(job, _Job.FINISHED), 1)
             b.assign(spins, 0)
@@ -146,15 +191,19 @@ def forget_workers(b: Builder) -> None:
     b.call("memset", address_of("workers"), 0, GLOBALS["workers"])
 
 
-def parallel(b: Builder, context: Expr, task: Expr, closure: Expr, units: Expr) -> None:
+def parallel(
+    b: Builder, context: Expr, task: Expr, closure: Expr, units: Expr, cycles: Expr
+) -> None:
+    """Call `task(closure, begin, end, thread)` on all units, unless the run is to stop."""
+    b.return_if(asked_to_stop(b, context), Status.CANCELLED)
+    first = b.let(maximum(units // (maximum(cycles, 0) // _FIRST_GRAB_CYCLES + 1), 1))
     pool_size = b.let(minimum(field(context, Context.THREADS), MAX_THREADS))
     threads = b.let(minimum(pool_size, units))
     block = b.variable(0, "block")
     with b.when(threads > 1):  # on the heap, since a caller's stack may be smaller than a job
         b.assign(block, b.call("malloc", (_Job.CURSORS + threads * (_LINE_WORDS + 1)) * WORD))
     with b.when(equal(block, 0)):
-        b.call(task, closure, 0, units, 0)
-        b.return_if(True, 0)
+        b.return_if(True, b.call("run_alone", context, task, closure, units, first))
     with b.when(equal(b.call("atomic.swap", address_of("watches_forks"), 1), 0)):
         b.call("call_after_fork", address_of("forget_workers"))
 
@@ -164,6 +213,7 @@ def parallel(b: Builder, context: Expr, task: Expr, closure: Expr, units: Expr) 
         closure,
         units,
         threads,
+        first,
         0,
         0,
         field(context, Context.FLUSH_DENORMALS),
@@ -184,7 +234,7 @@ def parallel(b: Builder, context: Expr, task: Expr, closure: Expr, units: Expr) 
             b.call("wake", worker)
             b.store(offered, helpers, worker)
             b.assign(helpers, helpers + 1)
-    b.call("take_part", job.address, 0)
+    status = b.call("take_part", job.address, 0, context)
 
     with b.loop(b.let(helpers)) as number:
         mail = b.call("atomic.compare_swap", offered[number], job.address, _IDLE)
@@ -198,10 +248,13 @@ def parallel(b: Builder, context: Expr, task: Expr, closure: Expr, units: Expr) 
         with b.when(equal(spins % (16 * _SPINS_PER_LOOK), 0)):
             b.call("yield_core")  # the helper may be waiting for this very core
     b.call("free", job.address)
+    b.return_if(True, status)
 
 
 FUNCTIONS: tuple[Callable[..., None], ...] = (
+    run_timed,
     take_part,
+    run_alone,
     serve,
     prepare,
     wake,
