@@ -40,9 +40,15 @@ def overridable(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
 
 
 def _inputs(model: onnx.ModelProto) -> Iterator[onnx.ValueInfoProto]:
-    """The declared inputs. One that has a default and no rank takes its default's."""
+    """The declared inputs. One that has a default and no rank takes its default's, and a
+    sparse one is dense.
+    """
     defaults = overridable(model)
     for value in model.graph.input:
+        if value.type.HasField("sparse_tensor_type"):
+            sparse = value.type.sparse_tensor_type
+            shape = declared_shape(sparse)
+            value = onnx.helper.make_tensor_value_info(value.name, sparse.elem_type, shape)
         if value.name in defaults and not value.type.tensor_type.HasField("shape"):
             default = defaults[value.name]
             unknown = [None] * len(default.dims)
@@ -68,7 +74,9 @@ def fed_inputs(model: onnx.ModelProto, shapes: Shapes) -> list[onnx.ValueInfoPro
     return fed
 
 
-def declared_shape(tensor: onnx.TypeProto.Tensor) -> list[int | str | None] | None:
+def declared_shape(
+    tensor: onnx.TypeProto.Tensor | onnx.TypeProto.SparseTensor,
+) -> list[int | str | None] | None:
     """None stands for a dimension, or a whole shape, that the model leaves open."""
     if not tensor.HasField("shape"):
         return None

@@ -26,6 +26,7 @@ from onnxite.ort.options import (
     SessionOptions,
 )
 from onnxite.ort.session import CPU, InferenceSession, ModelMetadata, NodeArg
+from onnxite.ort.sparse import OrtDevice, SparseTensor
 from onnxite.ort.values import IOBinding, OrtValue
 
 __version__ = "1.32.0"  # the release whose interface this is
@@ -47,10 +48,12 @@ __all__ = [
     "NoSuchFile",
     "NodeArg",
     "NotImplemented",
+    "OrtDevice",
     "OrtValue",
     "RunOptions",
     "RuntimeException",
     "SessionOptions",
+    "SparseTensor",
     "disable_telemetry_events",
     "enable_telemetry_events",
     "get_all_providers",

@@ -12,6 +12,7 @@ import numpy as np
 
 from onnxite.dtypes import Array, DType, as_dtype
 from onnxite.ort import errors
+from onnxite.ort.sparse import SparseTensor, require_cpu
 
 
 def tensor_type(element: DType) -> str:
@@ -19,11 +20,6 @@ def tensor_type(element: DType) -> str:
     name = {"float32": "float", "float64": "double"}.get(element.name, element.name)
     name = name.replace("e2m1fn", "e2m1").replace("e8m0fnu", "e8m0").replace("_", "")
     return f"tensor({name})"
-
-
-def _require_cpu(device_type: str) -> None:
-    if device_type != "cpu":
-        raise errors.NotImplemented(f"values are on the CPU, not on {device_type!r}")
 
 
 def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> Array:
@@ -56,15 +52,19 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0
     ) -> OrtValue:
-        _require_cpu(device_type)
+        require_cpu(device_type)
         return cls(_dense(numpy_obj))
 
     @classmethod
     def ortvalue_from_shape_and_type(
         cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
     ) -> OrtValue:
-        _require_cpu(device_type)
+        require_cpu(device_type)
         return cls(np.zeros(shape, as_dtype(element_type).numpy))
+
+    @classmethod
+    def ort_value_from_sparse_tensor(cls, sparse_tensor: SparseTensor) -> OrtValue:
+        return cls(sparse_tensor)
 
     def numpy(self) -> Any:
         return self._value.view() if self.is_tensor() else self._value
@@ -107,7 +107,7 @@ class OrtValue:
         return isinstance(self._value, list)
 
     def is_sparse_tensor(self) -> bool:
-        return False
+        return isinstance(self._value, SparseTensor)
 
     def update_inplace(self, np_arr: Array | OrtValue) -> None:
         new = _dense(np_arr.numpy() if isinstance(np_arr, OrtValue) else np_arr)
@@ -140,7 +140,7 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        _require_cpu(device_type)
+        require_cpu(device_type)
         self._inputs[name] = _array_at(buffer_ptr, element_type, shape)
 
     def bind_output(
@@ -152,7 +152,7 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        _require_cpu(device_type)
+        require_cpu(device_type)
         if buffer_ptr is None:
             self._outputs[name] = None
         elif element_type is None or shape is None:

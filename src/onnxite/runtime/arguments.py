@@ -50,6 +50,8 @@ class _BFloatAsBits:
 
 
 def _typed(value: Any, info: TensorInfo) -> Array:
+    if hasattr(value, "toarray"):  # a sparse one, such as SciPy's
+        value = value.toarray()
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
         return np.asarray(value)
     if info.element == "bfloat16":
