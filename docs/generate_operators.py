@@ -36,8 +36,8 @@ here, see [Adding an operator](adding-an-operator.md).
 
 Of the shape declared for the tensors in a sequence or an optional input, only the rank is checked;
 where none is declared, it may be up to {MAX_UNDECLARED_RANK}.
-Sparse initializers and constants are made dense. Sparse inputs and sequences of sequences are
-refused. Declared output shapes are ignored.
+Sparse tensors are made dense; a sparse input takes an array, or a SciPy matrix. Sequences of
+sequences are refused. Declared output shapes are ignored.
 
 A `float16` or `bfloat16` tensor is `float32` between nodes, also through subgraphs, a `Loop`'s
 states and sequences. It is rounded only at a `Cast` or `CastLike` from another type, where its bits

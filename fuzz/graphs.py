@@ -69,12 +69,22 @@ def _judges_differ(program: Program, build: Build) -> bool:
     return examine(program, build)[0] is None
 
 
-def _reference_refuses(program: Program) -> bool:
-    """Whether it too refuses a Concat. ONNX Runtime does not check the shape of an empty part."""
+def _leaves_a_gap(program: Program) -> bool:
+    """Whether the reference too refuses a Concat, for a part that has a length but no elements.
+    ONNX Runtime does not check its shape, and leaves its place unwritten. Bodies are not seen.
+    """
     try:
         _reference_answers(program)
     except peers.PeerError as error:
-        return "dimensions except for the concatenation axis" in str(error)
+        if "dimensions except for the concatenation axis" not in str(error):
+            return False
+        joins = [node for node in program.nodes if node.op_type == "Concat"]
+        return any(node.op_type in ("If", "Loop", "Scan") for node in program.nodes) or any(
+            not x.size and x.shape[node.attribute[0].i]
+            for node in joins
+            for name in node.input
+            for x in program.values[name].arrays
+        )
     return False
 
 
@@ -112,7 +122,7 @@ class Graphs:
         program, failure = shrink(program, failure, test, self.shrinking)
         text = f"{build}\n{text_of(program)}"
         if (failure.kind == "mismatch" and _judges_differ(program, build)) or (
-            failure.kind == "false refusal" and _reference_refuses(program)
+            failure.kind == "false refusal" and _leaves_a_gap(program)
         ):
             return Finding(failure._replace(kind="the judges differ"), text, is_ours=False)
         if failure.kind == "mismatch":

@@ -60,6 +60,20 @@ def loop(g: Draft, x: Value) -> Value:
     return g.choice(g.ops("Loop", len(results), trips, g.constant(True, bool), x, body=body))
 
 
+@rule(0.5)
+def loop_that_gains_rank(g: Draft, x: Value) -> Value:
+    need(x.is_single and x.rank < 4)
+    with g.subgraph() as nodes:
+        trip, going = (_parameter(g, v.dtype, [v] * RUNS, EXACT) for v in map(np.array, (0, True)))
+        state = _parameter(g, x.dtype, x.arrays, x.noise)
+        wider = g.op("Add", state, g.weight([g.randint(1, 3), *[1] * x.rank], x.dtype))
+        body = _graph(nodes, [trip, going, state], [g.op("Identity", going), wider])
+    for value in (body.input[2], body.output[1]):
+        value.type.tensor_type.ClearField("shape")
+    trips = g.input([g.randint(1, 3) for _ in range(RUNS)])
+    return g.op("Loop", trips, g.constant(True, bool), x, body=body)
+
+
 @rule()
 def scan(g: Draft, x: Value) -> Value:
     need(x.rank > 1 and x.is_float and least(x.shape[0]) > 0 and not x.has_outliers)

@@ -47,6 +47,20 @@ def reshape(g: Draft, x: Value) -> Value:
     return g.op("Reshape", x, target, allowzero=int(not has_minus))
 
 
+@rule(0.5)
+def open_rank(g: Draft, x: Value) -> Value:
+    """Ranks that only a run settles, though they are the same in each."""
+    ones = [axis for axis, dim in enumerate(x.shape) if dim == 1]
+    if ones and g.flag():
+        axes = [g.choice(ones) - x.rank * g.flag() for _ in range(g.randint(2, 3))]
+        return g.op("Squeeze", x, g.input([axes]))
+    need(0 < x.rank < 4)
+    depth = g.randint(1, x.rank)
+    indices = _indices(g, [g.dim(9), depth], min(map(least, x.shape[:depth])))
+    kept = g.op("Compress", indices, g.input([[True] * depth], bool), axis=1)
+    return g.op("GatherND", x, g.op("Cast", kept, to=np_dtype_to_tensor_dtype(np.dtype("i8"))))
+
+
 @rule(2)
 def change_rank(g: Draft, x: Value) -> Value:
     ones = [axis for axis, dim in enumerate(x.shape) if dim == 1]
@@ -101,6 +115,9 @@ def concat_with_empty(g: Draft, x: Value) -> Value:
     if not g.is_symbolic:
         shapes = shapes[:1] * len(shapes)
     part = g.fresh([as_dim(each) for each in zip(*shapes, strict=True)], x.dtype)
+    if g.chance(0.3):  # then its length depends on data
+        keep = g.input([np.ones(a.shape[axis], bool) for a in part.arrays], bool)
+        part = g.op("Compress", part, keep, axis=axis)
     parts = [x, g.op("Abs", part) if x.is_float and g.flag() else part]
     g.shuffle(parts)
     return g.op("Concat", *parts, axis=axis)

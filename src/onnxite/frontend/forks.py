@@ -135,22 +135,22 @@ def _chain(first: Arm[Value], others: Sequence[Arm[Value]]) -> list[Value]:
 def with_known_lengths(
     operate: Callable[[Sequence[Value | None]], Sequence[Value]], inputs: Sequence[Value | None]
 ) -> Sequence[Value]:
-    """`operate(inputs)`, in a branch for each length of any vector whose length it must know."""
+    """`operate(inputs)`, in a branch for each length of any last axis that it must know."""
     try:
         return operate(inputs)
     except UnknownLengthError as error:
-        vector = error.operand
-        if vector is None or vector.rank != 1 or not any(x is vector for x in inputs):
+        operand = error.operand
+        if operand is None or not any(x is operand for x in inputs):
             raise
     # Pad takes two values for each axis.
     most = max(MAX_OPEN_LENGTH, *[2 * x.rank for x in inputs if isinstance(x, Tensor)])
-    length = sym.as_index(vector.size)
-    require(length <= most, f"an operand of undeclared length has more than {most} values", vector)
+    length = sym.as_index(operand.shape[-1])
+    require(length <= most, f"an operand of undeclared length has more than {most} values", operand)
 
     def of_length(count: int) -> Sequence[Value]:
         def fixed(x: Value | None) -> Value | None:
-            if isinstance(x, Tensor) and x.shape == vector.shape:
-                return compute([count], x.__getitem__)
+            if isinstance(x, Tensor) and x.shape == operand.shape:
+                return compute([*x.shape[:-1], count], lambda *at: x[at])
             return x
 
         return with_known_lengths(operate, list(map(fixed, inputs)))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import onnx
 
+from onnxite.dtypes import as_dtype
 from onnxite.errors import InputError, ModelError, OnnxiteError, ShapeError, UnsupportedError
 from onnxite.frontend.boundary import ModelBoundary, read_type
 from onnxite.frontend.channel_blocks import channel_block
@@ -31,7 +32,7 @@ from onnxite.graph import Graph, Tensor, constant
 from onnxite.graph.boundary import tracing
 from onnxite.graph.tracer import current
 from onnxite.ops.control.containers import Listed, Maybe, Packed, Value
-from onnxite.ops.control.subgraphs import Subgraph, squeeze_to_any_rank
+from onnxite.ops.control.subgraphs import DeclaredTensor, Subgraph, squeeze_to_any_rank
 from onnxite.ops.registry import Operator, lookup
 from onnxite.target import Target, host
 
@@ -113,7 +114,8 @@ class Importer:
             return [value for value in results if value is not None]
 
         ranks = [len(declared_shape(value.type.tensor_type) or ()) for value in body.declared]
-        return Subgraph(call, ranks or [0] * len(body.inputs), len(body.outputs))
+        results = [*map(_declared_tensor, body.declared_outputs)]
+        return Subgraph(call, ranks or [0] * len(body.inputs), len(body.outputs), results)
 
     def _read_attributes(self, node: Node, scope: Scope, frame: Frame) -> dict[str, Attribute]:
         found = {}
@@ -217,6 +219,11 @@ def _call(function: Callable[..., Any], keywords: dict[str, Any], inputs: Operan
         cause = f"{type(error).__name__}: {error}"
         raise ShapeError(f"its inputs or attributes do not fit ({cause})\n  {operands}") from error
     return list(result) if isinstance(result, tuple) else [result]
+
+
+def _declared_tensor(value: onnx.ValueInfoProto) -> DeclaredTensor | None:
+    tensor = value.type.tensor_type
+    return (as_dtype(tensor.elem_type), declared_shape(tensor) or ()) if tensor.elem_type else None
 
 
 def _protos(call: Call) -> dict[str, onnx.AttributeProto]:

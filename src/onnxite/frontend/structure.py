@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import onnx
@@ -73,6 +73,7 @@ class Body:
     constants: dict[str, Stored]
     captures: dict[str, str]  # each name that it uses and does not define, and the first user
     declared: Sequence[onnx.ValueInfoProto] = ()  # the inputs' types, which a function lacks
+    declared_outputs: Sequence[onnx.ValueInfoProto] = ()
 
     @cached_property
     def last_uses(self) -> dict[str, int]:
@@ -132,7 +133,6 @@ def arrange(
     inputs: Sequence[str],
     outputs: Sequence[str],
     constants: dict[str, Stored],
-    declared: Sequence[onnx.ValueInfoProto] = (),
 ) -> Body:
     given = {*inputs, *constants}
     producers = _producers(nodes, given)
@@ -146,7 +146,7 @@ def arrange(
         if name not in given and name not in producers
     }
     used = {name: tensor for name, tensor in constants.items() if name in users}
-    return Body(inputs, outputs, ordered, used, captures, declared)
+    return Body(inputs, outputs, ordered, used, captures)
 
 
 def initializers(graph: onnx.GraphProto) -> dict[str, Stored]:
@@ -160,13 +160,13 @@ def read_graph(
     check_nesting(depth)
     constants = initializers(graph)
     declared = [value for value in graph.input if value.name not in constants]
-    return arrange(
+    body = arrange(
         [Node(proto, depth, graph.node) for proto in graph.node],
         [value.name for value in declared],
         [value.name for value in graph.output] if outputs is None else outputs,
         constants,
-        declared,
     )
+    return replace(body, declared=declared, declared_outputs=graph.output)
 
 
 def read_function(function: onnx.FunctionProto) -> Body:

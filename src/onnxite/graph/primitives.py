@@ -47,6 +47,7 @@ from onnxite.symbolic import (
     pick,
     ravel,
     rewriter,
+    select,
     static,
     substitute,
 )
@@ -191,12 +192,18 @@ def _shared_size(parts: Sequence[Tensor], i: int, along: int) -> Dim:
 
     owner = min(parts, key=lambda x: (isinstance(x.shape[i], Expr), is_empty(x) is not FALSE))
     size, message = owner.shape[i], f"the inputs differ along axis {i}"
+    if all(part.shape[i] == size for part in parts):
+        return size
+    some_count = ~is_empty(owner)
+    if not follows_from_shapes(some_count):
+        for part in parts:
+            size = as_dim(select(some_count, size, part.shape[i]))
+            some_count |= ~is_empty(part)
+        size = named_if_long(size)
     for part in parts:
-        if part.shape[i] == size:
-            continue
-        fits = equal(part.shape[i], size) | (is_empty(part) & ~is_empty(owner))
-        if follows_from_shapes(is_empty(owner)):  # then code for those shapes would leave it out
-            assume(fits | ~is_empty(owner), message, owner, part)
+        fits = equal(part.shape[i], size) | (is_empty(part) & some_count)
+        if follows_from_shapes(some_count):  # then code for those shapes would leave the owner out
+            assume(fits | some_count, message, owner, part)
         require(fits, message, owner, part)
     return size
 

@@ -10,8 +10,9 @@ from onnxite import symbolic as sym
 from onnxite.errors import ShapeError
 from onnxite.graph import Tensor, compute, require
 from onnxite.graph.control import Arm, decided, join, sole_survivor
-from onnxite.ops.control.containers import Element, Packed, Unranked, Value
+from onnxite.ops.control.containers import Element, Packed, Unranked, Value, in_shapes
 from onnxite.ops.control.forms import Form, flatten_all, form_of, rebuild_all, unify
+from onnxite.ops.support.limits import MOST_GAINED_RANK
 from onnxite.runtime.containers import RANK
 from onnxite.symbolic import Dim, Expr, Scalar
 from onnxite.symbolic.expr import next_serial
@@ -100,15 +101,27 @@ def _stack(form: Form, stacks: Iterator[Tensor]) -> Element:
     return Unranked(data, item.rank + 1, shapes)
 
 
+def _up_to_rank(x: Value, highest: int) -> Value:
+    if not isinstance(x, Unranked) or max(x.shapes) <= highest:
+        return x
+    require(x.rank <= highest, f"a state's rank grows past {highest}")
+    return in_shapes(x.data, x.rank, {n: dims for n, dims in x.shapes.items() if n <= highest})
+
+
 def repeat(
     step: Step, initial: Sequence[Value], *, limit: Dim | None = None, start: Scalar = True
 ) -> tuple[list[Value], list[Element]]:
     """`graph.loop`, where a state may be any value, and may change its rank or its length."""
     since, forms = next_serial(), list(map(form_of, initial))
     item_forms: list[Form] = []
+    highest: list[int] = []  # of each state's ranks, which might otherwise never settle
 
     def body(trip: Expr, states: list[Tensor]) -> tuple[Scalar, list[Tensor], list[Tensor]]:
         again, following, items = step(trip, rebuild_all(forms, states))
+        if highest:
+            following = [*map(_up_to_rank, following, highest)]
+        else:
+            highest[:] = [max([MOST_GAINED_RANK, *form_of(x).shapes]) for x in following]
         wider = [unify(f, form_of(x, since)) for f, x in zip(forms, following, strict=True)]
         if not all(map(Form.agrees, forms, wider)):
             raise _WidenedError(wider)

@@ -38,6 +38,12 @@ class Unranked:
 Element: TypeAlias = Tensor | Unranked
 
 
+def in_shapes(data: Tensor, rank: Expr, shapes: Mapping[int, tuple[Dim, ...]]) -> Element:
+    """As `Unranked`, but a plain tensor if only one rank is possible."""
+    x = Unranked(data, rank, shapes)
+    return x.ranked(min(shapes)) if len(shapes) == 1 else x
+
+
 @dataclass(frozen=True)
 class Listed:
     """A sequence whose length is known at compile time."""

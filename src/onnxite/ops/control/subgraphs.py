@@ -7,13 +7,17 @@ from dataclasses import dataclass
 from functools import partial
 
 from onnxite import symbolic as sym
+from onnxite.dtypes import DType
+from onnxite.errors import ShapeError
 from onnxite.graph import Tensor, compute, require, same
 from onnxite.ops.control.branching import by_rank, choose, contents, repeat
-from onnxite.ops.control.containers import Element, Unranked, Value
+from onnxite.ops.control.containers import Element, Value, in_shapes, zeros
 from onnxite.ops.movement.reshaping import squeeze
 from onnxite.ops.registry import onnx_op
-from onnxite.ops.support.operands import Integers, integers, normalize_axis, scalar
+from onnxite.ops.support.operands import Integers, integers, normalize_axis, scalar, wrap_index
 from onnxite.symbolic import Dim, Expr, Scalar, as_dim, as_index
+
+DeclaredTensor = tuple[DType, Sequence[int | str | None]]
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Subgraph:
     call: Callable[[Sequence[Value]], list[Value]]
     declared_ranks: Sequence[int]  # of its inputs; 0 where none is declared
     outputs: int
+    declared_outputs: Sequence[DeclaredTensor | None]  # None where one is no tensor, or has no type
 
 
 def _given(values: Sequence[Value | None]) -> list[Value]:
@@ -45,6 +50,8 @@ def _loop(
 ) -> tuple[Value, ...]:
     """Open in the spec: the body's condition ends the loop even where the node has none of its own.
     After no trips, a scan output has size 0 in each dimension that depends on the body's data.
+    A body whose operators cannot fit their operands is an error only on a run that enters it. A
+    state that gains an axis on each trip may reach rank 8.
     """
     count = len(initial)
     require(body.outputs > count, f"its body must give a condition and {count} states")
@@ -57,13 +64,25 @@ def _loop(
         again, *results = body.call([*counters, *states])
         return scalar(contents(again, "the condition")), results[:count], results[count:]
 
-    finals, stacks = repeat(
-        step,
-        _given(initial),
-        limit=None if limit is None else scalar(limit),
-        start=True if start is None else scalar(start),
+    states = _given(initial)
+    most, begins = (
+        None if limit is None else scalar(limit),
+        sym.TRUE if start is None else scalar(start),
     )
+    try:
+        finals, stacks = repeat(step, states, limit=most, start=begins)
+    except ShapeError as error:
+        items = body.declared_outputs[1 + count :]
+        is_skipped = ~begins if most is None else ~begins | (most <= 0)
+        if is_skipped is sym.FALSE or None in items:
+            raise
+        require(is_skipped, str(error))
+        return (*states, *[_no_items(*item) for item in items if item])
     return (*finals, *stacks)
+
+
+def _no_items(dtype: DType, shape: Sequence[int | str | None]) -> Tensor:
+    return zeros(dtype, [0, *[dim if isinstance(dim, int) else 0 for dim in shape]])
 
 
 def _per_item(values: Sequence[int] | None, count: int, name: str) -> Sequence[int]:
@@ -180,12 +199,33 @@ def _scan_batches(
 
 
 def squeeze_to_any_rank(x: Tensor, axes: Integers | None = None) -> Element:
-    """Squeeze, whose rank is open where it has no axes and a symbolic dimension may be 1."""
-    dims = [as_index(dim) for dim in x.shape if dim != 1]
-    drops = [sym.equal(dim, 1) for dim in dims]
-    surely_kept = [dim for dim, drop in zip(dims, drops, strict=True) if drop is sym.FALSE]
-    if (axes is not None and integers(axes)) or len(surely_kept) == len(dims):
-        return squeeze(x, axes)
+    """Squeeze, whose rank is open where it has no axes and a symbolic dimension may be 1, or where
+    its axes arrive at run time and may repeat.
+    """
+    given = [] if axes is None else integers(axes)
+    if not given:
+        dims = [as_index(dim) for dim in x.shape if dim != 1]
+        drops = [sym.equal(dim, 1) for dim in dims]
+        fewest = sum(drop is sym.FALSE for drop in drops)
+        if fewest == len(dims):
+            return squeeze(x)
+        return _without(x, dims, drops, range(fewest, len(dims) + 1))
+    if len(given) == 1 or sym.static(given) is not None:
+        return squeeze(x, given)
+    dims, wrapped = [*map(as_index, x.shape)], [wrap_index(axis, x.rank) for axis in given]
+    inside = sym.all_of(sym.within(axis, x.rank) for axis in wrapped)
+    require(inside, f"an axis is out of range for rank {x.rank}", *given)
+    drops = [sym.any_of(sym.equal(axis, i) for axis in wrapped) for i in range(x.rank)]
+    for i, dim in enumerate(dims):
+        require(~drops[i] | sym.equal(dim, 1), f"axis {i} is not of size 1", x)
+        drops[i] &= ~sym.as_expr(dim.lo > 1 or dim.hi < 1)
+    fewest = max(x.rank - len(given), sum(drop is sym.FALSE for drop in drops))
+    require(fewest < x.rank, "no axis is of size 1", x)
+    return _without(x, dims, drops, range(fewest, x.rank))
+
+
+def _without(x: Tensor, dims: Sequence[Expr], drops: Sequence[Expr], ranks: range) -> Element:
+    """x in the shape of those `dims` that are not dropped, which leaves one of the `ranks`."""
     places = [as_index(0)]  # of each dimension in the result, if it is kept
     for drop in drops:
         places.append(places[-1] + as_index(sym.select(drop, 0, 1)))
@@ -196,6 +236,7 @@ def squeeze_to_any_rank(x: Tensor, axes: Integers | None = None) -> Element:
             size = as_index(sym.select(places[i + 1] > place, dims[i], size))
         return size
 
-    shapes = {rank: [*map(kept, range(rank))] for rank in range(len(surely_kept), len(dims))}
-    shapes |= {len(surely_kept): surely_kept, len(dims): dims}
-    return Unranked(x, places[-1], {rank: tuple(map(as_dim, s)) for rank, s in shapes.items()})
+    surely_kept = [dim for dim, drop in zip(dims, drops, strict=True) if drop is sym.FALSE]
+    plain = {len(surely_kept): surely_kept, len(dims): dims}
+    shapes = {rank: plain.get(rank) or map(kept, range(rank)) for rank in ranks}
+    return in_shapes(x, places[-1], {rank: tuple(map(as_dim, s)) for rank, s in shapes.items()})

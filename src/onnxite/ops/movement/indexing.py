@@ -26,7 +26,14 @@ from onnxite.ops.movement.reshaping import view
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.axes import Axes, clamped_integer, replaced
 from onnxite.ops.support.limits import MAX_LIST
-from onnxite.ops.support.operands import Integers, integers, normalize_axis, require_all, wrap_index
+from onnxite.ops.support.operands import (
+    Integers,
+    UnknownLengthError,
+    integers,
+    normalize_axis,
+    require_all,
+    wrap_index,
+)
 from onnxite.symbolic import MAX_SIZE, Dim, Expr, as_dim, as_index, unravel
 
 Picker = Callable[[Sequence[Expr]], list[Expr]]
@@ -188,8 +195,8 @@ def tuple_picker(
     if implied is not None and implied >= 0 and not isinstance(depth, int):
         same(depth, implied, "the indices' last dimension does not fit the ranks", x, indices)
         depth = implied
-    require(isinstance(depth, int), "the last dimension must be known at compile time", indices)
-    assert isinstance(depth, int)
+    if not isinstance(depth, int):
+        raise UnknownLengthError(f"the last dimension of {indices} must be static", indices)
     require(skip + depth <= x.rank, "the indices address too many axes", x, indices)
     sizes = x.shape[skip : skip + depth]
     for i, size in enumerate(sizes):

@@ -131,7 +131,7 @@ def unsqueeze(x: Tensor, axes: Integers) -> Tensor:
 
 @onnx_op("Squeeze")
 def squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
-    """Open in the spec: constant axes may repeat."""
+    """Open in the spec: the axes may repeat."""
     if axes is not None and (known := static(integers(axes))) is not None:
         axes = sorted({normalize_axis(axis, x.rank) for axis in known})
     if axes is None or not integers(axes):

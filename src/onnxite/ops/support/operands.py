@@ -22,7 +22,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class UnknownLengthError(ShapeError):
-    """The importer answers this by tracing the operator once for each likely length."""
+    """The importer answers this by tracing the operator once for each likely length of the
+    operand's last axis.
+    """
 
     def __init__(self, message: str, operand: Tensor | None = None) -> None:
         super().__init__(message)
@@ -33,7 +35,9 @@ def elements(x: Tensor, most: int = MAX_LIST) -> list[Expr]:
     """The elements of a tensor whose size is static, in row-major order."""
     size = x.size
     if not isinstance(size, int):
-        raise UnknownLengthError(f"the length of {x} must be known at compile time", x)
+        raise UnknownLengthError(
+            f"the length of {x} must be known at compile time", x if x.rank == 1 else None
+        )
     if size > most:
         raise UnsupportedError(f"{x} is too long for a list of sizes or axes; the limit is {most}")
     return [x[unravel(i, x.shape)] for i in range(size)]
