@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxite import symbolic as sym
-from onnxite.dtypes import float32, int32, uint2, uint4, uint8
+from onnxite.dtypes import as_dtype, bfloat16, float32, int32, uint2, uint4, uint8
 from onnxite.graph import Tensor, broadcast_index, compute, constant, require, require_broadcasts
 from onnxite.ops.microsoft import DOMAIN
 from onnxite.ops.movement.reshaping import transpose
 from onnxite.ops.products.matrices import matmul
+from onnxite.ops.quantized.gguf import packed_rows
 from onnxite.ops.quantized.linear import compute_unfolded, dequantized
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.operands import (
@@ -28,6 +29,10 @@ _NORMAL_FLOAT4 = [
     -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0,
     0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
 ]  # fmt: skip
+_PACKED_TYPES = {
+    0: "f32", 1: "f16", 2: "q4_0", 6: "q5_0", 8: "q8_0", 13: "q5_k", 14: "q6_k", 16: "iq2_xxs",
+    17: "iq2_xs", 18: "iq3_xxs", 20: "iq4_nl", 22: "iq2_s", 23: "iq4_xs", 30: "bf16", 42: "q2_0",
+}  # fmt: skip
 
 
 def code_in_byte(byte: Expr, position: Expr, bits: int) -> Expr:
@@ -186,3 +191,22 @@ def gather_block_quantized(
         return sym.branch(sym.within(index, shape[gathered]), value, 0)
 
     return compute((*shape[:gathered], *indices.shape, *shape[gathered + 1 :]), element)
+
+
+@onnx_op("GatherPacked", domain=DOMAIN)
+def gather_packed(
+    data: Tensor, indices: Tensor, *, K: int, packed_type: int, output_dtype: int = bfloat16.onnx
+) -> Tensor:
+    """Rows of a table in one of GGUF's formats. An index out of range gives the first row."""
+    require(packed_type in _PACKED_TYPES, f"packed_type {packed_type} is unknown")
+    dtype = as_dtype(output_dtype)
+    require(dtype.is_float, f"cannot dequantize to {dtype}")
+    table = packed_rows(data, _PACKED_TYPES[packed_type], K)
+    require((as_index(data.shape[0]) > 0) | sym.equal(indices.size, 0), "there are no rows", data)
+
+    def element(*at: Expr) -> Expr:
+        index = as_index(indices[at[:-1]])
+        row = as_index(sym.select(sym.within(index, data.shape[0]), index, 0))
+        return sym.cast(table(row, at[-1]), dtype)
+
+    return compute((*indices.shape, K), element)

@@ -13,6 +13,7 @@ import numpy as np
 from onnxite import symbolic as sym
 from onnxite.dtypes import as_dtype, float16, float32, int8, int32, uint8, uint16
 from onnxite.graph import Tensor, compute, constant, require
+from onnxite.ops.movement.reshaping import view
 from onnxite.ops.registry import onnx_op
 from onnxite.symbolic import Dim, Expr
 
@@ -234,6 +235,26 @@ _FORMATS: dict[str, tuple[int, int, Callable[[_Block, Expr], Expr]]] = {
     "mxfp4": (32, 17, _mxfp4),
     "nvfp4": (64, 36, _nvfp4),
 }
+
+# GGUF's plain floats, which DequantizePacked does not take.
+_FLOATS: dict[str, tuple[int, int, Callable[[_Block, Expr], Expr]]] = {
+    "f32": (1, 4, lambda b, _: sym.bitcast(b.number(0, 4), float32)),
+    "f16": (1, 2, lambda b, _: b.half(0)),
+    "bf16": (1, 2, lambda b, _: sym.bitcast(b.number(0, 2) << 16, float32)),
+}
+
+
+def packed_rows(x: Tensor, name: str, length: int) -> Callable[[Expr, Expr], Expr]:
+    """The elements of a matrix whose rows are whole blocks, by their row and column."""
+    elements, size, formula = (_FORMATS | _FLOATS)[name]
+    require(length > 0 and length % elements == 0, f"{length} is not whole blocks of {elements}")
+    stride = length // elements * size
+    fits = x.dtype is uint8 and x.rank == 2 and sym.equal(x.shape[1], stride)
+    require(fits, f"expected rows of {stride} bytes", x)
+    payload = view(x, [x.size])
+    return lambda row, i: formula(
+        _Block(payload, row * stride + i // elements * size), i % elements
+    )
 
 
 @onnx_op("DequantizePacked", since=29)
