@@ -225,7 +225,7 @@ class _Trial:
 
     def _noise_of(self, result: Array, moved: Array, swayed: Array) -> Noise:
         if result.dtype.kind != "f":  # overflow is undefined
-            need(result.itemsize < 4 or magnitude(result) < 2**20)
+            need(result.itemsize < 4 or magnitude(result) < 2**20 or self._op == "MurmurHash3")
             return Noise()
         noise = Noise(swayed=swayed if swayed.any() else None)
         floats = [self._noise[name].unswayed(x) for name, x in self._floats.items()]
