@@ -21,11 +21,20 @@ DeclaredTensor = tuple[DType, Sequence[int | str | None]]
 
 
 @dataclass(frozen=True)
+class Declared:
+    """What a subgraph says of one of its inputs."""
+
+    name: str
+    element_type: int = 0  # as ONNX numbers them
+    shape: Sequence[int | str | None] = ()
+
+
+@dataclass(frozen=True)
 class Subgraph:
     """A graph attribute. Each call traces it where the caller stands."""
 
     call: Callable[[Sequence[Value]], list[Value]]
-    declared_ranks: Sequence[int]  # of its inputs; 0 where none is declared
+    inputs: Sequence[Declared]
     outputs: int
     declared_outputs: Sequence[DeclaredTensor | None]  # None where one is no tensor, or has no type
 
@@ -58,8 +67,8 @@ def _loop(
 
     def step(trip: Expr, states: list[Value]) -> tuple[Scalar, list[Value], list[Value]]:
         counters = [
-            compute([1] * min(rank, 1), lambda *_, value=value: value)
-            for value, rank in zip((trip, sym.TRUE), body.declared_ranks, strict=False)
+            compute([1] * min(len(declared.shape), 1), lambda *_, value=value: value)
+            for value, declared in zip((trip, sym.TRUE), body.inputs, strict=False)
         ]
         again, *results = body.call([*counters, *states])
         return scalar(contents(again, "the condition")), results[:count], results[count:]
