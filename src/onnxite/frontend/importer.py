@@ -32,7 +32,7 @@ from onnxite.graph import Graph, Tensor, constant
 from onnxite.graph.boundary import tracing
 from onnxite.graph.tracer import current
 from onnxite.ops.control.containers import Listed, Maybe, Packed, Value
-from onnxite.ops.control.subgraphs import DeclaredTensor, Subgraph, squeeze_to_any_rank
+from onnxite.ops.control.subgraphs import Declared, DeclaredTensor, Subgraph, squeeze_to_any_rank
 from onnxite.ops.registry import Operator, lookup
 from onnxite.target import Target, host
 
@@ -113,9 +113,10 @@ class Importer:
                 raise ModelError("an output of its subgraph is not defined")
             return [value for value in results if value is not None]
 
-        ranks = [len(declared_shape(value.type.tensor_type) or ()) for value in body.declared]
+        types = [(value.name, value.type.tensor_type) for value in body.declared]
+        declared = [Declared(name, t.elem_type, declared_shape(t) or ()) for name, t in types]
         results = [*map(_declared_tensor, body.declared_outputs)]
-        return Subgraph(call, ranks or [0] * len(body.inputs), len(body.outputs), results)
+        return Subgraph(call, declared or [*map(Declared, body.inputs)], len(body.outputs), results)
 
     def _read_attributes(self, node: Node, scope: Scope, frame: Frame) -> dict[str, Attribute]:
         found = {}

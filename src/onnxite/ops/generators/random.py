@@ -125,6 +125,19 @@ def bernoulli(p: Tensor, *, dtype: Any = None, seed: float | None = None) -> Ten
     return converted(succeeds, as_dtype(dtype or p.dtype))
 
 
+def classes_at(logits: Tensor, fractions: Tensor) -> Tensor:
+    """For each row's fractions in [0, 1), the classes where its distribution passes them."""
+    classes = logits.shape[1]
+    x = converted(logits, float64)
+    below = cumsum(operate("exp", x - reduce(x, "max", [1])), 1)
+
+    def element(row: Expr, sample: Expr) -> Expr:
+        level = fractions[row, sample] * below[row, classes - 1]
+        return sym.reduce("add", [classes - 1], lambda k: sym.cast(below[row, k] <= level, int64))
+
+    return compute(fractions.shape, element)
+
+
 @onnx_op("Multinomial", since=7)
 def multinomial(
     logits: Tensor, *, dtype: Any = int32, sample_size: int = 1, seed: float | None = None
@@ -132,15 +145,8 @@ def multinomial(
     require(logits.rank == 2, "expected a batch of rows of log-probabilities", logits)
     batch, classes = logits.shape
     require(sym.as_index(classes) > 0, "there are no classes", logits)
-    x = converted(logits, float64)
-    below = cumsum(operate("exp", x - reduce(x, "max", [1])), 1)
     fractions = random_uniform(shape=[batch, sample_size], dtype=float64, seed=seed)
-
-    def element(row: Expr, sample: Expr) -> Expr:
-        level = fractions[row, sample] * below[row, classes - 1]
-        return sym.reduce("add", [classes - 1], lambda k: sym.cast(below[row, k] <= level, int64))
-
-    return converted(compute(fractions.shape, element), as_dtype(dtype))
+    return converted(classes_at(logits, fractions), as_dtype(dtype))
 
 
 @onnx_op("Dropout", since=10)
