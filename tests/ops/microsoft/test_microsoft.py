@@ -225,6 +225,25 @@ def test_a_first_prompt_counts_on_from_its_first_position():
     gqa(*grouped(3, [3, 3], 0), *TABLES, np.array([[2, 7, 1], [5, 5, 0]]), do_rotary=1)
 
 
+@pytest.mark.parametrize(("queries", "totals"), [(1, [6, 3]), (3, [7])])
+def test_group_query_attention_with_more_positions_than_tokens(queries, totals):
+    positions = np.array([[9, 2, 5, 0], [4, 7, 1, 3]])[: len(totals)]
+    gqa(*grouped(queries, totals, 7), *TABLES, positions, do_rotary=1)
+
+
+@pytest.mark.parametrize("window", [0, 2])
+@pytest.mark.parametrize("attributes", [{}, {"qk_output": 2, "outputs": 4}], ids=str)
+def test_group_query_attention_with_an_empty_window(window, attributes):
+    gqa(*grouped(4, [4, 1], 0), local_window_size=window, **attributes)
+
+
+@pytest.mark.parametrize("attributes", [{}, {"qk_output": 1, "outputs": 4}], ids=str)
+def test_group_query_attention_with_rows_that_the_bias_hides(attributes):
+    bias = random(1, 1, 3, 7)
+    bias[:, :, 0], bias[:, :, 1] = -np.inf, np.finfo(np.float32).min
+    gqa(*grouped(3, [7], 4), None, None, None, bias, **attributes)
+
+
 def test_group_query_attention_without_a_past():
     operands = grouped(3, [3], 0)
     gqa(*operands[:3], None, None, *operands[5:])

@@ -6,8 +6,18 @@ from collections.abc import Sequence
 
 from onnxite import symbolic as sym
 from onnxite.errors import UnsupportedError
-from onnxite.graph import Tensor, bind, broadcast_read, compute, concat, require, require_broadcasts
+from onnxite.graph import (
+    Tensor,
+    bind,
+    broadcast_read,
+    compute,
+    concat,
+    elementwise,
+    require,
+    require_broadcasts,
+)
 from onnxite.ops.microsoft import DOMAIN
+from onnxite.ops.microsoft.caches import written
 from onnxite.ops.movement.indexing import consecutive
 from onnxite.ops.movement.reshaping import view
 from onnxite.ops.products.attention import (
@@ -27,6 +37,8 @@ from onnxite.ops.reductions.normalization import softmax
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.operands import require_all, require_shape, scalar, widened
 from onnxite.symbolic import Dim, Expr, as_index
+
+LOWEST = -3.4028234663852886e38  # of float32
 
 
 def pieces(x: Tensor, widths: Sequence[Dim]) -> list[Tensor]:
@@ -74,14 +86,13 @@ def _attend(
 ) -> tuple[Tensor, Tensor]:
     """The result and the biased scores. `causal_from` is the first query's position."""
     scores = attention_scores(q, k, scale or None)
-    causal = None
+    hidden = _padding_bias(mask, scores, penalty)
     if causal_from is not None:
         last = q.shape[2] - 1  # sees every key, even where the keys outnumber the queries
-        causal = compute(
-            scores.shape[2:],
-            lambda i, j: as_score_bias((j <= i + causal_from) | (i >= last), scores.dtype),
-        )
-    scores = biased(scores, total_bias(_padding_bias(mask, scores, penalty), causal, bias))
+        seen = compute(scores.shape[2:], lambda i, j: (j <= i + causal_from) | (i >= last))
+        kept = compute((), lambda: sym.const(0, scores.dtype)) if hidden is None else hidden
+        hidden = elementwise(lambda s, value: sym.select(s, value, LOWEST), seen, kept)
+    scores = biased(scores, total_bias(hidden, bias))
     return merge_heads(weighted_values(softmax(scores), k, v)), scores
 
 
@@ -106,9 +117,15 @@ def self_attention(
     past_present_share_buffer: bool = False,
     outputs: int = 1,
 ) -> tuple[Tensor, ...]:
-    """Attention with its input projection. `past` and the second output stack keys on values."""
-    if do_rotary or past_present_share_buffer:
-        raise UnsupportedError("do_rotary and past_present_share_buffer are for GPUs only")
+    """Attention with its input projection. `past` and the second output stack keys on values.
+
+    Open in the spec: as on ONNX Runtime's CPU, `do_rotary` is refused, and so is a shared buffer
+    with a past; without a past, sharing has no effect. Masks are as in MultiHeadAttention.
+    """
+    if do_rotary:
+        raise UnsupportedError("do_rotary is for GPUs only")
+    if past_present_share_buffer and past is not None:
+        raise UnsupportedError("past_present_share_buffer with a past is for GPUs only")
     require(x.rank == 3 and weights.rank == 2, "expected ranks 3 and 2", x, weights)
     widths: Sequence[Dim] = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
     require(len(widths) == 3 and sym.all_of(n > 0 for n in widths), "expected three hidden sizes")
@@ -149,19 +166,14 @@ def _in_buffer(
 ) -> tuple[Tensor, Tensor]:
     """What there is to attend to, and the buffer with `new` after its `used` positions."""
     batch, heads, length, width = new.shape
-    require(buffer.rank == 4, "expected [batch, head, position, feature]", buffer)
-    require_shape(buffer, "the past", batch, heads, buffer.shape[2], width)
+    present = written(buffer, new, lambda _: used)
     require(used + length <= buffer.shape[2], "the buffer is full", buffer, used)
-
-    def written(n: Expr, h: Expr, j: Expr, d: Expr) -> Expr:
-        return sym.branch(sym.within(j - used, length), new[n, h, j - used, d], buffer[n, h, j, d])
-
-    present = compute(buffer.shape, written)
     if beams is not None:
         require(beams.rank == 3, "expected [batch, beam, position]", beams)
         fits = sym.equal(beams.shape[0] * beams.shape[1], batch) & (used <= beams.shape[2])
         require(fits, "cache_indirection does not fit the past", beams, buffer)
-        require_all(beams, lambda b: sym.within(as_index(b), beams.shape[1]), "no such beam")
+        followed = compute((*beams.shape[:2], used), lambda *at: beams[at])
+        require_all(followed, lambda b: sym.within(as_index(b), beams.shape[1]), "no such beam")
 
     def seen(n: Expr, h: Expr, j: Expr, d: Expr) -> Expr:
         if beams is not None:
@@ -191,7 +203,11 @@ def multi_head_attention(
     scale: float = 0.0,
     mask_filter_value: float = -10000.0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The result, the keys and values with their past, and the scores before the softmax."""
+    """The result, the keys and values with their past, and the scores before the softmax.
+
+    Open in the spec: `unidirectional` gives later keys the lowest finite score, so they count in a
+    row whose other keys are masked as hard. A row of nothing but minus infinity gives NaN.
+    """
     require((past_key is None) == (past_value is None), "past_key and past_value go together")
     if key is None:
         query, key, value = _unpacked(query, 3)

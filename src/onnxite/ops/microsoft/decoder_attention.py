@@ -8,6 +8,15 @@ from onnxite.ops.microsoft import DOMAIN
 from onnxite.ops.microsoft.attention import multi_head_attention, pieces
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.operands import scalar
+from onnxite.symbolic import Expr
+
+
+def _require_beams(cache_indirection: Tensor | None, count: Expr) -> None:
+    if cache_indirection is None:
+        require(count <= 1, "several beams need cache_indirection")
+    else:
+        fits = cache_indirection.rank == 3 and sym.equal(cache_indirection.shape[1], count)
+        require(fits, "cache_indirection does not fit beam_width", cache_indirection, count)
 
 
 @onnx_op("DecoderMaskedMultiHeadAttention", domain=DOMAIN)
@@ -42,12 +51,8 @@ def decoder_masked_attention(
         past_sequence_length = cache_indirection = None
     else:
         require(past_sequence_length is not None, "a shared buffer needs past_sequence_length")
-        beams = 1 if beam_width is None else scalar(beam_width)
-        if cache_indirection is None:
-            require(beams <= 1, "several beams need cache_indirection")
-        else:
-            fits = cache_indirection.rank == 3 and sym.equal(cache_indirection.shape[1], beams)
-            require(fits, "cache_indirection does not fit beam_width", cache_indirection, beams)
+        if beam_width is not None:
+            _require_beams(cache_indirection, scalar(beam_width))
     return multi_head_attention(
         *(query, key, value, bias, mask_index, attention_bias),
         *(past_key, past_value, past_sequence_length, cache_indirection),

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from onnxite import symbolic as sym
-from onnxite.dtypes import DType, float32, int8, int32, uint8
+from onnxite.dtypes import float32
 from onnxite.graph import (
     Tensor,
     bind,
@@ -18,7 +17,8 @@ from onnxite.graph import (
     require_broadcasts,
 )
 from onnxite.ops.microsoft import DOMAIN
-from onnxite.ops.microsoft.attention import pieces
+from onnxite.ops.microsoft.attention import LOWEST, pieces
+from onnxite.ops.microsoft.caches import Coding, Lengths
 from onnxite.ops.movement.reshaping import view
 from onnxite.ops.products.attention import (
     Band,
@@ -39,123 +39,31 @@ from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.operands import converted, require_all, require_shape, scalar
 from onnxite.symbolic import Dim, Expr, as_dim, as_index
 
-
-@dataclass(frozen=True)
-class _Lengths:
-    """Where things stand in each batch entry `n`, in tokens."""
-
-    seqlens_k: Tensor
-    query_seqlens: Tensor | None
-    queries: Dim  # rows of the query, with padding
-    fresh: Dim  # rows of the new keys
-    capacity: Dim  # of the past
-    window: int | None  # set if the cache evicts what has left the window
-
-    def total(self, n: Expr) -> Expr:
-        return as_index(self.seqlens_k[n]) + 1
-
-    def valid(self, n: Expr) -> Expr:
-        if self.query_seqlens is None:
-            return sym.minimum(self.queries, self.total(n))
-        return as_index(self.query_seqlens[n])
-
-    def first_query(self, n: Expr) -> Expr:
-        return self.total(n) - self.valid(n)
-
-    def position(self, n: Expr, row: Expr) -> Expr:
-        """A query's place in the rotary tables, which a padded chunk may run off the end of."""
-        place = self.first_query(n) + row
-        return place if self.query_seqlens is None else sym.select(row < self.valid(n), place, 0)
-
-    def past(self, n: Expr) -> Expr:
-        return self.total(n) - sym.minimum(self.valid(n), self.fresh)
-
-    def evicted(self, tokens: Expr) -> Dim:
-        """The position in the first row of a cache that has seen so many tokens."""
-        if self.window is None:
-            return 0
-        chunk = self.capacity - self.window + 1
-        return chunk * sym.ceil_div(sym.maximum(tokens - self.capacity, 0), chunk)
-
-    def origin(self, n: Expr) -> Dim:
-        return self.evicted(self.past(n))
-
-    def joined(self, past: Tensor | None, new: Tensor, rows: Dim) -> Tensor:
-        """The tokens in the past, then the new ones, then zeros."""
-        batch, heads, _, width = new.shape
-        require_shape(past, "the past", batch, heads, self.capacity, width)
-        if past is not None:
-            require(past.dtype is new.dtype, "the past has the wrong type", past, new)
-
-        def element(n: Expr, h: Expr, j: Expr, d: Expr) -> Expr:
-            row = j - (self.past(n) - self.origin(n))
-            count = self.fresh if self.query_seqlens is None else self.total(n) - self.past(n)
-            value = sym.branch(sym.within(row, count), new[n, h, row, d], 0)
-            return value if past is None else sym.branch(row < 0, past[n, h, j, d], value)
-
-        return compute((batch, heads, rows, width), element)
-
-    def present(self, joined: Tensor) -> Tensor:
-        if self.window is None:
-            return joined
-
-        def element(n: Expr, h: Expr, j: Expr, d: Expr) -> Expr:
-            row = j + self.evicted(self.total(n)) - self.origin(n)
-            return sym.branch(row < joined.shape[2], joined[n, h, row, d], 0)
-
-        return compute((*joined.shape[:2], self.capacity, joined.shape[3]), element)
+_Sees = Callable[[Expr, Expr, Expr], Expr]  # of a batch entry, a query, and a row of the cache
 
 
-class _Coding:
-    """How a cache holds its values: as they are, as int8, or two to a byte with an offset of 8."""
-
-    def __init__(self, kind: str, scale: Tensor | None, bits: int, like: Tensor) -> None:
-        require(kind in ("NONE", "PER_TENSOR", "PER_CHANNEL"), f"{kind!r} is no quantization type")
-        self.bits, self.scale = bits, None
-        if kind != "NONE":
-            require(scale is not None and bits in (4, 8), "expected a scale, and 4 or 8 bits")
-            assert scale is not None
-            shape = (1, 1, 1) if kind == "PER_TENSOR" else (like.shape[1], 1, like.shape[3])
-            require(sym.equal(scale.size, sym.product(shape)), f"the scale is not {kind}", scale)
-            require(bits == 8 or sym.equal(like.shape[3] % 2, 0), "the head size is odd", like)
-            self.scale = view(scale, shape)
-
-    def encode(self, x: Tensor, dtype: DType) -> Tensor:
-        if self.scale is None:
-            return converted(x, dtype)
-        half = 2 ** (self.bits - 1)
-
-        def level(value: Expr, scale: Expr) -> Expr:
-            steps = sym.select(sym.equal(scale, 0), 0, sym.apply("round", value / scale))
-            return sym.cast(sym.clamp(steps, -half, half - 1), int32)
-
-        levels = elementwise(level, converted(x, float32), self.scale)
-        if self.bits == 8:
-            return converted(levels, int8)
-
-        def pair(*at: Expr) -> Expr:
-            low, high = (levels[*at[:3], 2 * at[3] + i] + half for i in range(2))
-            return sym.cast(low | high << 4, uint8)
-
-        return compute((*x.shape[:3], x.shape[3] // 2), pair)
-
-    def decode(self, x: Tensor, dtype: DType) -> Tensor:
-        if self.scale is None:
-            return converted(x, dtype)
-
-        def nibble(*at: Expr) -> Expr:
-            byte = sym.cast(x[*at[:3], at[3] // 2], int32)
-            return (byte >> sym.cast(at[3] % 2 * 4, int32) & 15) - 8
-
-        levels = x if self.bits == 8 else compute((*x.shape[:3], 2 * x.shape[3]), nibble)
-        return converted(levels, dtype) * converted(self.scale, dtype)
+def grouped_heads(
+    query: Tensor, key: Tensor | None, value: Tensor | None, heads: int, kv_heads: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The three as [batch, head, position, feature], widened. `query` may hold them all."""
+    require(query.rank == 3 and min(heads, kv_heads) > 0, "expected rank 3, and heads", query)
+    require((key is None) == (value is None), "key and value go together")
+    counts = heads, kv_heads, kv_heads
+    if key is None or value is None:
+        query, key, value = pieces(query, [query.shape[2] // sum(counts) * n for n in counts])
+    operands = map(split_heads, (query, key, value), counts)
+    q, k, v = (converted(x, query.dtype.wide) for x in operands)
+    require_shape(v, "value", q.shape[0], *k.shape[1:3], v.shape[3])
+    require(sym.equal(k.shape[0], q.shape[0]), "the batch sizes differ", query, key)
+    return q, k, v
 
 
 def _counted_up_if(is_prompt: Expr, positions: Tensor, *shape: Dim) -> Tensor:
     """A first prompt takes only the first of its positions, and counts on from there."""
     if positions.rank == 2:  # it may hold more than these tokens need
-        wide, used = positions, as_dim(sym.minimum(positions.shape[1], shape[1]))
-        positions = compute([wide.shape[0], used], lambda *at: wide[at])
+        flat = view(positions, [positions.size])
+        used = as_dim(sym.minimum(positions.shape[1], shape[1]))
+        positions = compute([positions.shape[0], used], lambda n, i: flat[n * used + i])
     require_broadcasts(positions, shape)
     first = positions[[0] * positions.rank]
     return compute(
@@ -175,7 +83,7 @@ def _with_sink(scores: Tensor, head_sink: Tensor | None) -> Tensor:
     return shares * (1 / (reduce(shares, "add", [3]) + operate("exp", sink - largest)))
 
 
-def _bias(scores: Tensor, lengths: _Lengths, band: Band, given: Tensor | None) -> Tensor:
+def _bias(scores: Tensor, lengths: Lengths, sees: _Sees, given: Tensor | None) -> Tensor:
     batch, heads, queries, keys = scores.shape
     if given is not None:
         require(given.rank == 4, "expected [batch, head, query, key]", given)
@@ -186,13 +94,12 @@ def _bias(scores: Tensor, lengths: _Lengths, band: Band, given: Tensor | None) -
         )
 
     def element(n: Expr, h: Expr, i: Expr, j: Expr) -> Expr:
-        key = j + lengths.origin(n)
-        seen = (key < lengths.total(n)) & band.contains(key, lengths.first_query(n) + i)
+        seen = sees(n, i, j)
         hidden = as_score_bias(seen, scores.dtype)
         if given is None:
             return hidden
-        value = sym.cast(broadcast_read(given, shape, (n, h, i, key)), scores.dtype)
-        return sym.branch(seen, value, hidden)
+        value = broadcast_read(given, shape, (n, h, i, j + lengths.origin(n)))
+        return sym.branch(seen, sym.cast(value, scores.dtype), hidden)
 
     return compute((batch, 1 if given is None else heads, queries, keys), element)
 
@@ -235,30 +142,32 @@ def group_query_attention(
     v_quant_type: str = "NONE",
     kv_cache_bit_width: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The result, the caches of keys and values, and the scores or their softmax."""
-    require(
-        query.rank == 3 and min(num_heads, kv_num_heads) > 0, "expected rank 3, and heads", query
-    )
-    require((key is None) == (value is None), "key and value go together")
+    """The result, the caches of keys and values, and the scores or their softmax.
+
+    Open in the spec: a row with no key to attend to is as in ONNX Runtime, which has two kernels.
+    The tiled one takes causal attention over several keys, in float32 or with a quantized cache,
+    without `softcap`, a smooth softmax or `qk_output`. It gives zeros where the bias or the window
+    hides every key, and the lowest finite bias hides a key too. In the other, a padding row has the
+    last token's window, and a bias of all minus infinity gives NaN. A window of 0 gives zeros.
+    `position_ids` that are wider than the sequence are read as if their rows were that long.
+    """
     require((past_key is None) == (past_value is None), "past_key and past_value go together")
-    dtype, counts = query.dtype, (num_heads, kv_num_heads, kv_num_heads)
-    if key is None or value is None:
-        query, key, value = pieces(query, [query.shape[2] // sum(counts) * n for n in counts])
-    q, k, v = (converted(x, dtype.wide) for x in map(split_heads, (query, key, value), counts))
+    dtype = query.dtype
+    q, k, v = grouped_heads(query, key, value, num_heads, kv_num_heads)
     batch, _, queries, _ = q.shape
-    require_shape(v, "value", batch, *k.shape[1:3], v.shape[3])
-    require(sym.equal(k.shape[0], batch), "the batch sizes differ", query, key)
     if past_key is not None:
         require(past_key.rank == 4, "expected [batch, head, position, feature]", past_key)
     capacity = 0 if past_key is None else past_key.shape[2]
-    window = local_window_size if local_window_size > 0 else None
+    window = local_window_size if local_window_size >= 0 else None
     if sliding_window_cache:
-        require(window is not None and window <= capacity, "the cache must hold a window")
+        require(
+            window is not None and window > 0 and window <= capacity, "the cache must hold a window"
+        )
 
     require(sym.equal(seqlens_k.size, batch), "expected a length for each batch entry", seqlens_k)
     require_shape(query_seqlens, "query_seqlens", batch)
     evicting = window if sliding_window_cache else None
-    lengths = _Lengths(
+    lengths = Lengths(
         view(seqlens_k, [batch]), query_seqlens, queries, k.shape[2], capacity, evicting
     )
     longest = bind(scalar(total_sequence_length))
@@ -293,20 +202,33 @@ def group_query_attention(
     keys = longest if evicting is None else capacity + k.shape[2]
     rows = sym.as_dim(sym.maximum(keys, capacity))
 
-    def cached(past: Tensor | None, new: Tensor, coding: _Coding) -> tuple[Tensor, Tensor]:
+    def cached(past: Tensor | None, new: Tensor, coding: Coding) -> tuple[Tensor, Tensor]:
         joined = lengths.joined(past, coding.encode(new, dtype), rows)
         used = compute((*joined.shape[:2], keys, joined.shape[3]), lambda *at: joined[at])
         return coding.decode(used, q.dtype), lengths.present(joined)
 
-    k, present_key = cached(past_key, k, _Coding(k_quant_type, k_scale, kv_cache_bit_width, k))
-    v, present_value = cached(past_value, v, _Coding(v_quant_type, v_scale, kv_cache_bit_width, v))
+    k, present_key = cached(past_key, k, Coding(k_quant_type, k_scale, kv_cache_bit_width, k))
+    v, present_value = cached(past_value, v, Coding(v_quant_type, v_scale, kv_cache_bit_width, v))
     scores = capped(attention_scores(q, k, scale or None), softcap)
     band = Band(None if window is None else window - 1, 0 if causal else None)
-    bias = _bias(scores, lengths, band, attention_bias)
-    scores = biased(scores, bias)
     smooth = smooth_softmax == 1 or head_sink is not None
+    has_tiles = dtype is float32 or k_quant_type != "NONE"
+    tiled = has_tiles and causal and not (smooth or softcap or qk_output)
+
+    def sees(n: Expr, i: Expr, j: Expr) -> Expr:
+        key, position = j + lengths.origin(n), lengths.first_query(n) + i
+        if not tiled:
+            position = sym.minimum(position, lengths.total(n) - 1)
+        return (key < lengths.total(n)) & band.contains(key, position)
+
+    bias = _bias(scores, lengths, sees, attention_bias)
+    scores = biased(scores, bias)
     weights = _with_sink(scores, head_sink) if smooth else softmax(scores)
-    y = merge_heads(zero_where_all_masked(weighted_values(weights, k, v), bias))
-    if qk_output == 1:
-        weights = elementwise(lambda score, b: sym.select(b > -math.inf, score, 0), scores, bias)
-    return converted(y, dtype), present_key, present_value, converted(weights, dtype)
+    y = weighted_values(weights, k, v)
+    if tiled or window == 0:
+        cleared = zero_where_all_masked(y, bias, LOWEST)
+        clears = attention_bias is None or window == 0 or longest > 1
+        y = elementwise(lambda zeroed, plain: sym.select(clears, zeroed, plain), cleared, y)
+    stage = scores if qk_output == 1 else weights
+    shown = compute(stage.shape, lambda n, h, i, j: sym.select(sees(n, i, j), stage[n, h, i, j], 0))
+    return converted(merge_heads(y), dtype), present_key, present_value, converted(shown, dtype)

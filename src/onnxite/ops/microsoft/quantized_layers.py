@@ -29,9 +29,11 @@ def quantized_attention(
     w_zero: Tensor | None = None,
     past: Tensor | None = None,
     *,
+    do_rotary: bool = False,
     outputs: int = 1,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
+    """Open in the spec: `do_rotary` has no effect, as on ONNX Runtime's CPU."""
     require(sym.equal(x_scale.size, 1), "expected a single scale", x_scale)
     x = dequantize(x, x_scale, x_zero, output_dtype=float32.onnx)
     weights = dequantize(weights, w_scale, w_zero, output_dtype=float32.onnx)

@@ -107,14 +107,14 @@ def weighted_values(weights: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return compute((*weights.shape[:3], v.shape[3]), element)
 
 
-def zero_where_all_masked(y: Tensor, bias: Tensor | None) -> Tensor:
+def zero_where_all_masked(y: Tensor, bias: Tensor | None, masked: float = -math.inf) -> Tensor:
     """Clear the rows of queries that see no key, whose softmax is not a number."""
     if bias is None:
         return y
     largest = reduce(bias, "max", [bias.rank - 1])
 
     def element(*at: Expr) -> Expr:
-        return sym.select(sym.equal(broadcast_read(largest, y.shape, at), -math.inf), 0, y[at])
+        return sym.select(broadcast_read(largest, y.shape, at) <= masked, 0, y[at])
 
     return compute(y.shape, element)
 

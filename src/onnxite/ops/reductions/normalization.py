@@ -100,14 +100,16 @@ def layer_norm_with_statistics(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
+    opset: int = 17,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the mean, and the inverse of the standard deviation.
 
     Open in the spec: `stash_type` is the least precision; float64 is never narrowed. 0 is float32.
+    Before opset 17, the result has the type of the scale.
     """
     y, mean, inverse = _standardize(_stashed(x, stash_type), _trailing_axes(x, axis), epsilon)
     mean, inverse = (converted(value, _stash(stash_type)) for value in (mean, inverse))
-    return _scale_and_shift(y, scale, bias, x.dtype), mean, inverse
+    return _scale_and_shift(y, scale, bias, (scale if opset < 17 else x).dtype), mean, inverse
 
 
 def layer_norm(
