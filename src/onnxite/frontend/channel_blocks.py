@@ -54,6 +54,7 @@ class _Clues:
             for value in (*graph.input, *graph.value_info, *graph.output)
         }
         self._blocked: dict[str, int | None] = {}  # the channels of each blocked value
+        self._unpadded: dict[str, int | None] = {}  # and those before a ReorderInput
         self._filters: list[onnx.TensorProto] = []
 
     def __iter__(self) -> Iterator[set[int]]:
@@ -79,12 +80,14 @@ class _Clues:
             return
         if node.op_type == "ReorderInput":
             channels = self._channels(y)
-            yield _padding(self._channels(x, bool(numbers.get("channels_last"))), channels)
+            self._unpadded[y] = self._channels(x, bool(numbers.get("channels_last")))
+            yield _padding(self._unpadded[y], channels)
         elif node.op_type == "Conv":
             channels, weights = self._channels(y), self._second_constant(node)
             if weights is not None and len(weights.dims) == 4:
                 self._filters.append(weights)
                 channels, depth = weights.dims[:2]
+                yield _padding(self._unpadded.get(x), depth * numbers.get("group", 1))
                 is_plain = x not in self._blocked
                 yield (
                     {block for block in _BLOCKS if depth < block} if is_plain else _dividing(depth)

@@ -29,3 +29,8 @@ def unique_as_met(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     require(x.rank == 1, "expected a vector", x)
     values, _, places, counts = unique(x, sorted=False)
     return values, view(places, x.shape), counts
+
+
+@onnx_op("SampleOp", domain=DOMAIN)
+def echo(x: Tensor) -> Tensor:
+    return x

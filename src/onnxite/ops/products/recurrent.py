@@ -16,7 +16,7 @@ from onnxite.symbolic import Dim, Expr, as_index
 
 
 @dataclass(frozen=True)
-class _Direction:
+class Direction:
     """What a cell needs of the operands, for one direction."""
 
     index: int
@@ -50,11 +50,11 @@ class _Direction:
         return self.activations[which](x)
 
 
-_Projected: TypeAlias = Callable[[int], Tensor]  # the input's share of each gate, at one step
-_Cell: TypeAlias = Callable[[_Direction, _Projected, list[Tensor]], list[Tensor]]
+Projected: TypeAlias = Callable[[int], Tensor]  # the input's share of each gate, at one step
+Cell: TypeAlias = Callable[[Direction, Projected, list[Tensor]], list[Tensor]]
 
 
-def _project(x: Tensor, weights: Tensor, own: _Direction) -> Tensor:
+def _project(x: Tensor, weights: Tensor, own: Direction) -> Tensor:
     def element(t: Expr, n: Expr, j: Expr) -> Expr:
         total = sym.reduce("add", x.shape[2:], lambda k: x[t, n, k] * weights[own.index, j, k])
         return total if own.bias is None else total + own.bias[own.index, j]
@@ -63,8 +63,8 @@ def _project(x: Tensor, weights: Tensor, own: _Direction) -> Tensor:
 
 
 def _scan(
-    cell: _Cell,
-    own: _Direction,
+    cell: Cell,
+    own: Direction,
     projected: Tensor,
     initial: list[Tensor],
     lengths: Tensor | None,
@@ -105,8 +105,8 @@ def _scan(
     return compute((steps, 1, batch, own.hidden), output), list(map(last, finals))
 
 
-def _recurrent(
-    cell: _Cell,
+def recurrent(
+    cell: Cell,
     gates: int,
     defaults: list[str],
     x: Tensor,
@@ -160,7 +160,7 @@ def _recurrent(
 
     histories, finals = [], []
     for index, reverse in enumerate(ways[direction]):
-        own = _Direction(index, hidden, recurrence, bias, functions[index * each :], clip)
+        own = Direction(index, hidden, recurrence, bias, functions[index * each :], clip)
         states = [starting(state, index) for state in initial]
         history, last = _scan(cell, own, _project(x, weights, own), states, lengths, reverse)
         histories.append(history)
@@ -186,11 +186,11 @@ def rnn(
     empty sequence.
     """
 
-    def cell(own: _Direction, projected: _Projected, states: list[Tensor]) -> list[Tensor]:
+    def cell(own: Direction, projected: Projected, states: list[Tensor]) -> list[Tensor]:
         return [own.activate(0, projected(0) + own.recur(states[0], 0, 1))]
 
     operands = (x, weights, recurrence, bias, sequence_lens, [initial_h])
-    return _recurrent(cell, 1, ["Tanh"], *operands, **attributes)
+    return recurrent(cell, 1, ["Tanh"], *operands, **attributes)
 
 
 @onnx_op("GRU", since=7)
@@ -210,7 +210,7 @@ def gru(
     empty sequence.
     """
 
-    def cell(own: _Direction, projected: _Projected, states: list[Tensor]) -> list[Tensor]:
+    def cell(own: Direction, projected: Projected, states: list[Tensor]) -> list[Tensor]:
         (h,) = states
         totals = own.recur(h, 0, 3 if linear_before_reset else 2)
         update, reset = (own.activate(0, projected(i) + own.gate(totals, i)) for i in range(2))
@@ -218,7 +218,30 @@ def gru(
         return [(1 - update) * own.activate(1, projected(2) + kept) + update * h]
 
     operands = (x, weights, recurrence, bias, sequence_lens, [initial_h])
-    return _recurrent(cell, 3, ["Sigmoid", "Tanh"], *operands, **attributes)
+    return recurrent(cell, 3, ["Sigmoid", "Tanh"], *operands, **attributes)
+
+
+def lstm_cell(peepholes: Tensor | None, input_forget: bool) -> Cell:
+    def cell(own: Direction, projected: Projected, states: list[Tensor]) -> list[Tensor]:
+        require_shape(peepholes, "P", own.recurrence.shape[0], 3 * own.hidden)
+        h, old = states
+        totals = own.recur(h, 0, 4)
+
+        def gate(which: int, seen: Tensor) -> Tensor:
+            total = projected(which) + own.gate(totals, which)
+            if peepholes is not None:
+                start = which * own.hidden
+                total = (
+                    total + compute([own.hidden], lambda j: peepholes[own.index, start + j]) * seen
+                )
+            return own.activate(0, total)
+
+        admit = gate(0, old)
+        keep = 1 - admit if input_forget else gate(2, old)
+        new = keep * old + admit * own.activate(1, projected(3) + own.gate(totals, 3))
+        return [gate(1, new) * own.activations[2](new), new]
+
+    return cell
 
 
 @onnx_op("LSTM", since=7)
@@ -239,25 +262,6 @@ def lstm(
     """Open in the spec: past a sequence's length the output is 0, and so are the last states of an
     empty sequence. `clip` bounds what enters the gates, not the cell state.
     """
-
-    def cell(own: _Direction, projected: _Projected, states: list[Tensor]) -> list[Tensor]:
-        require_shape(peepholes, "P", recurrence.shape[0], 3 * own.hidden)
-        h, old = states
-        totals = own.recur(h, 0, 4)
-
-        def gate(which: int, seen: Tensor) -> Tensor:
-            total = projected(which) + own.gate(totals, which)
-            if peepholes is not None:
-                start = which * own.hidden
-                total = (
-                    total + compute([own.hidden], lambda j: peepholes[own.index, start + j]) * seen
-                )
-            return own.activate(0, total)
-
-        admit = gate(0, old)
-        keep = 1 - admit if input_forget else gate(2, old)
-        new = keep * old + admit * own.activate(1, projected(3) + own.gate(totals, 3))
-        return [gate(1, new) * own.activations[2](new), new]
-
+    cell = lstm_cell(peepholes, input_forget)
     operands = (x, weights, recurrence, bias, sequence_lens, [initial_h, initial_c])
-    return _recurrent(cell, 4, ["Sigmoid", "Tanh", "Tanh"], *operands, **attributes)
+    return recurrent(cell, 4, ["Sigmoid", "Tanh", "Tanh"], *operands, **attributes)
