@@ -79,9 +79,14 @@ class Frame:
 
 
 class Importer:
-    def __init__(self, library: Library, count: int, facts: Mapping[str, Any]) -> None:
-        """`count` is the model's number of nodes. An operator may ask for `facts` by name."""
-        self._facts = facts
+    def __init__(
+        self, library: Library, count: int, facts: Mapping[str, Any], types: Mapping[str, int]
+    ) -> None:
+        """`count` is the model's number of nodes. An operator may ask for `facts` by name.
+
+        `types` has the element types that the main graph declares for its values.
+        """
+        self._facts, self._types = facts, types
         self._library, self._traced = library, 0
         self._traces_left = SPARE_TRACES + MAX_TRACES_PER_NODE * count
         # A body may be traced many times, and its weights must not multiply.
@@ -198,6 +203,7 @@ class Importer:
         for name in node.graphs.keys() - keywords.keys():
             keywords[name] = self._subgraph(node.graphs[name], scope, frame)
         context = {"opset": call.opset, "outputs": len(node.outputs), **self._facts}
+        context["declared_types"] = [self._types.get(name, 0) for name in node.outputs]
         keywords |= {k: v for k, v in context.items() if k in operator.parameters.parameters}
         try:
             operator.parameters.bind(*inputs, **keywords)
@@ -287,9 +293,11 @@ def import_model(
     require_closed(body)
     count = library.survey(body)
     facts = {"channel_block": channel_block(model, target or host())}
+    declared = (*model.graph.value_info, *model.graph.output)
+    types = {value.name: value.type.tensor_type.elem_type for value in declared}
     with tracing():
         boundary = ModelBoundary()
         scope: Scope = ChainMap({value.name: boundary.input(value, shapes) for value in inputs})
-        results = Importer(library, count, facts).run(body, scope, Frame(library.opsets))
+        results = Importer(library, count, facts, types).run(body, scope, Frame(library.opsets))
         named = [(name, x) for name, x in zip(names, results, strict=True) if x is not None]
         return boundary.finish(named, metadata)

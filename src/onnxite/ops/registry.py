@@ -36,6 +36,7 @@ def onnx_op(name: str, since: int = 1, domain: str = "") -> Callable[[F], F]:
     It gets the node's inputs by position, None for an omitted one, and its attributes by keyword.
     If it has a parameter `opset` or `outputs`, that gets the domain's version, or how many outputs
     the node lists; `channel_block` gets the size of ONNX Runtime's blocks of channels.
+    `declared_types` gets the element type that the model declares for each output, or 0.
     It returns a tensor or a tuple of them; surplus ones are dropped.
     """
 

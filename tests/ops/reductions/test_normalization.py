@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import onnxite
-from support import assert_matches, random
-from support.nodes import Fixed, check, run
+from support import assert_agrees, assert_matches, random
+from support.nodes import Fixed, check, model_and_feed, run
 
 
 def statistics(*shape):
@@ -104,3 +104,18 @@ def test_a_scale_of_the_wrong_length_is_an_error():
 
 def test_a_stash_type_of_0_is_float32():
     check("LayerNormalization", random(2, 9), random(9), stash_type=0)
+
+
+@pytest.mark.parametrize(("stash_type", "declared"), [(1, 1), (0, 1), (0, 10)])
+@pytest.mark.parametrize(("op", "outputs"), [("", 3), ("Simplified", 2)])
+def test_the_type_of_the_statistics_of_float16(op, outputs, stash_type, declared):
+    operands = [x.astype(np.float16) for x in (random(2, 9), random(9))]
+    options = {"opset": 14, "outputs": outputs, "stash_type": stash_type}
+    model, feed = model_and_feed(f"{op}LayerNormalization", operands, **options)
+    for output in model.graph.output[1:]:
+        output.type.tensor_type.elem_type = declared
+    assert_agrees(model, feed, rtol=2e-3)
+
+
+def test_before_opset_17_a_layer_norm_has_the_type_of_its_scale():
+    check("LayerNormalization", random(2, 9).astype(np.float16), random(9), opset=14, outputs=3)

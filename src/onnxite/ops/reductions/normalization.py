@@ -101,12 +101,15 @@ def layer_norm_with_statistics(
     epsilon: float = 1e-5,
     stash_type: int = 1,
     opset: int = 17,
+    declared_types: Sequence[int] = (),
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the mean, and the inverse of the standard deviation.
 
-    Open in the spec: `stash_type` is the least precision; float64 is never narrowed. 0 is float32.
-    Before opset 17, the result has the type of the scale.
+    Open in the spec: `stash_type` is the least precision; float64 is never narrowed. If it is 0,
+    the statistics have the type that the model declares, or else float32. Before opset 17, the
+    result has the type of the scale.
     """
+    stash_type = stash_type or max(declared_types[1:], default=0)
     y, mean, inverse = _standardize(_stashed(x, stash_type), _trailing_axes(x, axis), epsilon)
     mean, inverse = (converted(value, _stash(stash_type)) for value in (mean, inverse))
     return _scale_and_shift(y, scale, bias, (scale if opset < 17 else x).dtype), mean, inverse
@@ -122,9 +125,16 @@ def layer_norm(
 @onnx_op("RMSNormalization", since=23)
 @onnx_op("SimplifiedLayerNormalization")  # ONNX Runtime's name, in the default domain
 def rms_norm(
-    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    x: Tensor,
+    scale: Tensor,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    declared_types: Sequence[int] = (),
 ) -> tuple[Tensor, Tensor]:
     """The result, and the inverse of the root mean square."""
+    stash_type = stash_type or max(declared_types[1:], default=0)
     wide = _stashed(x, stash_type)
     inverse = _inverse_root(average(wide * wide, _trailing_axes(x, axis)), epsilon)
     y = _scale_and_shift(wide * inverse, scale, None, scale.dtype)
