@@ -1,0 +1,1 @@
+"""Text generation: searches that run a decoder subgraph once for each token."""
