@@ -27,6 +27,7 @@ _MOST_NOISE, _MOST_NARROW_NOISE = 2e-3, 3e-2  # of the largest element
 _ROUNDING = 1e-6  # of float64 too: ONNX Runtime computes some of its functions in float32
 _LONG_SUMS = {"If": 10, "Loop": 20, "Scan": 20, "LSTM": 5, "GRU": 5, "RNN": 5}
 _LONG_SUMS |= {"Resize": 10, "GridSample": 10, "DFT": 30, "CumSum": 3, "ReduceProd": 10}
+_LONG_SUMS |= {"Upsample": 10, "AttnLSTM": 5}
 _WINOGRAD = {"Conv": 10, "ConvTranspose": 10}
 
 # A sum's error grows as the root of its number of terms, even where they cancel.

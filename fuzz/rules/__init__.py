@@ -1,6 +1,16 @@
 """Rules that grow a graph. Each takes the draft and one of its values, and adds some nodes."""
 
-from fuzz.rules import control, decoders, elementwise, hybrid_models, movement, networks, special  # noqa: F401
+from fuzz.rules import (  # noqa: F401  # noqa: F401
+    blocked,
+    control,
+    decoders,
+    early_microsoft,
+    elementwise,
+    hybrid_models,
+    movement,
+    networks,
+    special,
+)
 from fuzz.rules.registry import RULES
 
 __all__ = ["RULES"]

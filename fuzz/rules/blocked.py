@@ -42,9 +42,13 @@ def _conv(g: Draft, x: Value, filters: int, group: int) -> Value:
     return g.op(_NCHWC + "Conv", *operands, y if g.flag() else None, group=group, **window)
 
 
+def _split(g: Draft, x: Value) -> Value:
+    return g.op("Reshape", x, g.constant([0, fixed(x.shape[1]) // _BLOCK, 0, 0, _BLOCK]))
+
+
 def _layer(g: Draft, x: Value) -> Value:
     channels = fixed(x.shape[1])
-    match g.randrange(8):
+    match g.randrange(9):
         case 0 | 1:
             group = g.choice([1, channels // _BLOCK])
             return _conv(g, x, group * _BLOCK * g.randint(1, 2), group)
@@ -63,8 +67,17 @@ def _layer(g: Draft, x: Value) -> Value:
             scales = [1, 1, g.randint(1, 3), g.randint(1, 2)]
             return g.op(_NCHWC + "Upsample", x, scales=scales, **options)
         case 6:
-            return g.op("Concat", x, g.op("Relu", x), axis=g.choice([1, 1, 2]))
-    return g.op("Mul", x, g.op("Sigmoid", x) if g.flag() else g.weight([channels, 1, 1], x.dtype))
+            return g.op("Concat", x, g.op("Relu", x), axis=g.choice([0, 1, 1, 2]))
+        case 7:
+            other = g.op(_NCHWC + "GlobalMaxPool", x) if g.flag() else g.op("Neg", x)
+            total = g.op("Add", _split(g, x), _split(g, other))
+            if g.chance(0.3):
+                total = g.op("Transpose", total, perm=g.choice([[0, 1, 3, 2, 4], [2, 1, 0, 3, 4]]))
+            return g.op("Reshape", total, g.constant([0, channels, 0, 0]))
+    if g.chance(0.2):
+        return g.op("Transpose", x, perm=[0, 1, 3, 2])
+    shape = g.choice([x.shape, [channels, 1, 1], [x.shape[0], 1, 1, 1], x.shape[3:]])
+    return g.op("Mul", x, g.op("Sigmoid", x) if g.flag() else g.weight(shape, x.dtype))
 
 
 @rule(0.7)
@@ -80,9 +93,8 @@ def blocked_layers(g: Draft, x: Value) -> Value:
     else:
         need(fixed(x.shape[3 if are_last else 1]) % 4 == 0)
         y = g.op(_NCHWC + "ReorderInput", x, channels_last=are_last)
-    channels = fixed(y.shape[1])
-    split = g.op("Reshape", y, g.constant([0, channels // _BLOCK, 0, 0, _BLOCK]))
-    y = g.op("Reshape", split, g.constant([0, channels, 0, 0])) if g.flag() else y
+    split = _split(g, y)
+    y = g.op("Reshape", split, g.constant([0, fixed(y.shape[1]), 0, 0])) if g.flag() else y
     for _ in range(g.randint(1, 3)):
         y = _layer(g, y)
     kept = fixed(y.shape[1]) - g.choice([0, g.randrange(_BLOCK)])

@@ -109,7 +109,7 @@ class _Clues:
 
 def channel_block(model: onnx.ModelProto, target: Target) -> int:
     """The one that the model shows; failing that, ONNX Runtime's on the target."""
-    if any(entry.domain == DOMAIN for entry in model.opset_import):
+    if any(node.domain == DOMAIN for graph in _graphs(model.graph) for node in graph.node):
         for blocks in _Clues(model):
             if len(blocks) == 1:
                 return blocks.pop()

@@ -1,7 +1,4 @@
-"""The domain `com.microsoft.nchwc`, which ONNX Runtime's optimizer writes for convolutional nets.
-
-A blocked tensor has the shape [N, C, H, W], and the memory of [N, C / block, H, W, block].
-"""
+"""The domain `com.microsoft.nchwc`, which ONNX Runtime's optimizer writes for convolutions."""
 
 from __future__ import annotations
 
@@ -12,7 +9,8 @@ from onnxite import symbolic as sym
 from onnxite.dtypes import float32
 from onnxite.errors import UnsupportedError
 from onnxite.graph import Tensor, compute, constant, require
-from onnxite.graph.tracer import current
+from onnxite.graph.tensor import stored
+from onnxite.ops.microsoft.blocked_layout import blocked, count_blocks, plain
 from onnxite.ops.microsoft.fused import fused_conv
 from onnxite.ops.movement.reshaping import transpose, view
 from onnxite.ops.registry import onnx_op
@@ -23,7 +21,6 @@ from onnxite.ops.vision.pooling import (
     mean_of_windows,
 )
 from onnxite.ops.vision.resize import resize
-from onnxite.symbolic import Dim, as_dim
 
 DOMAIN = "com.microsoft.nchwc"
 
@@ -32,35 +29,14 @@ def _require_images(x: Tensor) -> None:
     require(x.rank == 4 and x.dtype is float32, "expected float32 of rank 4", x)
 
 
-def _count_blocks(channels: Dim, block: int, x: Tensor) -> Dim:
-    require(sym.equal(channels % block, 0), f"the channels do not fill blocks of {block}", x)
-    return as_dim(channels // block)
-
-
-def _blocked(x: Tensor, block: int) -> Tensor:
-    batch, channels, *sides = x.shape
-    split = view(x, [batch, _count_blocks(channels, block, x), block, *sides])
-    y = view(transpose(split, [0, 1, 3, 4, 2]), x.shape)
-    current().remember((DOMAIN, y), x)
-    return y
-
-
-def _plain(x: Tensor, block: int) -> Tensor:
-    """Between two of these operators nothing is reordered, which leaves the layout to us."""
-    _require_images(x)
-    known: Tensor | None = current().recall((DOMAIN, x))
-    if known is not None:
-        return known
-    batch, channels, *sides = x.shape
-    split = view(x, [batch, _count_blocks(channels, block, x), *sides, block])
-    return view(transpose(split, [0, 1, 4, 2, 3]), x.shape)
-
-
 def _plain_filters(weights: Tensor, block: int, depth_block: int) -> Tensor:
     filters, depth, *window = weights.shape
-    outer = _count_blocks(filters, block, weights), _count_blocks(depth, depth_block, weights)
+    outer = count_blocks(filters, block, weights), count_blocks(depth, depth_block, weights)
     split = view(weights, [*outer, *window, depth_block, block])
-    return view(transpose(split, [0, 5, 1, 4, 2, 3]), weights.shape)
+    order = [0, 5, 1, 4, 2, 3]
+    if split.constant is not None:  # Winograd's method wants the filters as they are stored
+        return view(stored(split.constant.transpose(order)), weights.shape)
+    return view(transpose(split, order), weights.shape)
 
 
 @onnx_op("ReorderInput", domain=DOMAIN)
@@ -76,14 +52,14 @@ def reorder_input(x: Tensor, *, channels_last: bool = False, channel_block: int)
         [batch, sym.ceil_div(channels, channel_block) * channel_block, *sides],
         lambda n, c, *at: sym.branch(c < channels, source[n, c, *at], 0),
     )
-    return _blocked(padded, channel_block)
+    return blocked(padded, channel_block)
 
 
 @onnx_op("ReorderOutput", domain=DOMAIN)
 def reorder_output(
     x: Tensor, *, channels: int = 0, channels_last: bool = False, channel_block: int
 ) -> Tensor:
-    source = _plain(x, channel_block)
+    source = plain(x, channel_block)
     fits = channels > 0 and sym.within(sym.as_index(x.shape[1] - channels), channel_block)
     require(fits, f"{channels} channels in blocks of {channel_block} do not fit", x)
     y = compute([x.shape[0], channels, *x.shape[2:]], lambda *at: source[at])
@@ -112,40 +88,40 @@ def blocked_conv(
     require(group > 0, "group must be positive")
     is_deep, is_depthwise = depth >= channel_block, (filters, depth) == (group, 1)
     if not is_depthwise:
-        _count_blocks(filters // group, channel_block, weights)
+        count_blocks(filters // group, channel_block, weights)
     y = fused_conv(
-        _plain(x, channel_block) if is_deep or is_depthwise else x,
+        plain(x, channel_block) if is_deep or is_depthwise else x,
         _plain_filters(weights, channel_block, channel_block if is_deep else 1),
         bias,
-        None if residual is None else _plain(residual, channel_block),
+        None if residual is None else plain(residual, channel_block),
         group=group,
         **attributes,
     )
-    return _blocked(y, channel_block)
+    return blocked(y, channel_block)
 
 
 @onnx_op("MaxPool", domain=DOMAIN)
 def blocked_max_pool(
     x: Tensor, *, storage_order: int = 0, channel_block: int, **window: Any
 ) -> Tensor:
-    return _blocked(max_pool(_plain(x, channel_block), **window), channel_block)
+    return blocked(max_pool(plain(x, channel_block), **window), channel_block)
 
 
 @onnx_op("AveragePool", domain=DOMAIN)
 def blocked_average_pool(x: Tensor, *, channel_block: int, **window: Any) -> Tensor:
     """Open in the spec: `count_include_pad` also counts what hangs past the padding."""
-    y = mean_of_windows(_plain(x, channel_block), overhang_is_padding=True, **window)
-    return _blocked(y, channel_block)
+    y = mean_of_windows(plain(x, channel_block), overhang_is_padding=True, **window)
+    return blocked(y, channel_block)
 
 
 @onnx_op("GlobalMaxPool", domain=DOMAIN)
 def blocked_global_max_pool(x: Tensor, *, channel_block: int) -> Tensor:
-    return _blocked(global_max_pool(_plain(x, channel_block)), channel_block)
+    return blocked(global_max_pool(plain(x, channel_block)), channel_block)
 
 
 @onnx_op("GlobalAveragePool", domain=DOMAIN)
 def blocked_global_average_pool(x: Tensor, *, channel_block: int) -> Tensor:
-    return _blocked(global_average_pool(_plain(x, channel_block)), channel_block)
+    return blocked(global_average_pool(plain(x, channel_block)), channel_block)
 
 
 @onnx_op("Upsample", domain=DOMAIN)
@@ -163,7 +139,7 @@ def blocked_upsample(
     is_linear = mode == "linear" and transform in ("align_corners", "half_pixel")
     is_known = is_linear or (mode in ("nearest", "linear") and transform == "asymmetric")
     require(is_known, f"mode {mode!r} does not go with {transform!r} coordinates")
-    source = _plain(x, channel_block)
+    source = plain(x, channel_block)
     batch, channels, height, width = x.shape
     shape = [batch, channels, height * scales[2], width * scales[3]]
     if mode == "nearest":
@@ -171,4 +147,4 @@ def blocked_upsample(
     else:
         factors = constant(scales, float32)
         y = resize(source, None, factors, mode=mode, coordinate_transformation_mode=transform)
-    return _blocked(y, channel_block)
+    return blocked(y, channel_block)
