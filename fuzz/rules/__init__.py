@@ -9,6 +9,7 @@ from fuzz.rules import (  # noqa: F401  # noqa: F401
     hybrid_models,
     movement,
     networks,
+    searches,
     special,
 )
 from fuzz.rules.registry import RULES
