@@ -56,6 +56,26 @@ def _microkernel_for(a: Expr, b: Expr, cpu: Cpu) -> tuple[Microkernel, Expr, Exp
     return None
 
 
+def looked_up(right: Expr, axes: Sequence[Var]) -> tuple[Expr, Var, Expr] | None:
+    """If `right` is one of several constant matrices over `axes`, which data chooses: the choice,
+    an axis that runs over the options, and `right` along that axis.
+    """
+    choices = {
+        (index, size)
+        for read in find(Read, right)
+        if read.tensor.constant is not None
+        for index, size in zip(read.args, read.tensor.shape, strict=True)
+        if index.free.isdisjoint(axes) and not is_fixed(index)
+    }
+    # Under a branch, the choice may be out of range.
+    if len(choices) != 1 or any(is_op(node, "branch") for node in walk(right)):
+        return None
+    ((choice, size),) = choices
+    option = axis("option", size)
+    each = replace_in(right, {choice: option})
+    return (choice, option, each) if each.free <= {option, *axes} and is_fixed(each) else None
+
+
 def as_product(
     axes: Sequence[Expr], body: Expr, cpu: Cpu, derived: Container[Tensor] = ()
 ) -> Product | None:
@@ -98,7 +118,8 @@ def as_product(
         """Columns that fill lanes; constants packed once; the output's last axis as columns."""
         columns = points(option.columns)
         wide = columns >= costs.least_column_fill * lanes and columns > 1
-        return wide, is_fixed(option.right, derived), own[-1] in option.columns
+        is_chosen = looked_up(option.right, (*option.columns, *summed)) is not None
+        return wide, is_chosen or is_fixed(option.right, derived), own[-1] in option.columns
 
     best = arrangement(a, b)
     if kernel.left is kernel.right and kernel.total.is_float:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from onnxite.cpu.description import Cpu
 from onnxite.cpu.microkernels import Blocks, Microkernel
 from onnxite.cpu.products.block_packing import pack_blocks
-from onnxite.cpu.products.finding import unguarded
+from onnxite.cpu.products.finding import looked_up, unguarded
 from onnxite.cpu.products.nodes import PackedProduct, Product
 from onnxite.dtypes import DType, as_dtype, float32
 from onnxite.graph import Graph, Tensor, nodes
@@ -109,17 +109,28 @@ class _Packer:
         groups = (self._packed(n) if isinstance(n, Product) else [n] for n in region.nodes)
         return nodes.Region(tuple(node for group in groups for node in group), region.results)
 
+    def _constant(self, node: Product, panel: int) -> tuple[Tensor, Blocks | None] | None:
+        (column,) = node.columns
+        pack = _packing(node, column, panel)
+        key = (pack.body, pack.output.shape)
+        if key not in self._constants and is_constant(pack) and self._allowance.spend(pack):
+            in_blocks = pack_blocks(node.right, node.batch, column, node.summed, panel)
+            self._constants[key] = in_blocks or (stored(evaluate_compute(pack, {})), None)
+        return self._constants.get(key)
+
     def _packed(self, node: Product) -> list[nodes.Node]:
         """The `PackedProduct`, after the node that packs its operand unless that is constant."""
         panel = _panel_columns(points(node.columns), node.microkernel, self._cpu)
         node = _with_narrow_right(_with_one_column(node))
         (column,) = node.columns
+        matrix, found = ravel(node.batch, [*map(extent_of, node.batch)]), None
+        if lookup := looked_up(node.right, (column, *node.summed)):
+            choice, option, each = lookup
+            if found := self._constant(replace(node, batch=(option,), right=each), panel):
+                matrix = choice
+        found = found or self._constant(node, panel)
         pack = replace(_packing(node, column, panel), origins=node.origins)
-        key = (pack.body, pack.output.shape)
-        if key not in self._constants and is_constant(pack) and self._allowance.spend(pack):
-            in_blocks = pack_blocks(node.right, node.batch, column, node.summed, panel)
-            self._constants[key] = in_blocks or (stored(evaluate_compute(pack, {})), None)
-        operand, scales = self._constants.get(key, (pack.output, None))
+        operand, scales = found or (pack.output, None)
         left, guard = unguarded(node.left)
         packed = PackedProduct(
             outputs=node.outputs,
@@ -133,13 +144,13 @@ class _Packer:
             run=node.summed[-1],
             left=left,
             guard=guard,
-            matrix=ravel(node.batch, [*map(extent_of, node.batch)]),
+            matrix=matrix,
             panel=panel,
             total=node.total,
             epilogue=node.epilogue,
             at=node.at,
         )
-        return [packed] if key in self._constants else [pack, packed]
+        return [packed] if found else [pack, packed]
 
 
 def pack_products(graph: Graph, cpu: Cpu) -> Graph:
