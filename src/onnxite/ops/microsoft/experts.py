@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from onnxite import symbolic as sym
-from onnxite.dtypes import int32, uint8
 from onnxite.graph import Tensor, compute, require, same
 from onnxite.ops.elementwise.activations import gelu, relu, swish
 from onnxite.ops.microsoft import DOMAIN
-from onnxite.ops.microsoft.quantized_blocks import code_in_byte
+from onnxite.ops.microsoft.expert_groups import Groups, group_by_expert
+from onnxite.ops.microsoft.expert_weights import (
+    Element,
+    Matrices,
+    float4_weights,
+    float_weights,
+    integer_weights,
+    matrices,
+)
 from onnxite.ops.movement.reshaping import view
-from onnxite.ops.quantized.linear import dequantized
 from onnxite.ops.reductions.normalization import softmax
 from onnxite.ops.reductions.reduction import reduce_sum
 from onnxite.ops.reductions.sorting import top_k
 from onnxite.ops.registry import onnx_op
-from onnxite.ops.support.operands import require_shape, widened
-from onnxite.symbolic import Dim, Expr, ceil_div, product
+from onnxite.ops.support.operands import converted, require_shape
+from onnxite.symbolic import Expr, as_index, product
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
@@ -28,57 +34,27 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": partial(gelu, approximate="tanh"),
     "silu": swish,
 }
+_TALLEST_GROUP = 48  # enough rows to repay fetching the weights; more would only add padding
+_MIXER_MARGIN = 0.02  # twice the jitter that Phi-MoE was trained with
 
 
 class _Layer(NamedTuple):
-    shape: tuple[Dim, Dim, Dim]  # experts, outputs, inputs
-    weight: Callable[[Expr, Expr, Expr], Expr]
+    stored: Matrices
+    weight: Element
     bias: Tensor | None
 
-    def applied(self, x: Tensor, chosen: Tensor) -> Tensor:
-        """`x` is [tokens, inputs], or has a row for each of a token's `chosen` experts."""
-        experts, outputs, inputs = self.shape
+    def applied(self, x: Tensor, groups: Groups) -> Tensor:
+        """`x` is [groups, rows, inputs]."""
+        data, outputs, inputs, _ = self.stored
         same(x.shape[-1], inputs, "the experts' weights do not fit their input", x)
-        require_shape(self.bias, "a bias", experts, outputs)
+        require_shape(self.bias, "a bias", data.shape[0], outputs)
 
-        def element(t: Expr, s: Expr, n: Expr) -> Expr:
-            row, e = (t, s)[: x.rank - 1], sym.as_index(chosen[t, s])
-            total = sym.reduce("add", [inputs], lambda k: x[*row, k] * self.weight(e, n, k))
-            return total if self.bias is None else total + self.bias[e, n]
+        def element(g: Expr, r: Expr, n: Expr) -> Expr:
+            e = as_index(groups.experts[g])
+            total = sym.reduce("add", [inputs], lambda k: x[g, r, k] * self.weight(e, n, k))
+            return total if self.bias is None else total + sym.cast(self.bias[e, n], x.dtype)
 
-        return compute([*chosen.shape, outputs], element)
-
-
-def _plain_layer(weights: Tensor, bias: Tensor | None) -> _Layer:
-    require(weights.rank == 3, "expected a matrix for each expert", weights)
-    experts, outputs, inputs = weights.shape
-    return _Layer((experts, outputs, inputs), lambda *at: weights[at], bias)
-
-
-def _quantized_layer(
-    codes: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None, bits: int
-) -> _Layer:
-    """There is a scale for each output, or for each block of its inputs."""
-    require(bits in (2, 4, 8), f"the weights have {bits} bits, not 2, 4 or 8")
-    require(codes.rank == 3 and scales.rank in (2, 3), "the ranks are wrong", codes, scales)
-    require(all(x.dtype is uint8 for x in (codes, zeros) if x is not None), "expected uint8 codes")
-    each = 8 // bits
-    experts, outputs, inputs = codes.shape[0], codes.shape[1], codes.shape[2] * each
-    require_shape(scales, "a scale", experts, outputs, *scales.shape[2:])
-    require_shape(zeros, "a zero point", *scales.shape[:-1], ceil_div(scales.shape[-1], each))
-    blocks = scales.shape[2] if scales.rank == 3 else 1
-    require(sym.as_index(blocks) > 0, "there are no scales", scales)
-    require(sym.equal(inputs % blocks, 0), "the blocks do not divide a row", codes, scales)
-
-    def unpacked(x: Tensor, *at: Expr) -> Expr:
-        return code_in_byte(x[*at[:-1], at[-1] // each], at[-1], bits)
-
-    def weight(e: Expr, n: Expr, k: Expr) -> Expr:
-        place = (e, n, k // (inputs // blocks))[: scales.rank]
-        zero = sym.const(2 ** (bits - 1), int32) if zeros is None else unpacked(zeros, *place)
-        return dequantized(unpacked(codes, e, n, k), zero, scales[place])
-
-    return _Layer((experts, outputs, inputs), weight, bias)
+        return compute([*x.shape[:2], outputs], element)
 
 
 def _activated(
@@ -89,7 +65,9 @@ def _activated(
     activation_beta: float = 0.0,
     swiglu_limit: float = math.inf,
     swiglu_fusion: int = 0,
+    swiglu_limit_after_activation: bool = False,
 ) -> Tensor:
+    require(not swiglu_limit_after_activation, "a limit after the activation is not supported")
     if activation_type != "swiglu":
         require(activation_type in _ACTIVATIONS, f"the activation {activation_type!r} is unknown")
         return _ACTIVATIONS[activation_type](x)
@@ -109,26 +87,44 @@ def _activated(
 
 
 def _mixed(
-    x: Tensor,
-    layers: tuple[_Layer, _Layer],
-    activation: Callable[[Tensor], Tensor],
-    chosen: Tensor,
-    shares: Tensor,
+    x: Tensor, layers: list[_Layer], chosen: Tensor, shares: Tensor, activation: dict[str, Any]
 ) -> Tensor:
-    tokens = view(x, [product(x.shape[:-1]), x.shape[-1]])
-    results = layers[1].applied(activation(layers[0].applied(tokens, chosen)), chosen)
-    same(results.shape[2], x.shape[-1], "the experts' outputs are not as long as a token", x)
-    mixture = reduce_sum(results * view(shares, [*shares.shape, 1]), [1], keepdims=False)
-    return view(mixture, x.shape)
+    first, second = layers
+    hidden, experts = x.shape[-1], first.stored.data.shape[0]
+    tokens = view(converted(x, x.dtype.wide), [chosen.shape[0], hidden])
+    # Weights that arrive at run time would be packed again for each group.
+    is_constant = all(layer.stored.data.constant is not None for layer in layers)
+    groups = group_by_expert(chosen, experts, _TALLEST_GROUP if is_constant else 1)
+    rows = compute([*groups.tokens.shape, hidden], lambda g, r, i: tokens[groups.tokens[g, r], i])
+    results = second.applied(_activated(first.applied(rows, groups), **activation), groups)
+    flat = view(results, [groups.tokens.size, hidden])
+
+    def mixture(t: Expr, i: Expr) -> Expr:
+        return sym.reduce(
+            "add", chosen.shape[1:], lambda s: flat[groups.places[t, s], i] * shares[t, s]
+        )
+
+    return converted(view(compute(tokens.shape, mixture), x.shape), x.dtype)
 
 
-def _best_experts(x: Tensor, logits: Tensor, layers: tuple[_Layer, _Layer], k: int) -> Tensor:
+def _hidden(x: Tensor) -> sym.Dim:
     require(x.rank in (2, 3), "expected tokens, or sequences of them", x)
+    return x.shape[-1]
+
+
+def _router(x: Tensor, logits: Tensor, layers: list[_Layer]) -> Tensor:
     for layer in layers:
-        require_shape(logits, "router_probs", product(x.shape[:-1]), layer.shape[0])
+        require_shape(logits, "router_probs", product(x.shape[:-1]), layer.stored.data.shape[0])
+    return converted(logits, x.dtype.wide)
+
+
+def _best_experts(logits: Tensor, k: int, *, first_wins: bool) -> Tensor:
+    require(k > 0, f"k is {k}")
+    if first_wins:
+        return top_k(logits, k)[1]
     last = logits.shape[1] - 1
     _, places = top_k(compute(logits.shape, lambda t, e: logits[t, last - e]), k)
-    return compute(places.shape, lambda *at: last - sym.as_index(places[at]))
+    return compute(places.shape, lambda *at: last - as_index(places[at]))
 
 
 def _picked(values: Tensor, chosen: Tensor) -> Tensor:
@@ -139,8 +135,31 @@ def _normalized(shares: Tensor) -> Tensor:
     return shares / reduce_sum(shares, [1])
 
 
+def _sparse_shares(logits: Tensor, chosen: Tensor) -> Tensor:
+    """Each choice's softmax among the experts that are still left and nearly as good."""
+    require(sym.equal(chosen.shape[1], 2), "the sparse mixer needs k=2")
+
+    def share(t: Expr, s: Expr) -> Expr:
+        best = logits[t, chosen[t, s]]
+
+        def rival(e: Expr) -> Expr:
+            gap = best - logits[t, e]
+            is_far = gap / sym.maximum(abs(logits[t, e]), best) > _MIXER_MARGIN
+            is_taken = (s > 0) & sym.equal(e, as_index(chosen[t, 0]))
+            return sym.select(is_far | is_taken, 0, sym.apply("exp", -gap))
+
+        return 1 / sym.reduce("add", logits.shape[1:], rival)
+
+    return compute(chosen.shape, share)
+
+
+def _shares(logits: Tensor, chosen: Tensor, normalize: bool, is_sparse: bool) -> Tensor:
+    if is_sparse:
+        return _sparse_shares(logits, chosen)
+    return softmax(_picked(logits, chosen)) if normalize else _picked(softmax(logits), chosen)
+
+
 @onnx_op("MoE", domain=DOMAIN)
-@widened
 def mixture_of_experts(
     x: Tensor,
     logits: Tensor,
@@ -154,22 +173,21 @@ def mixture_of_experts(
     use_sparse_mixer: bool = False,
     **activation: Any,
 ) -> Tensor:
-    """Open in the spec: `gelu` is the tanh approximation. Of tied experts, the last is chosen."""
-    _require_simple(third, use_sparse_mixer)
-    layers = _plain_layer(first, first_bias), _plain_layer(second, second_bias)
-    chosen = _best_experts(x, logits, layers, k)
-    shares = _picked(softmax(logits), chosen)
-    shares = _normalized(shares) if normalize_routing_weights else shares
-    return _mixed(x, layers, partial(_activated, **activation), chosen, shares)
-
-
-def _require_simple(third: Sequence[Tensor | None], use_sparse_mixer: bool) -> None:
-    require(all(x is None for x in third), "a third layer, FC3, is not supported")
-    require(not use_sparse_mixer, "the sparse mixer is not supported")
+    """Open in the spec: `gelu` is the tanh approximation. Of tied experts, the last is chosen.
+    `use_sparse_mixer` routes as Phi-MoE does, though ONNX Runtime ignores it on the CPU.
+    """
+    require(all(given is None for given in third), "a third layer, FC3, is not supported")
+    layers = []
+    for data, bias, is_first in ((first, first_bias, True), (second, second_bias, False)):
+        stored = matrices(data, _hidden(x), data.dtype.bits, is_first=is_first)
+        layers.append(_Layer(stored, float_weights(stored), bias))
+    logits = _router(x, logits, layers)
+    chosen = _best_experts(logits, k, first_wins=False)
+    shares = _shares(logits, chosen, normalize_routing_weights, use_sparse_mixer)
+    return _mixed(x, layers, chosen, shares, activation)
 
 
 @onnx_op("QMoE", domain=DOMAIN)
-@widened
 def quantized_mixture_of_experts(
     x: Tensor,
     logits: Tensor,
@@ -186,13 +204,16 @@ def quantized_mixture_of_experts(
     second_zeros: Tensor | None = None,
     third_zeros: Tensor | None = None,
     router_weights: Tensor | None = None,
-    *,
+    first_factors: Tensor | None = None,
+    second_factors: Tensor | None = None,
+    *activation_scales: Tensor | None,
     k: int = 1,
     normalize_routing_weights: bool = False,
     use_sparse_mixer: bool = False,
     expert_weight_bits: int = 4,
     fc1_expert_weight_bits: int | None = None,
     fc2_expert_weight_bits: int | None = None,
+    fc3_expert_weight_bits: int | None = None,
     quant_type: str = "int",
     block_size: int = 0,
     accuracy_level: int = 0,
@@ -201,21 +222,51 @@ def quantized_mixture_of_experts(
 ) -> Tensor:
     """The scales' shape gives the size of a block, and the sums are float32 at every level.
 
-    Open in the spec: without `router_weights`, the chosen experts' shares always add up to 1.
+    Open in the spec: with plain weights of 2, 4 or 8 bits and no `router_weights`, the chosen
+    experts' shares always add up to 1, and of tied experts the last is chosen. With 3 bits or
+    prepacked weights, `normalize_routing_weights` decides, and the first is chosen.
     """
-    _require_simple((third, third_scales, third_bias, third_zeros), use_sparse_mixer)
-    require(quant_type == "int", f"quant_type is {quant_type!r}, and only 'int' is supported")
-    require(weights_prepacked != 1, "the weights are prepacked for another engine")
-    bits = [own or expert_weight_bits for own in (fc1_expert_weight_bits, fc2_expert_weight_bits)]
-    layers = (
-        _quantized_layer(first, first_scales, first_zeros, first_bias, bits[0]),
-        _quantized_layer(second, second_scales, second_zeros, second_bias, bits[1]),
+    unsupported = third, third_scales, third_bias, third_zeros, *activation_scales
+    require(
+        all(given is None for given in unsupported), "FC3 and activation scales are not supported"
     )
-    chosen = _best_experts(x, logits, layers, k)
+    require(quant_type in ("int", "fp4", "nvfp4"), f"quant_type {quant_type!r} is not supported")
+    is_prepacked = weights_prepacked == 1
+
+    def layer(
+        data: Tensor,
+        scales: Tensor,
+        bias: Tensor | None,
+        zeros: Tensor | None,
+        factors: Tensor | None,
+        *,
+        is_first: bool,
+    ) -> _Layer:
+        bits = (
+            fc1_expert_weight_bits if is_first else fc2_expert_weight_bits
+        ) or expert_weight_bits
+        require(bits in (2, 3, 4, 8), f"the weights have {bits} bits, not 2, 3, 4 or 8")
+        stored = matrices(data, _hidden(x), bits, is_first=is_first)
+        if quant_type == "int":
+            require(factors is None, "integer weights have no global scale")
+            weight = integer_weights(stored, scales, zeros, is_prepacked=is_prepacked)
+            return _Layer(stored, weight, bias)
+        require(is_prepacked, "FP4 weights are supported only with weights_prepacked=1")
+        require(zeros is None, "FP4 weights have no zero points")
+        return _Layer(stored, float4_weights(stored, scales, factors), bias)
+
+    layers = [
+        layer(first, first_scales, first_bias, first_zeros, first_factors, is_first=True),
+        layer(second, second_scales, second_bias, second_zeros, second_factors, is_first=False),
+    ]
+    is_plain = not is_prepacked and all(each.stored.bits != 3 for each in layers)
+    logits = _router(x, logits, layers)
+    chosen = _best_experts(logits, k, first_wins=not is_plain)
     if router_weights is None:
-        shares = softmax(_picked(logits, chosen))
+        shares = _shares(logits, chosen, normalize_routing_weights or is_plain, use_sparse_mixer)
     else:
+        require(not use_sparse_mixer, "the sparse mixer takes no router_weights")
         require_shape(router_weights, "router_weights", *logits.shape)
-        shares = _picked(router_weights, chosen)
+        shares = _picked(converted(router_weights, logits.dtype), chosen)
         shares = _normalized(shares) if normalize_routing_weights else shares
-    return _mixed(x, layers, partial(_activated, **activation), chosen, shares)
+    return _mixed(x, layers, chosen, shares, activation)

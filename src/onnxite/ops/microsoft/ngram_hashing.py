@@ -72,7 +72,8 @@ def _hashed(
 
     def mix(at: Expr, order: Expr) -> Expr:
         n, t = runs.locate(at)
-        terms, is_cut = [ids[at] * multipliers[0]], sym.FALSE
+        terms = [ids[at] * multipliers[0]]
+        is_cut: Expr = sym.FALSE
         for back in range(1, max_ngram_size):
             earlier = token(n, t - back)
             if reset_on_eos and eos is not None:

@@ -18,7 +18,7 @@ from onnxite.ops.registry import onnx_op
 from onnxite.symbolic import Dim, Expr
 
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_DOUBLED_FLOAT4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+DOUBLED_FLOAT4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
 def _float(x: Expr) -> Expr:
@@ -189,7 +189,7 @@ def _tq1_0(b: _Block, i: Expr) -> Expr:
 
 def _mxfp4(b: _Block, i: Expr) -> Expr:
     scales = constant(np.exp2(np.arange(256) - 128.0), float32)
-    return scales[b.number(0)] * _lookup(_DOUBLED_FLOAT4, b.code(1, i, 4, 16))
+    return scales[b.number(0)] * _lookup(DOUBLED_FLOAT4, b.code(1, i, 4, 16))
 
 
 def _nvfp4(b: _Block, i: Expr) -> Expr:
@@ -197,7 +197,7 @@ def _nvfp4(b: _Block, i: Expr) -> Expr:
     exponent, fraction = np.divmod(np.arange(256) % 128, 8)
     scales = np.where(exponent > 0, 8 + fraction, 2 * fraction) * np.exp2(exponent - 11.0)
     scales[127] = 0
-    value = _lookup(_DOUBLED_FLOAT4, b.code(4, i, 4, 8))
+    value = _lookup(DOUBLED_FLOAT4, b.code(4, i, 4, 8))
     return constant(scales, float32)[b.number(i // 16)] * value
 
 
