@@ -1,6 +1,6 @@
 """Rules that grow a graph. Each takes the draft and one of its values, and adds some nodes."""
 
-from fuzz.rules import (  # noqa: F401  # noqa: F401
+from fuzz.rules import (  # noqa: F401
     blocked,
     control,
     decoders,

@@ -6,18 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from fuzz.judge import Noise
+from fuzz.judge import Noise, need
 from fuzz.program import RUNS, Draft, Value, sizes
 from fuzz.rules.registry import rule
 from fuzz.tiny_decoders import WIDTH, Decoders
 
+_SEARCHES = ("BeamSearch", "BeamSearch", "WhisperBeamSearch", "GreedySearch", "Sampling")
 # The judge moves the logits by far more than they round, and so rejects a search with a near tie.
 _MARGIN = Noise(1e-4)
 
 
-@rule(0.5)
+@rule(0.3)
 def search(g: Draft, _: Value) -> Value:
-    op = g.choice(["BeamSearch", "BeamSearch", "WhisperBeamSearch", "GreedySearch", "Sampling"])
+    need(all(node.op_type not in _SEARCHES for node in g.nodes))  # each is slow to compile
+    op = g.choice(_SEARCHES)
     words, batch, given = g.randint(9, 20), g.dim(3, 1), g.dim(3, 1)
     head = g.input([g.rng.standard_normal((WIDTH, words))] * RUNS, np.float32)
     head.noise = [_MARGIN] * RUNS
