@@ -53,7 +53,7 @@ def early_products(g: Draft, x: Value) -> Value:
     _need_floats(x, 1, 2, 3)
     depth, width = fixed(x.shape[-1]), g.size(20)
     need(depth < 300)
-    match g.randrange(5):
+    match g.randrange(4):
         case 0:
             a, b = (_integers(g, s, -150, 150, np.int16) for s in (x.shape, [depth, width]))
             return g.op(_MS + "MatMulInteger16", a, b)
@@ -71,14 +71,9 @@ def early_products(g: Draft, x: Value) -> Value:
             shapes = [[], g.choice([[], [width], [1, width], [*x.shape[-2:-1], 1]])]
             scales = [g.weight(shape, x.dtype, 0.01) for shape in g.sample(shapes, 2)]
             return g.op(_MS + "MatMulIntegerToFloat", a, b, *scales)
-        case 3:
-            need(x.rank == 2)
-            b = g.weight([depth, width], x.dtype, depth**-0.5)
-            alpha = g.choice([0.5, 1.0, 2.0])
-            return g.op(_MS + "FusedGemm", x, b, activation="Celu", activation_alpha=alpha)
-    vector = x if x.rank == 1 else g.weight([depth], x.dtype)
-    b = g.weight([depth, width], x.dtype, depth**-0.5)
-    return g.op("Gemm", vector, b, g.weight([width], x.dtype) if g.flag() else None)
+    need(x.rank == 2)
+    b, alpha = g.weight([depth, width], x.dtype, depth**-0.5), g.choice([0.5, 1.0, 2.0])
+    return g.op(_MS + "FusedGemm", x, b, activation="Celu", activation_alpha=alpha)
 
 
 @rule(0.15)

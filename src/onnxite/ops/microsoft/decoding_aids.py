@@ -10,7 +10,7 @@ from onnxite.ops.microsoft import DOMAIN
 from onnxite.ops.movement.reshaping import view
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.operands import require_all, scalar
-from onnxite.symbolic import Expr, as_dim, as_index
+from onnxite.symbolic import Combiner, Dim, Expr, as_dim, as_index
 
 _DIAGONAL, _UP, _LEFT = range(3)
 
@@ -82,11 +82,12 @@ def bifurcation(
 
     overlaps = compute([size], overlap)
     longest = compute((), lambda: sym.reduce("max", [size], lambda i: overlaps[i]))
-    is_longest = lambda i: sym.equal(overlaps[i], longest[()])
-    first = compute(
-        (), lambda: sym.reduce("min", [size], lambda i: sym.select(is_longest(i), i, size))
-    )
-    last = compute((), lambda: sym.reduce("max", [size], lambda i: sym.select(is_longest(i), i, 0)))
+
+    def match(end: Combiner, otherwise: Dim) -> Tensor:
+        term = lambda i: sym.select(sym.equal(overlaps[i], longest[()]), i, otherwise)
+        return compute((), lambda: sym.reduce(end, [size], term))
+
+    first, last = match("min", size), match("max", 0)
     is_found = (longest[()] >= min_ngram_size) & sym.equal(first[()], last[()])
     return tokens, compute(previous.shape, lambda *_: sym.select(is_found, last[()] + 1, -1))
 
