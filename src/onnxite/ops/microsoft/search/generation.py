@@ -80,8 +80,12 @@ def generate(
         axis = model.row_axis
         fits = cache.rank > axis and sym.equal(cache.shape[axis], rows)
         require(fits, "a cache must have a row for each beam", cache)
-        source = lambda row: sym.select(as_index(model.beams) > 1, parents[row], row)
-        return compute(cache.shape, lambda *at: cache[replaced(at, axis, source(at[axis]))])
+
+        def element(*at: Expr) -> Expr:
+            source = sym.select(as_index(model.beams) > 1, parents[at[axis]], at[axis])
+            return cache[replaced(at, axis, source)]
+
+        return compute(cache.shape, element)
 
     def body(trip: Expr, held: list[Tensor]) -> tuple[Expr, list[Tensor], list[Tensor]]:
         sequences, parents, *rest = held

@@ -115,7 +115,10 @@ class Timestamps:
 
         def latest(stop: Dim) -> Tensor:
             """The position of each row's last timestamp before `stop`, or a negative number."""
-            place = lambda row, i: sym.select(tokens[row, i] >= first, i, -1)
+
+            def place(row: Expr, i: Expr) -> Expr:
+                return sym.select(tokens[row, i] >= first, i, -1)
+
             return compute([rows], lambda r: sym.reduce("max", [stop], lambda i: place(r, i)))
 
         last, earlier = latest(length), latest(length - 1)
