@@ -265,8 +265,9 @@ def assert_specified_rows_agree(operands, outputs, cached, **attributes):
             assert_matches(got[n, ..., :count, :], want[n, ..., :count, :])
 
 
-def test_group_query_attention_on_padded_chunks():
-    operands = [*grouped(3, [6, 2, 4], 9), *TABLES, *[None] * 7, ints([2, 2, 0])]
+@pytest.mark.parametrize("positions", [None, np.arange(12)[::-1].reshape(3, 4).copy()])
+def test_group_query_attention_on_padded_chunks(positions):
+    operands = [*grouped(3, [6, 2, 4], 9), *TABLES, positions, *[None] * 6, ints([2, 2, 0])]
     assert_specified_rows_agree(operands, [2, 2, 0], [6, 2, 4], do_rotary=1)
 
 

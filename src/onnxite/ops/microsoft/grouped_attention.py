@@ -58,12 +58,16 @@ def grouped_heads(
     return q, k, v
 
 
+def _narrowed(positions: Tensor, queries: Dim) -> Tensor:
+    if positions.rank != 2:
+        return positions
+    flat = view(positions, [positions.size])
+    used = as_dim(sym.minimum(positions.shape[1], queries))
+    return compute([positions.shape[0], used], lambda n, i: flat[n * used + i])
+
+
 def _counted_up_if(is_prompt: Expr, positions: Tensor, *shape: Dim) -> Tensor:
     """A first prompt takes only the first of its positions, and counts on from there."""
-    if positions.rank == 2:  # it may hold more than these tokens need
-        flat = view(positions, [positions.size])
-        used = as_dim(sym.minimum(positions.shape[1], shape[1]))
-        positions = compute([positions.shape[0], used], lambda n, i: flat[n * used + i])
     require_broadcasts(positions, shape)
     first = positions[[0] * positions.rank]
     return compute(
@@ -191,8 +195,11 @@ def group_query_attention(
         assert cos is not None and sin is not None
         if position_ids is None:
             position_ids = compute((batch, queries), lengths.position)
-        elif query_seqlens is None:
-            position_ids = _counted_up_if(sym.equal(longest, queries), position_ids, batch, queries)
+        else:
+            is_prompt = sym.all_of((query_seqlens is None, sym.equal(longest, queries)))
+            position_ids = _counted_up_if(
+                is_prompt, _narrowed(position_ids, queries), batch, queries
+            )
         require(
             sym.equal(k.shape[2], queries) | sym.equal(k.shape[2], 0), "the lengths differ", q, k
         )
@@ -227,7 +234,8 @@ def group_query_attention(
     y = weighted_values(weights, k, v)
     if tiled or window == 0:
         cleared = zero_where_all_masked(y, bias, LOWEST)
-        clears = attention_bias is None or window == 0 or longest > 1
+        has_several_keys = (queries > 1) | (longest - lengths.evicted(longest) > 1)
+        clears = attention_bias is None or window == 0 or has_several_keys
         y = elementwise(lambda zeroed, plain: sym.select(clears, zeroed, plain), cleared, y)
     stage = scores if qk_output == 1 else weights
     shown = compute(stage.shape, lambda n, h, i, j: sym.select(sees(n, i, j), stage[n, h, i, j], 0))
