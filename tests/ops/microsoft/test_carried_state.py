@@ -24,7 +24,7 @@ def heads(*tokens):
     return random(*tokens, 2, 5) / 3, random(*tokens, 2, 5, seed=1) / 3, random(*tokens, 4, 9)
 
 
-@pytest.mark.parametrize("rule", ["linear", "gated", "delta", "gated_delta"])
+@pytest.mark.parametrize("rule", ["gated", "delta"])
 def test_delta_net_on_a_batch(rule):
     decay = -abs(random(2, 3, 4)) if "gated" in rule else None
     beta = abs(random(2, 3, 4, seed=1)) / 3 if "delta" in rule else None

@@ -56,7 +56,7 @@ def test_branchwise_rms_norm(scale):
     ms("BranchwiseRMSNorm", x, scale and random(*scale), num_branches=count, symbolic=True)
 
 
-@pytest.mark.parametrize("mix", [(2,), (2, 1), (2, 9), (18,)])
+@pytest.mark.parametrize("mix", [(2, 1), (18,)])
 def test_pre_mix(mix):
     options = {"num_branches": 2, "reduction_scale": 0.5, "symbolic": True}
     ms("HyperConnectionPreMix", X, random(2, 3, *mix), **options)

@@ -59,7 +59,14 @@ def causal_conv_with_state(
     channels_last: bool = False,
     ndim: int = 1,
     state_window: int = 0,
+    state_channels_last: int = -1,
+    state_length: int = 0,
+    state_update_capacity: int = 0,
+    input_channels: int = 0,
+    input_channel_offset: int = 0,
 ) -> tuple[Tensor, Tensor]:
+    extended = state_length, state_update_capacity, input_channels, input_channel_offset
+    require(state_channels_last == -1 and not any(extended), "an attribute is for CUDA alone")
     require(ndim == 1 and not state_window, "only one dimension and one state are supported")
     _require_filter(weights, dilation, activation)
     for given in (x, past):

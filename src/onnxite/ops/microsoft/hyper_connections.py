@@ -25,15 +25,13 @@ def _streams(x: Tensor, count: int) -> Tensor:
 
 
 def _gates(x: Tensor, streams: Tensor) -> Tensor:
-    """In the shape of the streams, from one gate for each stream, for each feature, or for all."""
+    """In the shape of the streams, from a gate for each stream or for each feature."""
     *rows, count, hidden = streams.shape
-    if x.rank == 0:
-        return x
     if x.rank == streams.rank - 1:
         require(sym.as_index(count) > 0, "there are no streams", streams)
         require_shape(x, "the mix", *rows, x.shape[-1] // count * count)
         x = view(x, [*rows, count, x.shape[-1] // count])
-    require_shape(x, "the mix", *rows, count, x.shape[-1])
+    require_shape(x, "the mix", *rows, count, *x.shape[-1:])
     width = x.shape[-1]
     require(sym.equal(width, 1) | sym.equal(width, hidden), "the mix has the wrong length", x)
     return compute(streams.shape, lambda *at: x[*at[:-1], sym.minimum(at[-1], width - 1)])
