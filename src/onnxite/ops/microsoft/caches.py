@@ -61,7 +61,7 @@ class Lengths:
     def past(self, n: Expr) -> Expr:
         return self.total(n) - sym.minimum(self.valid(n), self.fresh)
 
-    def evicted(self, tokens: Expr) -> Dim:
+    def evicted(self, tokens: Dim) -> Dim:
         """The position in the first row of a cache that has seen so many tokens."""
         if self.window is None:
             return 0

@@ -42,6 +42,7 @@ def decoder_masked_attention(
     """The result, the buffers of keys and values, and the scores before the softmax.
 
     Open in the spec: keys are stored like values, as on ONNX Runtime's CPU; a GPU reorders them.
+    Each beam has its own row of `attention_bias`, where that CPU kernel reads another's.
     """
     require(query.rank == 3 and sym.equal(query.shape[1], 1), "expected a single token", query)
     require((key is None) == (value is None), "key and value go together")
