@@ -128,7 +128,9 @@ def ragged_convolution(g: Draft, x: Value) -> Value:
 
 @rule(0.4)
 def ngram_hashes(g: Draft, x: Value) -> Value:
-    need(x.rank in (1, 2) and x.dtype in (np.int32, np.int64) and all(a.size for a in x.arrays))
+    need(x.rank > 0 and all(a.size for a in x.arrays))
+    if x.rank > 2 or x.dtype not in (np.int32, np.int64):
+        x = g.fresh(x.shape[: g.randint(1, 2)], g.choice([np.int32, np.int64]))
     reach, each = g.randint(1, 3), g.randint(1, 3)
     batch, starts = _offsets(g, x.shape[0]) if x.rank == 1 else (x.shape[0], None)
 
