@@ -5,8 +5,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import report
+from benchmarks import cliffs, report
 from benchmarks.check import check
+from benchmarks.cliffs.catalog import CASES
+from benchmarks.cliffs.finder import find_cliffs
 from benchmarks.engines import ENGINES, OURS
 from benchmarks.measure import Effort, measure
 from benchmarks.startup import startup
@@ -16,11 +18,12 @@ from benchmarks.zoo.core import DEFAULT_DIR, INFO_FILE
 
 FULL = Effort(rounds=5, seconds=0.25)
 QUICK = Effort(rounds=2, seconds=0.1)
+BRIEF = Effort(rounds=4, seconds=0.03)
 
 
 def main(argv: Sequence[str]) -> int:
     commands = {"check": _check, "startup": _startup, "export": _export}
-    commands |= {"scaling": _scaling, "soak": _soak}
+    commands |= {"scaling": _scaling, "soak": _soak, "cliffs": _cliffs}
     if argv and argv[0] in commands:
         return commands[argv[0]](argv[1:])
     return _benchmark(argv)
@@ -89,9 +92,22 @@ def _soak(argv: Sequence[str]) -> int:
     return 0 if soak(models, 60 * args.minutes, args.callers, args.cycles) else 1
 
 
+def _cliffs(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks cliffs", description=cliffs.__doc__)
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="NAME", help="only the cases whose names hold one of these")
+    add("--threads", type=_positive, nargs="+", default=[1, 2], metavar="N", help="default: 1 2")
+    args = parser.parse_intermixed_args(argv)
+    cases = [case for case in CASES if any(part in case.name for part in args.parts or [""])]
+    if not cases:
+        parser.error(f"no case is named so; the names are {', '.join(c.name for c in CASES)}")
+    verdicts = [find_cliffs(cases, threads, BRIEF) for threads in args.threads]
+    return 0 if all(verdicts) else 1
+
+
 def _benchmark(argv: Sequence[str]) -> int:
     parser = _parser("python -m benchmarks", "Latency, compile time and memory beside the peers.")
-    parser.epilog = "Commands with a --help of their own: check, startup, export, scaling, soak."
+    parser.epilog = "Each with its own --help: check, startup, export, scaling, soak, cliffs."
     add = parser.add_argument
     add("--threads", type=_positive, nargs="+", default=[1, 2], metavar="N", help="default: 1 2")
     add("--engines", choices=ENGINES, nargs="+", default=list(ENGINES), help="default: all")

@@ -1,0 +1,1 @@
+"""The cliff finder: each family of operators beside ONNX Runtime, static and symbolic."""
