@@ -39,7 +39,7 @@ class CpuBackEnd(Cpu):
             product.batch,
             product.rows,
             product.columns,
-            suits_epilogue=points(product.columns) > few,  # it runs along the columns
+            suits_epilogue=points(product.columns, ample=True) > few,  # it runs along the columns
             reads_in_place=bool(runs),
             padding=unguarded(product.left)[1],
             pads_cheaply=bool(runs) and points(runs[0].axes) > few,  # it costs a pointer a tap

@@ -31,6 +31,8 @@ class MapCosts:
 class ProductCosts:
     least_column_fill: float = 0.25  # of a vector: even so, tiles beat a reduction for each output
     fewest_rows_to_pack: int = 4  # must share the cost of packing on every run
+    most_turned_vectors: int = 2  # of rows that become columns, so that no operand is packed whole
+    turned_rows_per_column: int = 16  # at least, or turning the result would cost as much
     most_vectors: int = 5  # in a tile's row; wider, it has too few rows to share its loads
     fewest_tile_rows: int = 3  # likewise
     load_share: float = 1 / 8  # of a multiply-add: loads cost a little even when not the limit

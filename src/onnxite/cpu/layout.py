@@ -16,7 +16,7 @@ from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.graph.primitives import tabulate
 from onnxite.graph.tensor import stored
 from onnxite.passes.cleanup import copy_of
-from onnxite.passes.sums import points
+from onnxite.passes.sums import is_fixed, points
 from onnxite.symbolic import (
     Expr,
     Reduce,
@@ -146,9 +146,9 @@ class _Layouts:
             before.append(gathered := tabulate(node.left, axes))
             return replace(node, left=gathered.output[axes])
         read = _left_read(node)
-        enough = min(points(runs[0].axes), self._cpu.lanes(node.total.dtype))
+        enough = min(points(runs[0].axes, ample=True), self._cpu.lanes(node.total.dtype))
         ready = (r for r in runs if self._is_fastest(read.tensor, r.dimensions))
-        run = next((r for r in ready if points(r.axes) >= enough), runs[0])
+        run = next((r for r in ready if points(r.axes, ample=True) >= enough), runs[0])
         moved = self._rearranged(read.tensor, run.dimensions, node, before, copies)[read.args]
         summed = (*[v for v in node.summed if v not in run.axes], *run.axes)
         return replace(node, left=replace_in(node.left, {read: moved}), summed=summed)
@@ -158,7 +158,9 @@ class _Layouts:
         x, last = node.output, node.columns[-1]
         fastest = tuple(d for d, index in enumerate(node.at) if last in index.free)
         wish, after = self._wishes.get(x, ()), []
-        is_tall = points(node.rows) >= self._cpu.lanes(node.total.dtype)
+        is_tall = points(node.rows, ample=not is_fixed(node.right)) >= self._cpu.lanes(
+            node.total.dtype
+        )
         if x in self._dense and is_tall and not self._is_fastest(x, fastest):
             # Turning whole squares afterwards beats scattering from the epilogue.
             copy = copy_of(Tensor(x.dtype, x.shape))

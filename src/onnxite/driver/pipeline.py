@@ -9,7 +9,7 @@ from onnxite.cpu.back_end import CpuBackEnd
 from onnxite.cpu.chains.forming import form_chains
 from onnxite.cpu.chains.nans import settle_nans
 from onnxite.cpu.layout import lay_out
-from onnxite.cpu.products.finding import find_products
+from onnxite.cpu.products.choosing import find_products
 from onnxite.cpu.products.integers import keep_integer
 from onnxite.cpu.products.packing import pack_products
 from onnxite.cpu.winograd.choosing import use_winograd

@@ -61,7 +61,7 @@ def summed_vector_axis(node: Reduce, lanes: int, costs: Costs) -> Var | None:
     inner_extents = [extent for r in find(Reduce, node.body) for extent in r.args[1:]]
 
     def merit(v: Var) -> tuple[int, int]:
-        return sum(stride(x.index, v) == 1 for x in loads), estimate(extent_of(v))
+        return sum(stride(x.index, v) == 1 for x in loads), estimate(extent_of(v), ample=True)
 
     options = [
         v

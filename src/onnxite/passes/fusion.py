@@ -7,7 +7,7 @@ will run, and the question is only whether computing it there repeats work.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeGuard
 
@@ -26,7 +26,10 @@ from onnxite.symbolic import (
     branch,
     find,
     is_op,
+    ravel,
+    recombine,
     rewriter,
+    split_axes,
     walk,
 )
 from onnxite.target.costs import FusionCosts
@@ -81,6 +84,43 @@ def _is_view(body: Expr, costs: FusionCosts) -> bool:
     if is_op(body, "branch"):
         return not body.args[0].reads and not body.args[2].reads and _is_view(body.args[1], costs)
     return isinstance(body, Read) and not any(index.reads for index in body.args)
+
+
+def _divides(axes: Sequence[Expr], body: Expr) -> bool:
+    """Whether each element takes a division by a symbol, which no vector instruction does."""
+    own = [v for v in axes if isinstance(v, Var)]
+
+    def is_division(node: Expr, innermost: Iterable[Var]) -> bool:
+        if not (is_op(node, "floordiv") or is_op(node, "mod")) or not node.args[1].free:
+            return False
+        return not node.args[0].free.isdisjoint(innermost)
+
+    def summed(body: Expr) -> list[Var]:
+        return [total.axes[-1] for total in find(Reduce, body)]
+
+    def flat(node: Expr) -> Expr | None:
+        if isinstance(node, Read):  # as its address, with its type
+            address = recombine(ravel(node.args, node.tensor.shape))
+            return Tensor(node.dtype, [node.tensor.size])[address]
+        if isinstance(node, Reduce):
+            parts, (term,) = split_axes(node.axes, [node.body])
+            return node.rebind(term, parts)
+        return None
+
+    innermost = [*own[-1:], *summed(body)]
+    if not any(is_division(node, innermost) for node in walk(body)):
+        return False
+    own, (body,) = split_axes(own, [rewriter(flat)(body)])
+    return any(is_division(node, [*own[-1:], *summed(body)]) for node in walk(body))
+
+
+def _gains_division(producer: nodes.Compute, reader: nodes.Compute, fused: Expr) -> bool:
+    """As when a padded tensor is reshaped to symbolic sizes: storing it costs far less."""
+    return (
+        _divides(reader.axes, fused)
+        and not _divides(reader.axes, reader.body)
+        and not _divides(producer.axes, producer.body)
+    )
 
 
 @dataclass(eq=False)
@@ -156,6 +196,7 @@ class _Fuser:
             sum(1 for _ in walk(body)) > self._costs.largest_formula
             or len(_operations(body)) > self._costs.largest_kernel
             or is_too_deep(body)
+            or _gains_division(producer, stage.node, body)
         ):
             return False
         origins = tuple(dict.fromkeys(producer.origins + stage.node.origins))
@@ -186,6 +227,9 @@ class _Fuser:
             is_row_statistic = depth < len(axes) and not guarded
             loops = axes[:depth] if is_row_statistic else axes
             if points([*loops, *summed]) > producer.output.likely_size:
+                return False
+            # A batch is only guessed to be of one, and all of it would repeat a sum.
+            if reduces and points([v for v in loops if v not in read.free], ample=True) > 1:
                 return False
             if (reduces and (sums or guarded)) or (is_row_statistic and depth == 0):
                 return False

@@ -10,9 +10,9 @@ from onnxite.graph import Read, Tensor
 from onnxite.symbolic import Expr, Reduce, Var, estimate, extent_of, find, is_op
 
 
-def points(axes: Sequence[Var]) -> int:
+def points(axes: Sequence[Var], *, ample: bool = False) -> int:
     """How many they likely span."""
-    return math.prod(estimate(extent_of(v)) for v in axes)
+    return math.prod(estimate(extent_of(v), ample=ample) for v in axes)
 
 
 def is_product(node: Expr) -> bool:

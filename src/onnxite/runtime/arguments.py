@@ -74,7 +74,9 @@ def as_input(info: TensorInfo, value: Any) -> Array:
         ) from None
     if info.element == "string" and array.dtype.kind in "OUST":
         array = array.astype(object, copy=False)
-        fits = all(isinstance(item, (str, bytes)) for item in array.flat)
+        fits = all(
+            issubclass(kind, (str, bytes)) for kind in set(map(type, array.ravel().tolist()))
+        )
     else:
         fits = array.dtype == dtype or (
             not array.dtype.isnative and array.dtype.newbyteorder() == dtype

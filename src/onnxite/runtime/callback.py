@@ -16,41 +16,59 @@ from onnxite.runtime.abi import Status
 from onnxite.runtime.program import HostCall, Plan, Port
 
 
+class Strings:
+    """A program's own strings, which have the first handles in every run."""
+
+    def __init__(self, constants: Sequence[str]) -> None:
+        self.values = constants or [""]
+        self.handles = {text: handle for handle, text in enumerate(self.values)}
+
+
 class Objects:
     """One run's strings and other objects. Native code holds each as its position here.
 
     Equal strings share a handle, so that comparing handles compares strings.
     """
 
-    def __init__(self, constants: Sequence[str]) -> None:
-        self._values: list[Any] = list(constants) or [""]
-        self._strings = {text: handle for handle, text in enumerate(self._values)}
+    def __init__(self, constants: Strings) -> None:
+        self._constants = constants
+        self._values: list[Any] = []
+        self._strings: dict[str, int] = {}
 
     def _add(self, value: Any) -> int:
         self._values.append(value)
-        return len(self._values) - 1
+        return len(self._constants.values) + len(self._values) - 1
 
     def _add_string(self, value: Any) -> int:
         if isinstance(value, bytes):
             value = value.decode(errors="surrogateescape")
         elif not isinstance(value, str):
             raise TypeError(f"expected strings, got {type(value).__name__}")
-        handle = self._strings.get(value)
+        handle = self._constants.handles.get(value, self._strings.get(value))
         if handle is None:
             handle = self._strings[value] = self._add(str(value))
         return handle
+
+    def _add_strings(self, values: list[Any]) -> list[int]:
+        """Those that are constants, as most words are, take no call of ours."""
+        handles = map(self._constants.handles.get, values)
+        return [
+            self._add_string(x) if n is None else n for x, n in zip(values, handles, strict=True)
+        ]
 
     def to_native(self, array: Array, element: DType) -> Array:
         """The array as native code sees it."""
         if element.kind != "handle":
             return array
-        add = self._add_string if element is string else self._add
-        return np.fromiter(map(add, array.flat), np.int64, array.size).reshape(array.shape)
+        values = array.ravel().tolist()
+        handles = self._add_strings(values) if element is string else map(self._add, values)
+        return np.fromiter(handles, np.int64, array.size).reshape(array.shape)
 
     def from_native(self, array: Array, element: DType) -> Array:
         if element.kind != "handle":
             return array
-        values = map(self._values.__getitem__, array.ravel().tolist())
+        constants, own, count = self._constants.values, self._values, len(self._constants.values)
+        values = (constants[n] if n < count else own[n - count] for n in array.ravel().tolist())
         return np.fromiter(values, object, array.size).reshape(array.shape)
 
 

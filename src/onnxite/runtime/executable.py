@@ -18,7 +18,7 @@ from onnxite.dtypes import Array, as_dtype
 from onnxite.errors import InputError, OnnxiteError, RunError
 from onnxite.runtime import abi
 from onnxite.runtime.abi import Call, Context, Slot, Status, Table
-from onnxite.runtime.callback import Callback, Objects
+from onnxite.runtime.callback import Callback, Objects, Strings
 from onnxite.runtime.program import Program
 
 _WORD = ctypes.c_int64
@@ -171,6 +171,7 @@ class Executable:
         self.needs_python = bool(plan.host_calls) or any(
             element.kind == "handle" for element in (*self._takes, *self._gives)
         )
+        self._strings = Strings(plan.strings)
         self._shared = _load_shared(program)
         self._image = platforms.current().loader.load(program.code)
         self._bridge = self._shared.bridge
@@ -208,7 +209,7 @@ class Executable:
             self._watch.check()
         if not self.needs_python:
             return self._run(tuple(arrays), control, None)
-        objects = Objects(self.program.plan.strings)
+        objects = Objects(self._strings)
         results = self._run(tuple(map(objects.to_native, arrays, self._takes)), control, objects)
         return tuple(map(objects.from_native, results, self._gives))
 

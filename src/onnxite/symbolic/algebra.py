@@ -74,13 +74,15 @@ def _split(a: Expr, b: Expr) -> tuple[Expr, Expr, bool]:
     return integer(0), a, False
 
 
-def _common_step(a: Expr, b: Expr) -> tuple[int, Expr, Expr] | None:
-    """g, x and s with a = g*x + s, where g divides the constant b and 0 <= s < g."""
-    if not isinstance(b, Const) or b.value <= 0:
+def _common_step(a: Expr, b: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """g, x and s with a = g*x + s, where b is a constant multiple of g and 0 <= s < g."""
+    if b.lo < 0:
         return None
-    terms = terms_of(a)
-    for step in sorted({math.gcd(c, b.value) for m, c in terms.items() if m} - {1}, reverse=True):
-        coarse, fine, exact = _split(a, integer(step))
+    content, terms = math.gcd(*terms_of(b).values()), terms_of(a)
+    unit = from_terms({m: c // content for m, c in terms_of(b).items()})
+    factors = {math.gcd(c, content) for m, c in terms.items() if m} - {content}
+    for factor in sorted(factors - {1} if unit is _ONE else factors, reverse=True):
+        coarse, fine, exact = _split(a, step := unit * factor)
         if exact:
             return step, coarse, fine
     return None
@@ -95,7 +97,7 @@ def floordiv(a: Expr, b: Expr) -> Expr:
     if exact:
         return quotient
     if found := _common_step(rest, b):
-        return quotient + floordiv(found[1], floordiv(b, integer(found[0])))
+        return quotient + floordiv(found[1], floordiv(b, found[0]))
     if b.lo > 0:
         for monomial, coefficient in terms_of(rest).items():
             inner = monomial[0] if len(monomial) == coefficient == 1 else None
@@ -123,7 +125,7 @@ def mod(a: Expr, b: Expr) -> Expr:
         return rest
     if found := _common_step(rest, b):
         step, coarse, fine = found
-        return mod(coarse, floordiv(b, integer(step))) * step + fine
+        return mod(coarse, floordiv(b, step)) * step + fine
     return atom("mod", (rest, b), min(b.lo + 1, 0), max(b.hi - 1, 0))
 
 

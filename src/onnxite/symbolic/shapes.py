@@ -95,9 +95,18 @@ def static(dims: Iterable[Dim]) -> list[int] | None:
     return known if len(known) == len(plain) else None
 
 
-def estimate(dim: Dim) -> int:
-    """A likely value, at least 1. It may guide a choice between right answers, nothing more."""
+def estimate(dim: Dim, *, ample: bool = False) -> int:
+    """A likely value, at least 1. It may guide a choice between right answers, nothing more.
+
+    A leading axis is likely to be a batch of one. An `ample` estimate is for where it is not.
+    """
     if isinstance(dim, Expr):
-        guess = substitute(dim, {v: as_index(v.estimate) for v in dim.free if v.is_index})
+        guesses = {v: LIKELY_SIZE if ample and is_doubtful(v) else v.estimate for v in dim.free}
+        guess = substitute(dim, {v: as_index(n) for v, n in guesses.items() if v.is_index})
         dim = guess.value if isinstance(guess, Const) else LIKELY_SIZE
     return max(dim, 1)
+
+
+def is_doubtful(size: Var) -> bool:
+    """Whether it is guessed to be 1, and may be anything."""
+    return size.estimate == 1 and size.extent is None and size.hi == MAX_SIZE

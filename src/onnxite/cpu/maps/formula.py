@@ -2,15 +2,33 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from onnxite.cpu.description import Cpu
-from onnxite.cpu.maps.nests import normalize
-from onnxite.cpu.maps.pointwise import pointwise
+from onnxite.cpu.maps.nests import Nest, normalize
+from onnxite.cpu.maps.pointwise import pointwise, vector_axis
 from onnxite.cpu.maps.transposing import transposing
-from onnxite.cpu.schedule import Schedule
+from onnxite.cpu.schedule import Schedule, TaskBuilder
 from onnxite.loops import Load
-from onnxite.symbolic import Dim, Expr
+from onnxite.symbolic import (
+    Dim,
+    Expr,
+    Reduce,
+    Var,
+    any_of,
+    as_index,
+    axis,
+    estimate,
+    extent_of,
+    find,
+    is_doubtful,
+    select,
+    substitute,
+    substituter,
+    symbol,
+)
 
 
 @dataclass(frozen=True)
@@ -20,5 +38,64 @@ class MapFormula:
     body: Expr
 
     def schedule(self, cpu: Cpu, threads: Dim) -> Schedule:
+        """Where a size that is guessed to be 1 decides the schedule, the run chooses by it."""
         nest = normalize(self.axes, self.destination, self.body, cpu.costs)
-        return transposing(nest, cpu) or pointwise(nest, cpu)
+        guessed, guess = _best(nest, cpu)
+        sizes = [extent_of(v) for v in nest.axes]
+        sizes += [extent for total in find(Reduce, nest.body) for extent in total.args[1:]]
+        doubts = [n for n in sizes if estimate(n) < cpu.lanes() <= estimate(n, ample=True)]
+        if not doubts:
+            return guessed
+        twins = {
+            v: symbol(v.name) for n in doubts for v in sorted(n.free, key=_order) if is_doubtful(v)
+        }
+        ample, choice = _best(_renamed(nest, twins), cpu)
+        if choice == guess:
+            return guessed
+        is_ample = any_of(n >= cpu.lanes() for n in doubts)
+        return _either(is_ample, _in_terms_of(ample, twins), guessed)
+
+
+_order = attrgetter("order")
+
+
+def _best(nest: Nest, cpu: Cpu) -> tuple[Schedule, object]:
+    """And what tells one choice from another."""
+    if turning := transposing(nest, cpu):
+        return turning, "transposing"
+    vector = vector_axis(nest, cpu)
+    return pointwise(nest, vector, cpu), None if vector is None else nest.axes.index(vector)
+
+
+def _renamed(nest: Nest, twins: Mapping[Var, Var]) -> Nest:
+    axes = {v: axis(v.name, substitute(extent_of(v), twins)) for v in nest.axes}
+    destination, body = map(substituter({**twins, **axes}), (nest.destination, nest.body))
+    assert isinstance(destination, Load)
+    return Nest(tuple(axes.values()), destination, body)
+
+
+def _in_terms_of(schedule: Schedule, twins: Mapping[Var, Var]) -> Schedule:
+    def emit(b: TaskBuilder, begin: Expr, end: Expr, scratch: Expr) -> None:
+        for original, twin in twins.items():
+            b.define(twin, original)
+        schedule.emit(b, begin, end, scratch)
+
+    back = substituter({twin: original for original, twin in twins.items()})
+    units, cycles = (back(as_index(n)) for n in (schedule.units, schedule.cycles))
+    return replace(schedule, units=units, cycles=cycles, emit=emit)
+
+
+def _either(condition: Expr, then: Schedule, otherwise: Schedule) -> Schedule:
+    def emit(b: TaskBuilder, begin: Expr, end: Expr, scratch: Expr) -> None:
+        with b.when(condition):
+            then.emit(b, begin, end, scratch)
+        with b.otherwise():
+            otherwise.emit(b, begin, end, scratch)
+
+    return Schedule(
+        units=as_index(select(condition, then.units, otherwise.units)),
+        cycles=as_index(select(condition, then.cycles, otherwise.cycles)),
+        flops=otherwise.flops,
+        note=f"{otherwise.note}\nor if {condition}, {then.note}",
+        emit=emit,
+    )

@@ -171,9 +171,12 @@ class _Loops:
                 body([rest], rest * width + offset < size if width > 1 else None)
 
 
-def pointwise(nest: Nest, cpu: Cpu) -> Schedule:
+def vector_axis(nest: Nest, cpu: Cpu) -> Var | None:
+    return min([*reversed(nest.axes), None], key=lambda v: cycles_per_element(nest, v, cpu))
+
+
+def pointwise(nest: Nest, vector: Var | None, cpu: Cpu) -> Schedule:
     lanes, costs = cpu.lanes(), cpu.costs
-    vector = min([*reversed(nest.axes), None], key=lambda v: cycles_per_element(nest, v, cpu))
     each = cycles_per_element(nest, vector, cpu)
     unroll = _unrolling(nest, vector, cpu)
     sizes = [extent_of(v) for v in nest.axes]

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from onnxite.cpu.description import Cpu
 from onnxite.cpu.microkernels import Microkernel
 from onnxite.cpu.products.nodes import Product
 from onnxite.dtypes import DType, float32, float64, int32
-from onnxite.graph import Graph, Read, Tensor, nodes
+from onnxite.graph import Read, Tensor
 from onnxite.passes.sums import is_fixed, is_product, points
 from onnxite.symbolic import (
     TRUE,
     Const,
+    Dim,
     Expr,
     Reduce,
     Var,
+    all_of,
     axis,
     extent_of,
     find,
@@ -27,6 +31,8 @@ from onnxite.symbolic import (
     walk,
 )
 from onnxite.symbolic import replace as replace_in
+
+Size = Callable[[Sequence[Var]], Dim]
 
 _TOTALS = {dtype: Var("total", dtype, standard=True) for dtype in (float32, float64, int32)}
 
@@ -76,31 +82,31 @@ def looked_up(right: Expr, axes: Sequence[Var]) -> tuple[Expr, Var, Expr] | None
     return (choice, option, each) if each.free <= {option, *axes} and is_fixed(each) else None
 
 
-def as_product(
+def arrangements(
     axes: Sequence[Expr], body: Expr, cpu: Cpu, derived: Container[Tensor] = ()
-) -> Product | None:
-    """A `Compute`'s formula, if register tiles suit it. The `derived` tensors will be constants."""
+) -> list[Product]:
+    """A `Compute`'s formula with each factor as the left operand, the better first."""
     own = [v for v in axes if isinstance(v, Var)]
     if not own or (product := _only_product(body, own)) is None:
-        return None
-    total, costs = _TOTALS[product.dtype], cpu.costs.products
+        return []
+    total = _TOTALS[product.dtype]
     summed = [axis(f"s{i}", extent_of(v)) for i, v in enumerate(product.axes)]
     term = substitute(product.body, dict(zip(product.axes, summed, strict=True)))
     if not is_op(term, "mul"):
-        return None
+        return []
     summed, (a, b) = split_axes(summed, term.args)
     if (found := _microkernel_for(a, b, cpu)) is None:
-        return None
+        return []
     kernel, *factors = found
     if extent_of(summed[-1]) % kernel.depth != 0:
-        return None
+        return []
     parts = [*factors, replace_in(body, {product: total}), *axes]
     own, (a, b, epilogue, *at) = split_axes(own, parts)
     lanes = cpu.lanes(total.dtype)
 
     def arrangement(left: Expr, right: Expr) -> Product:
         columns = [v for v in own if v in right.free and v not in left.free]
-        columns.sort(key=lambda v: (extent_of(v) % lanes == 0, min(points([v]), lanes)))
+        columns.sort(key=lambda v: (extent_of(v) % lanes == 0, min(points([v], ample=True), lanes)))
         return Product(
             microkernel=kernel,
             batch=tuple(v for v in own if v in right.free and v in left.free),
@@ -116,25 +122,40 @@ def as_product(
 
     def merit(option: Product) -> tuple[bool, bool, bool]:
         """Columns that fill lanes; constants packed once; the output's last axis as columns."""
-        columns = points(option.columns)
-        wide = columns >= costs.least_column_fill * lanes and columns > 1
-        is_chosen = looked_up(option.right, (*option.columns, *summed)) is not None
-        return wide, is_chosen or is_fixed(option.right, derived), own[-1] in option.columns
+        is_wide = points(option.columns, ample=True) >= _fewest_columns(option, cpu)
+        return is_wide, _is_packed_once(option, derived), own[-1] in option.columns
 
-    best = arrangement(a, b)
+    options = [arrangement(a, b)]
     if kernel.left is kernel.right and kernel.total.is_float:
-        best = max(best, arrangement(b, a), key=merit)
-    wide, fixed, _ = merit(best)
-    return best if wide and (fixed or points(best.rows) >= costs.fewest_rows_to_pack) else None
+        options.append(arrangement(b, a))
+    return sorted(options, key=merit, reverse=True)
 
 
-def find_products(graph: Graph, cpu: Cpu) -> Graph:
-    def found(node: nodes.Node) -> nodes.Node:
-        if isinstance(node, nodes.Compute) and (product := as_product(node.axes, node.body, cpu)):
-            return replace(product, outputs=node.outputs, origins=node.origins)
-        return node
+def _is_packed_once(node: Product, derived: Container[Tensor]) -> bool:
+    is_chosen = looked_up(node.right, (*node.columns, *node.summed)) is not None
+    return is_chosen or is_fixed(node.right, derived)
 
-    return graph.with_nodes(found)
+
+def _fewest_columns(node: Product, cpu: Cpu) -> int:
+    return max(math.ceil(cpu.costs.products.least_column_fill * cpu.lanes(node.total.dtype)), 2)
+
+
+def suits_tiles(node: Product, size: Size, cpu: Cpu, derived: Container[Tensor] = ()) -> Expr:
+    """Whether tiles beat a reduction for each output, where axes span `size(axes)` points."""
+    pays = (
+        _is_packed_once(node, derived) or size(node.rows) >= cpu.costs.products.fewest_rows_to_pack
+    )
+    return all_of((size(node.columns) >= _fewest_columns(node, cpu), pays))
+
+
+def as_product(
+    axes: Sequence[Expr], body: Expr, cpu: Cpu, derived: Container[Tensor] = ()
+) -> Product | None:
+    """A `Compute`'s formula, if tiles may suit it. The `derived` tensors will be constants."""
+    for best in arrangements(axes, body, cpu, derived)[:1]:
+        if suits_tiles(best, partial(points, ample=True), cpu, derived) is TRUE:
+            return best
+    return None
 
 
 def unguarded(left: Expr) -> tuple[Expr, Expr]:
@@ -174,5 +195,5 @@ def possible_runs(product: Product) -> list[Run]:
         if read.args[dimension] is v and v.extent == read.tensor.shape[dimension]:
             outer = [w for w, d in steppers.items() if d != dimension]
             runs += [Run((w, v), (steppers[w], dimension)) for w in outer[-1:]]
-    runs.sort(key=lambda run: (points(run.axes), run.axes[-1] is product.summed[-1]))
+    runs.sort(key=lambda run: (points(run.axes, ample=True), run.axes[-1] is product.summed[-1]))
     return runs[::-1]

@@ -120,7 +120,7 @@ class _Packer:
 
     def _packed(self, node: Product) -> list[nodes.Node]:
         """The `PackedProduct`, after the node that packs its operand unless that is constant."""
-        panel = _panel_columns(points(node.columns), node.microkernel, self._cpu)
+        panel = _panel_columns(points(node.columns, ample=True), node.microkernel, self._cpu)
         node = _with_narrow_right(_with_one_column(node))
         (column,) = node.columns
         matrix, found = ravel(node.batch, [*map(extent_of, node.batch)]), None

@@ -6,7 +6,6 @@ So a convolution needs no patch matrix, and its padding is the address of a row 
 
 from __future__ import annotations
 
-import math
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -23,10 +22,11 @@ from onnxite.lowering.unrolling import size_of
 from onnxite.runtime.abi import ALIGNMENT, WORD
 from onnxite.symbolic import (
     TRUE,
-    Const,
     Dim,
     Expr,
     Var,
+    all_of,
+    as_dim,
     as_index,
     axis,
     ceil_div,
@@ -34,6 +34,7 @@ from onnxite.symbolic import (
     equal,
     estimate,
     extent_of,
+    maximum,
     minimum,
     product,
     ravel,
@@ -100,21 +101,24 @@ class _Products:
         unpacked_step = p.panel * dtype.itemsize * self.group if self.scales else self.step_bytes
 
         # Weights that stay in cache allow small blocks; others must serve many rows once fetched.
-        weight_bytes = estimate(self.depth * self.panels) * self.step_bytes
-        cached = weight_bytes <= costs.cached_weights and not self.scales
-        self.most_rows = self.height * costs.fewest_block_tiles if cached else costs.most_block_rows
+        cached = all_of(
+            (self.depth * self.panels * self.step_bytes <= costs.cached_weights, not self.scales)
+        )
+        self.most_rows = as_index(
+            select(cached, self.height * costs.fewest_block_tiles, costs.most_block_rows)
+        )
         self.blocks = as_index(ceil_div(self.rows, self.most_rows))
 
         # A slice of a panel shares the cache with the next, which is fetched meanwhile.
-        self.along_taps = estimate(self.taps) > 1
+        self.along_taps = estimate(self.taps, ample=True) > 1
         self.sliced, self.steps_each = (
             (self.taps, self.run) if self.along_taps else (self.run, self.taps)
         )
-        wanted = 1
-        if isinstance(self.depth, Const):
-            wanted = math.ceil(self.depth.value * unpacked_step / costs.slice_bytes)
-        self.slice_size = as_index(ceil_div(self.sliced, max(wanted, 1)))
-        self.slices = estimate(ceil_div(self.sliced, self.slice_size)) if wanted > 1 else 1
+        wanted = maximum(ceil_div(self.depth * unpacked_step, costs.slice_bytes), 1)
+        self.slice_size = as_index(ceil_div(self.sliced, wanted))
+        self.slices = (
+            1 if wanted == 1 else as_dim(maximum(ceil_div(self.sliced, self.slice_size), 1))
+        )
 
         # Where threads would get unequal numbers of panels, each panel's rows are shared out too.
         whole = as_index(product(extents(p.batch))) * self.blocks * self.panels
@@ -125,12 +129,12 @@ class _Products:
 
         # Scratch memory holds the sums, then any unpacked weights, then the table.
         self.sums_bytes = (
-            (self.most_rows if self.slices > 1 else self.height) * p.panel * dtype.itemsize
+            (self.height if self.slices == 1 else self.most_rows.hi) * p.panel * dtype.itemsize
         )
         self.table_at = self.sums_bytes + (
             self.slice_size * self.steps_each * unpacked_step if self.scales else 0
         )
-        self.table_stride = self.most_rows + self.lanes
+        self.table_stride = self.most_rows.hi + self.lanes
 
     def emit(self, b: TaskBuilder, begin: Expr, end: Expr, scratch: Expr) -> None:
         p = self.p
@@ -168,7 +172,7 @@ class _Products:
         tiles = split.count
         mine, stop = (b.let(tiles * edge // self.parts) for edge in (part, part + 1))
         with b.loop(slices, name="slice") as piece, b.loop(stop, start=mine, name="tile") as tile:
-            start = piece * self.slice_size if slices > 1 else as_index(0)
+            start = as_index(0) if slices == 1 else piece * self.slice_size
             size = minimum(self.slice_size, self.sliced - start)
             steps, width = size * self.steps_each, self.step_bytes // p.right.dtype.itemsize
             skipped = (p.matrix * self.panels + panel) * self.depth + start * self.steps_each
@@ -176,7 +180,7 @@ class _Products:
             weights = p.right.address_of(skipped * width)
 
             row, tall = split.span(tile)
-            own = row * p.panel if slices > 1 else 0
+            own = 0 if slices == 1 else select(slices > 1, row * p.panel, 0)
             b.reach(held, own, tall * p.panel)
             sums = Buffer(b.let(held.address_of(own)), dtype)
             entry = table.address_of(row + (start * self.table_stride if self.along_taps else 0))
@@ -242,8 +246,8 @@ class _Products:
             flops=outputs * (2 * self.depth * self.group + count_flops((), p.epilogue)),
             note=(
                 f"tiles of {self.height}x{p.panel}: {self.rows} rows in blocks of "
-                f"{self.most_rows}, {columns} columns, {self.taps} taps of {self.run} in "
-                f"{self.slices} slice(s)"
+                f"{estimate(self.most_rows)}, {columns} columns, {self.taps} taps of {self.run} in "
+                f"{estimate(self.slices)} slice(s)"
             ),
             emit=self.emit,
             scratch=self.table_at + table_bytes,

@@ -10,13 +10,15 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from onnxite import symbolic as sym
-from onnxite.graph import Tensor, broadcast_read, broadcast_shapes, compute, require, same
+from onnxite.graph import Tensor, broadcast_read, broadcast_shapes, compute, cond, require, same
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.limits import limit_cases
 from onnxite.ops.support.operands import widened
 from onnxite.symbolic import Dim, Expr
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+_MOST_ORDERED_LATE = 4  # operands: every order of theirs that may be the best is compiled
+_DOUBTED_FACTOR = 1.5  # by which another pair must be cheaper than the likely one
 
 
 class _Operand(NamedTuple):
@@ -90,19 +92,39 @@ def einsum(*inputs: Tensor, equation: str) -> Tensor:
     limit_cases(math.comb(len(inputs), 2), "pairs of operands")
     sizes = _sizes(operands)
 
-    def merged(chosen: Sequence[int]) -> _Operand:
+    def merged(operands: Sequence[_Operand], chosen: Sequence[int]) -> _Operand:
         group = [operands[i] for i in chosen]
         others = [operand for i, operand in enumerate(operands) if i not in chosen]
         kept = _union(group, among={*result, *_union(others)}) if others else result
         return _contract(group, kept, sizes)
 
-    def work(pair: tuple[int, int]) -> int:
-        return math.prod(sym.estimate(sizes[c]) for c in _union([operands[i] for i in pair]))
+    def contracted(operands: Sequence[_Operand]) -> list[Tensor]:
+        """The cheapest pair goes next. Among a few operands, the run finds which that is."""
+        if len(operands) == 1:
+            return [operands[0].tensor]
+        spans = {
+            pair: [sizes[c] for c in _union([operands[i] for i in pair])]
+            for pair in itertools.combinations(range(len(operands)), 2)
+        }
+        pairs = sorted(
+            spans, key=lambda p: math.prod(sym.estimate(n, ample=True) for n in spans[p])
+        )
 
-    # Labels that only one operand has are summed away first; then the cheapest pair goes next.
+        def after(pair: tuple[int, int]) -> list[Tensor]:
+            others = [operand for i, operand in enumerate(operands) if i not in pair]
+            return contracted([*others, merged(operands, pair)])
+
+        def cheapest(pairs: Sequence[tuple[int, int]]) -> list[Tensor]:
+            first, *others = (sym.rough_product(spans[pair]) for pair in pairs)
+            is_first = sym.all_of(first <= _DOUBTED_FACTOR * other for other in others)
+            return cond(is_first, lambda: after(pairs[0]), lambda: cheapest(pairs[1:]))
+
+        labels = [set(operand.labels) for operand in operands]
+        joined = [(i, j) for i, j in pairs if labels[i] & labels[j] - set(result)]
+        is_open = len(inputs) <= _MOST_ORDERED_LATE and len(joined) > 1
+        return cheapest(joined) if is_open else after(pairs[0])
+
+    # Labels that only one operand has are summed away first.
     for i in range(len(operands)):
-        operands[i] = merged([i])
-    while len(operands) > 1:
-        pair = min(itertools.combinations(range(len(operands)), 2), key=work)
-        operands = [*[operand for i, operand in enumerate(operands) if i not in pair], merged(pair)]
-    return operands[0].tensor
+        operands[i] = merged(operands, [i])
+    return contracted(operands)[0]

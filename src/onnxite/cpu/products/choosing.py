@@ -1,0 +1,62 @@
+"""Whether a sum of products runs in tiles, and which operand is packed.
+
+Where that hangs on a size that is only guessed at, each way is compiled, and the run chooses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from onnxite.cpu.description import Cpu
+from onnxite.cpu.products.finding import Size, arrangements, possible_runs, suits_tiles
+from onnxite.cpu.products.nodes import Product
+from onnxite.graph import Graph, Read, Tensor, nodes
+from onnxite.passes.sums import is_fixed, points
+from onnxite.symbolic import FALSE, TRUE, Dim, Expr, Var, all_of, extent_of, product
+
+
+def _exact(axes: Sequence[Var]) -> Dim:
+    return product(map(extent_of, axes))
+
+
+def _suits_turning(turned: Product, size: Size, cpu: Cpu) -> Expr:
+    """A few queries against many rows that lie as tiles read them: packing those would cost more
+    than the product.
+    """
+    runs, costs = possible_runs(turned), cpu.costs.products
+    if turned.batch or not runs or not isinstance(turned.left, Read) or is_fixed(turned.left):
+        return FALSE
+    if runs[0].dimensions[-1] != turned.left.tensor.rank - 1:
+        return FALSE
+    few, many = size(turned.columns), size(turned.rows)
+    is_narrow = few <= costs.most_turned_vectors * cpu.lanes(turned.total.dtype)
+    return all_of((few > 1, is_narrow, many >= costs.turned_rows_per_column * few))
+
+
+def _either(condition: Expr, then: nodes.Node, otherwise: nodes.Node) -> nodes.Node:
+    if condition in (TRUE, FALSE):
+        return then if condition is TRUE else otherwise
+    (x,) = then.outputs
+    arms = (replace(arm, outputs=(Tensor(x.dtype, x.shape),)) for arm in (then, otherwise))
+    regions = tuple(nodes.Region((arm,), arm.outputs) for arm in arms)
+    return nodes.If(outputs=(x,), regions=regions, condition=condition, origins=then.origins)
+
+
+def _chosen(node: nodes.Node, cpu: Cpu) -> nodes.Node:
+    if not isinstance(node, nodes.Compute):
+        return node
+    options = arrangements(node.axes, node.body, cpu)
+    if not options or suits_tiles(options[0], partial(points, ample=True), cpu) is FALSE:
+        return node
+    best, *others = (replace(p, outputs=node.outputs, origins=node.origins) for p in options)
+    size: Size = points if suits_tiles(best, points, cpu) is TRUE else _exact
+    chosen = _either(suits_tiles(best, size, cpu), best, node)
+    for turned in others:
+        chosen = _either(_suits_turning(turned, size, cpu), turned, chosen)
+    return chosen
+
+
+def find_products(graph: Graph, cpu: Cpu) -> Graph:
+    return graph.with_nodes(partial(_chosen, cpu=cpu))
