@@ -155,12 +155,12 @@ class Expressions:
         self.value(buffer.address)
         uniform, mask = self.value(node.mask), self.value(node.mask, lanes)
 
-        def run(first: Expr) -> Value:
+        def whole(first: Expr, where: Value) -> Value:
             pointer = self._pointer(buffer, first)
-            if uniform.lanes > 1:
-                return _masked_load(w, pointer, mask, element)
+            if where.lanes > 1:
+                return _masked_load(w, pointer, where, element)
             if node.mask is not TRUE:
-                pointer = w.select(uniform, pointer, Value(ZEROS, "ptr"))
+                pointer = w.select(where, pointer, Value(ZEROS, "ptr"))
             return w.emit(f"load {vector_of(element, lanes)}, {pointer}, align 1", element, lanes)
 
         def scattered() -> Value:
@@ -170,34 +170,14 @@ class Expressions:
 
         step = _lane_stride(index, lanes) if lanes > 1 else None
         if lanes == 1:
-            loaded = run(index)
-        elif (
-            node.mask is TRUE
-            and isinstance(step, Const)
-            and (step.value == -1 or 1 < step.value <= _WIDEST_SHUFFLED_STRIDE)
+            loaded = whole(index, uniform)
+        elif isinstance(step, Const) and (
+            step.value == -1 or 1 < step.value <= _WIDEST_SHUFFLED_STRIDE
         ):
-            loaded = self._strided(buffer, index, step.value, lanes)
+            loaded = _strided(w, whole, index, step.value, uniform, lanes)
         else:
-            loaded = self._vector_access(index, lanes, run, scattered)
+            loaded = self._vector_access(index, lanes, partial(whole, where=uniform), scattered)
         return w.binary("icmp ne", loaded, zero) if node.dtype is bool_ else loaded
-
-    def _strided(self, buffer: Buffer, index: Expr, step: int, lanes: int) -> Value:
-        """Whole vectors and a shuffle beat a gather. None reaches past the last element wanted."""
-        w, element = self.w, _in_memory(buffer)
-        lowest = substitute(index, {lane(lanes): as_index(lanes - 1 if step < 0 else 0)})
-        span = (lanes - 1) * abs(step) + 1
-        wanted = [(lanes - 1 - i) if step < 0 else i * step for i in range(lanes)]
-        result = Value("poison", element, lanes)
-        for start in range(0, span, lanes):
-            start = min(start, span - lanes)
-            pointer = self._pointer(buffer, lowest + start)
-            part = w.emit(f"load {result.type}, {pointer}, align 1", element, lanes)
-            picks = [
-                lanes + at - start if start <= at < start + lanes else i
-                for i, at in enumerate(wanted)
-            ]
-            result = w.shuffle(result, part, picks)
-        return result
 
     def store(self, buffer: Buffer, index: Expr, value: Expr, where: Expr) -> None:
         """A store whose mask, if it has one, is a vector."""
@@ -222,6 +202,30 @@ class Expressions:
             run(index)
         else:
             self._vector_access(index, lanes, run, scattered)
+
+
+def _strided(
+    w: Writer, load: Callable[[Expr, Value], Value], index: Expr, step: int, mask: Value, lanes: int
+) -> Value:
+    """Whole vectors and a shuffle beat a gather. None reaches past the last element wanted."""
+    lowest = substitute(index, {lane(lanes): as_index(lanes - 1 if step < 0 else 0)})
+    span = (lanes - 1) * abs(step) + 1
+    wanted = [(lanes - 1 - i) if step < 0 else i * step for i in range(lanes)]
+    result = None
+    for start in range(0, span, lanes):
+        start, where = min(start, span - lanes), mask
+        if mask.lanes > 1:
+            owners = [
+                wanted.index(at) if at in wanted else lanes for at in range(start, start + lanes)
+            ]
+            where = w.shuffle(mask, Value("zeroinitializer", "i1", lanes), owners)
+        part = load(lowest + start, where)
+        picks = [
+            lanes + at - start if start <= at < start + lanes else i for i, at in enumerate(wanted)
+        ]
+        result = w.shuffle(result or part, part, picks)
+    assert result is not None
+    return result
 
 
 def _masked_load(w: Writer, pointer: Value, mask: Value, element: str) -> Value:

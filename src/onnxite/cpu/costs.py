@@ -17,6 +17,7 @@ class MapCosts:
     unknown_stride: int = 2  # a test, at run time, of whether the lanes are adjacent
     ragged_lane: int = 4  # masking each term, where the lanes' sums differ in length
     across_lanes: int = 8  # a tree of shuffles that ends a sum
+    row_start: int = 4  # of each further row that such a sum takes, with its masked end
     turning: int = 8  # operations for each element of a square that is transposed
     cheap_strides: range = range(-1, 5)  # what code generation does with vectors and shuffles
     picks_to_copy: int = 2  # of each element, which pay for a copy that makes picks whole vectors

@@ -6,6 +6,7 @@ convolutional network channels-last. Everything else follows its largest operand
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -18,6 +19,8 @@ from onnxite.graph.tensor import stored
 from onnxite.passes.cleanup import copy_of
 from onnxite.passes.sums import is_fixed, points
 from onnxite.symbolic import (
+    Const,
+    Dim,
     Expr,
     Reduce,
     Var,
@@ -40,6 +43,12 @@ def _left_read(node: Product) -> Read:
     read = unguarded(node.left)[0]
     assert isinstance(read, Read)
     return read
+
+
+def _size_when_picked(dim: Dim, index: Expr) -> int:
+    """An axis of unknown size is guessed to be no shorter than a fixed one that picks from it."""
+    pickers = [v.extent.value for v in index.free if isinstance(v.extent, Const)]
+    return dim if isinstance(dim, int) else max([estimate(dim), *pickers])
 
 
 class _Layouts:
@@ -199,7 +208,8 @@ class _Layouts:
                 for d, i in enumerate(read.args)
                 if i in node.axes and estimate(x.shape[d]) >= lanes
             ]
-            pays = picks >= self._cpu.costs.maps.picks_to_copy * x.likely_size
+            size = math.prod(map(_size_when_picked, x.shape, read.args))
+            pays = picks >= self._cpu.costs.maps.picks_to_copy * size
             if is_picked and plain and x.constant is None and pays:
                 moved[read] = self._rearranged(x, (plain[-1],), node, before, copies)[read.args]
         return replace(node, body=replace_in(node.body, moved))

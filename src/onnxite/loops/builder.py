@@ -122,6 +122,15 @@ class Builder:
             yield
 
     @contextmanager
+    def each(self, count: Dim) -> Iterator[Var]:
+        """A loop of `let`s and stores, none of whose trips touches what another stores."""
+        stop = self.let_index(count)
+        stmt = ir.For(Var("i", extent=stop), as_index(0), stop, [], is_independent=True)
+        self.body.append(stmt)
+        with self.into(stmt.body):
+            yield stmt.var
+
+    @contextmanager
     def forever(self) -> Iterator[None]:
         stmt = ir.Forever([])
         self.body.append(stmt)

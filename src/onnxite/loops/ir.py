@@ -134,6 +134,7 @@ class For:
     start: Expr
     stop: Expr
     body: list[Stmt]
+    is_independent: bool = False  # see `Builder.each`
 
 
 @dataclass(slots=True)

@@ -12,11 +12,12 @@ from onnxite.graph import Tensor, nodes
 from onnxite.graph.tracer import literal
 from onnxite.lowering.memory import size_in_bytes
 from onnxite.lowering.records import asked_to_stop
+from onnxite.lowering.storage import Mortal
 from onnxite.lowering.writer import EntryWriter
 from onnxite.runtime.abi import Status
 from onnxite.symbolic import Dim, Var, equal
 
-WriteRegion = Callable[[nodes.Region, Sequence[int]], None]  # with the slots for its results
+WriteRegion = Callable[[nodes.Region, Sequence[int], Mortal], None]  # as `Storage.in_order` takes
 
 
 class _Cells:
@@ -40,10 +41,11 @@ class _Cells:
 
 def write_if(w: EntryWriter, node: nodes.If, write_region: WriteRegion) -> None:
     slots, cells = [*map(w.storage.slot, node.outputs)], _Cells(w, node.symbols)
+    mortal = w.storage.mortal
     arms = w.b.when(w.scalar(node.condition)), w.b.otherwise()
     for arm, region in zip(arms, node.regions, strict=True):
         with arm:
-            write_region(region, slots)
+            write_region(region, slots, mortal)
             cells.learn(node.outputs, region.results)
     cells.define(node.symbols)
     for x, slot in zip(node.outputs, slots, strict=True):
@@ -63,19 +65,26 @@ class LoopWriter:
         self._start()
         with self._w.b.forever():
             self._begin_trip()
-            write_region(self._region, self._spares)
+            extended = {state for state, _ in self._w.storage.extensions.values()}
+            states = zip(self._node.states, self._slots, strict=False)
+            write_region(self._region, self._spares, {x: n for x, n in states if x not in extended})
             self._end_trip()
         self._finish()
 
     def _start(self) -> None:
         node, storage = self._node, self._w.storage
         self._cells.learn(node.states, node.operands)
+        inside = [x for user in self._region.walk() for x in user.inputs()]
         with self._w.b.block():
             self._cells.define(self._varying)
             storage.forget_sizes()
             for initial, state, slot in zip(node.operands, node.states, self._slots, strict=False):
-                storage.addresses[state] = storage.reserve(slot, size_in_bytes(state))
-                self._w.launches.copy(initial, state, node)
+                others = [*node.operands, *inside]
+                others.remove(initial)
+                is_alike = storage.views.order(initial) == storage.views.order(state)
+                if not (is_alike and storage.take_over(state, slot, initial, others)):
+                    storage.addresses[state] = storage.reserve(slot, size_in_bytes(state))
+                    self._w.launches.copy(initial, state, node)
 
     def _begin_trip(self) -> None:
         w, node = self._w, self._node

@@ -7,17 +7,18 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from onnxite.graph import Graph, nodes
+from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.loops import Builder, Function, Module, parameter
 from onnxite.lowering.boundary import bind_inputs, call_host, ports
 from onnxite.lowering.control import LoopWriter, write_if
 from onnxite.lowering.kernel import KernelWriter
 from onnxite.lowering.memory import Weights
 from onnxite.lowering.records import call_runtime, enter_float_mode, field, words
+from onnxite.lowering.storage import Mortal
 from onnxite.lowering.writer import EntryWriter
 from onnxite.runtime.abi import ENTRY, Context, Table
 from onnxite.runtime.program import HostCall, Plan
-from onnxite.symbolic import Expr, show
+from onnxite.symbolic import Expr, find, show
 from onnxite.symbolic.shapes import sum_of
 
 
@@ -37,10 +38,10 @@ class _Nodes:
         if not all(node.repeatable for node in draws):
             call_runtime(w.b, w.context, Table.RESEED, w.context)
 
-    def region(self, region: nodes.Region, slots: Sequence[int]) -> None:
+    def region(self, region: nodes.Region, slots: Sequence[int], given: Mortal) -> None:
         """Its results end up in `slots`."""
         w = self._w
-        for node in w.storage.in_order(region, slots):
+        for node in w.storage.in_order(region, slots, given):
             match node:
                 case nodes.Bind():
                     w.b.define(node.symbol, w.scalar(node.value))
@@ -60,14 +61,29 @@ class _Nodes:
                     self._kernel(node)
 
     def _kernel(self, node: nodes.Node) -> None:
-        for x in node.outputs:
-            self._w.storage.allocate(x)
+        storage, x = self._w.storage, node.outputs[0]
+        if node in storage.views.idle:
+            return
+        source = storage.views.reshaped(node)
+        if source is not None and storage.take_over(x, storage.slot(x), source, ()):
+            return
         copied = node.operands if isinstance(node, nodes.Handwritten) else ()
         for source, x in zip(copied, node.outputs, strict=False):
-            self._w.launches.copy(source, x, node)
+            self._start_as_copy(x, source, node)
+        for x in node.outputs:
+            storage.allocate(x)
         # An empty tensor has strides of 0, which no schedule expects.
         if any(0 not in x.shape for x in node.outputs):
             self._w.launches.launch(node)
+
+    def _start_as_copy(self, x: Tensor, source: Tensor, node: nodes.Node) -> None:
+        storage = self._w.storage
+        others = [*node.operands, *[read.tensor for read in find(Read, *node.expressions)]]
+        others.remove(source)
+        is_alike = storage.views.order(x) == storage.views.order(source)
+        if not (is_alike and storage.take_over(x, storage.slot(x), source, others)):
+            storage.allocate(x)
+            self._w.launches.copy(source, x, node)
 
     def _concat(self, node: nodes.Concat) -> None:
         storage, (joined,) = self._w.storage, node.outputs
@@ -96,7 +112,7 @@ def lower(graph: Graph, back_end: KernelWriter[Any]) -> Lowered:
     body = _Nodes(w, graph.body)
     w.b.define(nodes.MAX_MEMORY, field(w.context, Context.MAX_MEMORY))
     bind_inputs(w, graph.inputs, inputs)
-    body.region(graph.body, range(len(graph.outputs)))
+    body.region(graph.body, range(len(graph.outputs)), {})
     for position, dim in enumerate(dim for x in graph.outputs for dim in x.shape):
         w.b.store(words(shapes), position, w.scalar(dim))
     entry = Function(ENTRY, (w.context, inputs, shapes), w.b.body, exported=True)

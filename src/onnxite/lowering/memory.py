@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import islice
@@ -11,7 +11,7 @@ from itertools import islice
 import numpy as np
 
 from onnxite.dtypes import Array
-from onnxite.graph import Graph, Tensor, nodes
+from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.runtime.abi import ALIGNMENT
 from onnxite.runtime.program import allocate_weights
 from onnxite.symbolic import (
@@ -23,12 +23,17 @@ from onnxite.symbolic import (
     dense_strides,
     estimate,
     maximum,
+    recombine,
     rough_product,
     select,
     show,
 )
 from onnxite.symbolic.shapes import sum_of
 from onnxite.target.costs import MemoryCosts
+
+
+def offset_of(at: Sequence[Dim], strides: Sequence[Dim]) -> Expr:
+    return sum((as_index(i) * step for i, step in zip(at, strides, strict=True)), as_index(0))
 
 
 def size_in_bytes(x: Tensor) -> Expr:
@@ -58,12 +63,17 @@ def _has_sound_sizes(node: nodes.Concat) -> bool:
 
 
 class Views:
-    """The view of every tensor. A part of a `Concat` is made right inside it, where it can be."""
+    """The view of every tensor. A part of a `Concat` is made right inside it, where it can be.
+    A tensor that only reshapes another shares its memory.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._layouts = graph.layouts
         self._inside: dict[Tensor, tuple[Tensor, int, Dim]] = {}
+        self._aliases: dict[Tensor, Tensor] = {}
+        self.idle: set[nodes.Node] = set()  # their outputs are in place already
         self._place_parts(graph.body)
+        self._share_reshaped(graph.body)
 
     def order(self, x: Tensor) -> list[int]:
         return list(self._layouts.get(x, range(x.rank)))
@@ -87,6 +97,38 @@ class Views:
                     offset += part.shape[node.axis]
             elif isinstance(node, nodes.Producer):
                 made.add(node.output)
+
+    def is_whole(self, x: Tensor) -> bool:
+        """Whether it fills a block."""
+        return x.constant is None and x not in self._inside
+
+    def reshaped(self, node: nodes.Node) -> Tensor | None:
+        """The tensor whose memory the node only copies."""
+        if not isinstance(node, nodes.Compute) or not isinstance(read := node.body, Read):
+            return None
+        x, source = node.output, read.tensor
+        if x.size != source.size or not (self.is_whole(x) and self.is_whole(source)):
+            return None
+        places = offset_of(node.axes, self[x].strides), offset_of(read.args, self[source].strides)
+        return source if places[0] is recombine(places[1]) else None
+
+    def _share_reshaped(self, region: nodes.Region) -> None:
+        made: set[Tensor] = set()  # since the last symbol was bound, as in `_place_parts`
+        for node in region.nodes:
+            for inner in node.regions:
+                self._share_reshaped(inner)
+            if isinstance(node, (nodes.Bind, nodes.Defining)):
+                made.clear()
+            elif (source := self.reshaped(node)) is None:
+                is_kernel = isinstance(node, (nodes.Producer, nodes.Handwritten))
+                made.update(x for x in node.outputs if is_kernel and x not in region.results)
+            elif node.outputs[0] not in region.results:
+                self._aliases[node.outputs[0]] = source
+                self.idle.add(node)
+            elif source in made:  # a result has its own slot, so the source is made there
+                made.remove(source)
+                self._aliases[source] = node.outputs[0]
+                self.idle.add(node)
 
     def _fits(self, part: Tensor, node: nodes.Concat) -> bool:
         joined, axis = node.outputs[0], node.axis
@@ -112,7 +154,8 @@ class Views:
             return View(joined, position * strides[axis], strides)
         order = self.order(x)
         packed = dense_strides([x.shape[d] for d in order])
-        return View(x, 0, tuple(packed[order.index(d)] for d in range(x.rank)))
+        root = self[self._aliases[x]].root if x in self._aliases else x
+        return View(root, 0, tuple(packed[order.index(d)] for d in range(x.rank)))
 
     def last_uses(self, region: nodes.Region) -> Mapping[Tensor, nodes.Node]:
         """For each block, the region's last node that touches it, itself or in its regions."""

@@ -11,14 +11,10 @@ import numpy as np
 from onnxite.graph import Read, Tensor
 from onnxite.graph.tensor import stored
 from onnxite.loops import Buffer, Load, parameter
-from onnxite.lowering.memory import Views
+from onnxite.lowering.memory import Views, offset_of
 from onnxite.lowering.vector_math.expansion import expand
-from onnxite.symbolic import Dim, Expr, Shape, as_index, rewriter
+from onnxite.symbolic import Dim, Expr, Shape, rewriter
 from onnxite.target import Target
-
-
-def offset_of(at: Sequence[Dim], strides: Sequence[Dim]) -> Expr:
-    return sum((as_index(i) * step for i, step in zip(at, strides, strict=True)), as_index(0))
 
 
 @cache  # so that kernels share one

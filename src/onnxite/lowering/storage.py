@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from onnxite.graph import Graph, Tensor, nodes
 from onnxite.loops import Builder
@@ -12,6 +12,8 @@ from onnxite.lowering.records import call_runtime, field, slot_record
 from onnxite.runtime.abi import Context, Slot, Status, Table
 from onnxite.symbolic import TRUE, Dim, Expr, equal
 from onnxite.target.costs import Costs
+
+Mortal = Mapping[Tensor, int]  # tensors that nothing later reads, and their slots
 
 
 class Storage:
@@ -24,23 +26,52 @@ class Storage:
         self.extensions: dict[Tensor, tuple[Tensor, int]] = {}
         self._assigned: dict[Tensor, int] = {}  # results, whose slots their regions' owners hold
         self._held: dict[Tensor, int] = {}
+        self._mortal: Mortal = {}  # of the node being written
         self._reserved: dict[int, tuple[Expr, Expr]] = {}  # a slot's latest size and address
         self._weights_address = b.let(field(context, Context.WEIGHTS), "weights")
 
-    def in_order(self, region: nodes.Region, slots: Sequence[int]) -> Iterator[nodes.Node]:
-        """The nodes, with each slot freed after its last use. The results end up in `slots`."""
+    def in_order(
+        self, region: nodes.Region, slots: Sequence[int], given: Mortal
+    ) -> Iterator[nodes.Node]:
+        """The nodes, with each slot freed after its last use. The results end up in `slots`.
+
+        The region may use up the tensors that it is `given`.
+        """
         self._assigned.update(zip(region.results, slots, strict=False))
-        dying = defaultdict(list)
+        dying, inherited = defaultdict(list), defaultdict[nodes.Node, dict[Tensor, int]](dict)
         for x, user in self.views.last_uses(region).items():
-            if x not in self._held:  # or else it belongs to an outer region
+            if x in given and x not in region.results:
+                inherited[user][x] = given[x]
+            elif x not in self._held:  # or else it belongs to an outer region
                 dying[user].append(x)
         self.forget_sizes()
         for node in region.nodes:
+            own = {x: self._held[x] for x in dying.get(node, ()) if x in self._held}
+            self._mortal = own | inherited.get(node, {})
             yield node
             for x in dying.get(node, ()):
                 if x in self._held:
                     self.slots.release(self._held.pop(x))
         self.forget_sizes()
+
+    @property
+    def mortal(self) -> Mortal:
+        """What the node that is being written is the last to use."""
+        return self._mortal
+
+    def take_over(self, x: Tensor, slot: int, source: Tensor, others: Iterable[Tensor]) -> bool:
+        """Give `x` the very block of `source`, in place of a copy, if that is mortal and holds
+        none of the `others` that the node uses. A caller gets no such block: it may be far too big.
+        """
+        views, block = self.views, self.views[source].root
+        if block not in self._mortal or not views.is_whole(source) or slot < self.slots.scratch:
+            return False
+        if any(views[y].root is block for y in others):
+            return False
+        self.swap(self._mortal[block], slot)
+        self.forget_sizes()
+        self.addresses[views[x].root] = self.addresses[block]
+        return True
 
     def forget_sizes(self) -> None:
         """Where paths meet, nothing is known of what the slots hold."""
@@ -53,6 +84,7 @@ class Storage:
         return self.addresses[view.root] + view.offset * x.dtype.itemsize
 
     def slot(self, x: Tensor) -> int:
+        x = self.views[x].root
         if x not in self._assigned and x not in self._held:
             self._held[x] = self.slots.acquire(x.size * x.dtype.itemsize)
         slot = self._assigned[x] if x in self._assigned else self._held[x]

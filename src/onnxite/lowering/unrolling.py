@@ -42,17 +42,20 @@ def unrolled_points(node: Reduce, costs: Costs) -> list[dict[Var, Expr]] | None:
 
 
 def unrolled_row(node: Reduce, costs: Costs) -> list[dict[Var, Expr]] | None:
-    """The points of the last axis of a window that is too large to unroll whole."""
-    last = node.args[-1]
-    if (
-        len(node.axes) < 2
-        or not isinstance(last, Const)
-        or last.value > costs.reductions.most_unrolled_row
-    ):
+    """The points of the last axes of a window that is too large to unroll whole. The very last
+    moves slowest, so that neighbouring terms may share what they load.
+    """
+    if len(node.axes) < 2 or not _is_small(node, costs):
         return None
-    if not _is_small(node, costs):
-        return None
-    return [{node.axes[-1]: as_index(i)} for i in range(last.value)]
+    sizes: dict[Var, int] = {}
+    for v in reversed(node.axes[1:]):
+        size = extent_of(v)
+        terms = math.prod(sizes.values(), start=size.hi)
+        if not isinstance(size, Const) or terms > costs.reductions.most_unrolled_row:
+            break
+        sizes[v] = size.value
+    grid = itertools.product(*map(range, sizes.values())) if sizes else ()
+    return [dict(zip(sizes, map(as_index, point), strict=True)) for point in grid] or None
 
 
 def summed_vector_axis(node: Reduce, lanes: int, costs: Costs) -> Var | None:

@@ -7,8 +7,9 @@ will run, and the question is only whether computing it there repeats work.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, TypeGuard
 
 from onnxite.graph import Graph, Read, Tensor, nodes
@@ -86,6 +87,20 @@ def _is_view(body: Expr, costs: FusionCosts) -> bool:
     return isinstance(body, Read) and not any(index.reads for index in body.args)
 
 
+def _is_broadcast(node: nodes.Node) -> TypeGuard[nodes.Compute]:
+    """Whether it only repeats a tensor, as the Expand of a scatter's indices does."""
+    if not isinstance(node, nodes.Compute) or not isinstance(node.body, Read):
+        return False
+    repeats = any(isinstance(v, Var) and v not in node.body.free for v in node.axes)
+    return repeats and not any(index.reads for index in node.body.args)
+
+
+def _formula_among(producers: Mapping[Tensor, nodes.Compute], node: Expr) -> Expr | None:
+    if isinstance(node, Read) and node.tensor in producers:
+        return producers[node.tensor].element(node.args)
+    return None
+
+
 def _divides(axes: Sequence[Expr], body: Expr) -> bool:
     """Whether each element takes a division by a symbol, which no vector instruction does."""
     own = [v for v in axes if isinstance(v, Var)]
@@ -156,8 +171,11 @@ class _Fuser:
             for n in region.nodes
             if isinstance(n, nodes.Compute) and not find(Reduce, n.body)
         }
+        broadcasts = {n.output: n for n in region.nodes if _is_broadcast(n)}
         kept: list[nodes.Node | _Stage] = []
         for node in reversed(region.nodes):
+            if isinstance(node, nodes.Handwritten) and broadcasts:
+                node = node.map(rewriter(partial(_formula_among, broadcasts)))
             if isinstance(node, nodes.Concat) and node.outputs[0] not in stored:
                 is_few = len(node.operands) <= self._costs.most_inlined_parts
                 if is_few and len(readers[node.outputs[0]]) == 1:
@@ -186,12 +204,7 @@ class _Fuser:
         if not self._repeats_no_work(producer, stage, uses, alone):
             return False
 
-        def formula(node: Expr) -> Expr | None:
-            if not isinstance(node, Read) or node.tensor is not producer.output:
-                return None
-            return producer.element(node.args)
-
-        body = rewriter(formula)(stage.node.body)
+        body = rewriter(partial(_formula_among, {producer.output: producer}))(stage.node.body)
         if (
             sum(1 for _ in walk(body)) > self._costs.largest_formula
             or len(_operations(body)) > self._costs.largest_kernel

@@ -27,7 +27,7 @@ class FusionCosts:
 @dataclass(frozen=True)
 class ReductionCosts:
     most_unrolled_terms: int = 27  # a 3x3x3 window; more is much code for little gain
-    most_unrolled_row: int = 13  # of a larger window: half that, as its loop stays around it
+    most_unrolled_row: int = 32  # of a larger window, whose other axes stay loops around it
     small_body: int = 24  # nodes: cheap enough to copy, or to compute in place of a jump
     partial_sums: int = 4  # enough to hide the latency of an addition
 

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from onnxite.cpu.description import Cpu
 from onnxite.cpu.maps.nests import Nest, normalize
-from onnxite.cpu.maps.pointwise import pointwise, vector_axis
+from onnxite.cpu.maps.pointwise import plan_of, pointwise
 from onnxite.cpu.maps.transposing import transposing
 from onnxite.cpu.schedule import Schedule, TaskBuilder
 from onnxite.loops import Load
@@ -63,8 +63,8 @@ def _best(nest: Nest, cpu: Cpu) -> tuple[Schedule, object]:
     """And what tells one choice from another."""
     if turning := transposing(nest, cpu):
         return turning, "transposing"
-    vector = vector_axis(nest, cpu)
-    return pointwise(nest, vector, cpu), None if vector is None else nest.axes.index(vector)
+    plan = plan_of(nest, cpu)
+    return pointwise(plan, cpu), [(v is plan.vector, v in plan.unroll) for v in nest.axes]
 
 
 def _renamed(nest: Nest, twins: Mapping[Var, Var]) -> Nest:

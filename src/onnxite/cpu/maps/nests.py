@@ -22,6 +22,7 @@ from onnxite.symbolic import (
     estimate,
     extent_of,
     find,
+    minimum,
     product,
     recombine,
     rewriter,
@@ -76,6 +77,9 @@ def _tidy_reduction(costs: CpuCosts, node: Expr) -> Expr | None:
         return None
     if any(extent.reads or extent.lo < 0 for extent in node.args[1:]):
         return None
+    if node.combiner in ("min", "max") and not node.body.free.issuperset(node.axes):
+        once = lambda v: v if v in node.body.free else axis(v.name, minimum(extent_of(v), 1))
+        return node.rebind(node.body, [*map(once, node.axes)])  # repeats change no extreme
     axes, (body,) = split_axes(node.axes, [node.body])
     if len(axes) == 1 or not (loads := find(Load, body)):
         return None
@@ -86,7 +90,7 @@ def _tidy_reduction(costs: CpuCosts, node: Expr) -> Expr | None:
 
 def _distance(index: Expr, along: Var) -> int:
     step = stride(index, along)
-    return 0 if step is None else estimate(abs(step))
+    return 0 if step is None else estimate(abs(step), ample=True)
 
 
 def normalize(axes: Sequence[Expr], destination: Expr, body: Expr, costs: CpuCosts) -> Nest:
@@ -147,7 +151,9 @@ def cycles_per_element(nest: Nest, vector: Var | None, cpu: Cpu) -> float:
                         cost(node.body, along, False)
                         + (1 / used_lanes(along) if along is not None else 1)
                     )
-                    each += 0 if along is None else costs.across_lanes
+                    if along is not None:
+                        rows = terms / estimate(extent_of(along))
+                        each += costs.across_lanes + (rows - 1) * costs.row_start
             elif isinstance(node, Load):
                 each = 1 if wide is None else access(node.index, wide) / used_lanes(wide)
             elif isinstance(node, Op):

@@ -8,6 +8,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from onnxite.cpu.description import Cpu
 from onnxite.cpu.maps.nests import Nest, count_flops, cycles_per_element
@@ -31,6 +34,7 @@ from onnxite.symbolic import (
     is_op,
     minimum,
     product,
+    rewriter,
     select,
     stride,
     substitute,
@@ -48,6 +52,21 @@ def _terms(body: Expr, cpu: Cpu) -> list[Expr]:
     return [body, *[substitute(s.body, at) for s, grid in sums for at in grid or ()]]
 
 
+def _with_rows_across(node: Expr, vector: Var, cpu: Cpu) -> Expr | None:
+    """A window's taps along the vector axis share no loads, so it is the others that unroll."""
+    if not isinstance(node, Reduce) or unrolled_points(node, cpu.costs) is not None:
+        return None
+    if len(node.axes) < 2 or any(extent.reads for extent in node.args[1:]):
+        return None
+    *others, last = node.axes
+    steps = ([stride(x.index, v) for v in (vector, last)] for x in find(Load, node.body))
+    if any(
+        along == 1 and tap is not None and tap != 0 and tap.hi < cpu.lanes() for along, tap in steps
+    ):
+        return node.rebind(node.body, [last, *others])
+    return None
+
+
 def _unrolling(nest: Nest, vector: Var | None, cpu: Cpu) -> dict[Var, int]:
     sums = [s for s in find(Reduce, nest.body) if vector in s.free]
     if vector is None or not sums or any(not set(nest.axes) <= s.free for s in sums):
@@ -57,12 +76,17 @@ def _unrolling(nest: Nest, vector: Var | None, cpu: Cpu) -> dict[Var, int]:
     terms, costs = _terms(nest.body, cpu), cpu.costs.maps
     loads = {x for x in find(Load, *terms) if vector in x.free}
     most = max(costs.most_unrolled_loads // max(len(loads), 1), costs.usual_copies)
+    is_long = any(unrolled_row(s, cpu.costs) and not unrolled_points(s, cpu.costs) for s in sums)
+    if is_long:
+        most = cpu.costs.sums_in_flight  # such long sums would wait for one another
     most = min(most, cpu.target.vector_registers // costs.registers_per_copy)
     for candidate in [v for v in nest.axes if v is not vector][-1:]:
         following = substituter({candidate: candidate + 1})
-        if any(following(x) in loads for x in loads):
+        if any(following(x) in loads for x in loads) and estimate(extent_of(candidate)) > 1:
             size, fewest = extent_of(candidate), most // costs.copies_given_up
             exact = [n for n in range(most, fewest - 1, -1) if size % n == 0]
+            if is_long and not exact:
+                return {candidate: min(most, size.hi)}
             return {candidate: exact[0] if exact else min(max(fewest, costs.usual_copies), size.hi)}
     if len(terms) > 1:
         return {}
@@ -167,18 +191,34 @@ class _Loops:
             if copies == 1:
                 body([whole], whole * width + offset < size)
                 return
-            with b.loop(ceil_div(size, width), start=whole * copies, name=var.name) as rest:
+            start, half = whole * copies, copies // 2
+            if width == 1 and half >= self.cpu.costs.maps.usual_copies:
+                with b.when(size - start >= half):
+                    body([start + i for i in range(half)])
+                start += (size - start) // half * half
+            with b.loop(ceil_div(size, width), start=start, name=var.name) as rest:
                 body([rest], rest * width + offset < size if width > 1 else None)
 
 
-def vector_axis(nest: Nest, cpu: Cpu) -> Var | None:
-    return min([*reversed(nest.axes), None], key=lambda v: cycles_per_element(nest, v, cpu))
+class Plan(NamedTuple):
+    """The nest with its sums in their best order; its vectorized axis; and copies of others."""
+
+    nest: Nest
+    vector: Var | None
+    unroll: dict[Var, int]
 
 
-def pointwise(nest: Nest, vector: Var | None, cpu: Cpu) -> Schedule:
-    lanes, costs = cpu.lanes(), cpu.costs
+def plan_of(nest: Nest, cpu: Cpu) -> Plan:
+    vector = min([*reversed(nest.axes), None], key=lambda v: cycles_per_element(nest, v, cpu))
+    if vector is not None:
+        turned = rewriter(partial(_with_rows_across, vector=vector, cpu=cpu))
+        nest = replace(nest, body=turned(nest.body))
+    return Plan(nest, vector, _unrolling(nest, vector, cpu))
+
+
+def pointwise(plan: Plan, cpu: Cpu) -> Schedule:
+    (nest, vector, unroll), lanes, costs = plan, cpu.lanes(), cpu.costs
     each = cycles_per_element(nest, vector, cpu)
-    unroll = _unrolling(nest, vector, cpu)
     sizes = [extent_of(v) for v in nest.axes]
 
     # Units cut the outermost axis whose inner loops are short, and never cut inside a row that

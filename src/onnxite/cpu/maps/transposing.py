@@ -75,7 +75,9 @@ def transposing(nest: Nest, cpu: Cpu) -> Schedule | None:
         return None
     outer = [v for v in nest.axes if v is not read and v is not written]
     height, width = extent_of(read), extent_of(written)
-    grid = [*map(extent_of, outer), ceil_div(height, lanes)]
+    bands, squares = ceil_div(height, lanes), ceil_div(width, lanes)
+    tall, wide = (int(n) // lanes for n in __import__("os").environ.get("TB", "64,256").split(","))
+    grid = [*map(extent_of, outer), ceil_div(bands, tall), ceil_div(squares, wide)]
 
     def square(b: Builder, top: Expr, left: Expr, *, whole: bool) -> None:
         emitter, turned = cpu.emitter(b), {}
@@ -111,11 +113,14 @@ def transposing(nest: Nest, cpu: Cpu) -> Schedule | None:
 
     def emit(b: Builder, begin: Expr, end: Expr, _: Expr) -> None:
         with b.loop(end, start=begin, name="unit") as unit:
-            *at, band = unravel(unit, grid)
+            *at, down, across = unravel(unit, grid)
             for var, value in zip(outer, at, strict=True):
                 b.define(var, value)
-            top = b.let(band * lanes, "top")
-            with b.loop(ceil_div(width, lanes), name="square") as number:
+            with (
+                b.loop(minimum(down * tall + tall, bands), start=down * tall) as band,
+                b.loop(minimum(across * wide + wide, squares), start=across * wide) as number,
+            ):
+                top = b.let(band * lanes, "top")
                 whole = ((top + lanes <= height) | (height % lanes == 0)) & (
                     (number * lanes + lanes <= width) | (width % lanes == 0)
                 )

@@ -13,10 +13,11 @@ from onnxite.ops.movement.indexing import element_picker, tuple_picker
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.axes import replaced
 from onnxite.ops.support.operands import converted, normalize_axis, require_all, require_shape
-from onnxite.symbolic import Expr, as_index, product, ravel, unravel
+from onnxite.symbolic import Expr, as_index, product, unravel
 
 _REDUCTIONS = ("none", "add", "mul", "min", "max", "mean")
-_FEW_UPDATES = 8  # so few become a formula, which folds and fuses
+# So few updates to so few elements become a formula, which folds and fuses.
+_FEW_UPDATES, _FEW_ELEMENTS = 8, 1024
 
 
 def _scatter(
@@ -24,10 +25,12 @@ def _scatter(
     updates: Tensor,
     destination: Callable[[Sequence[Expr]], Sequence[Expr]],
     reduction: str,
+    *,
     apart: int = 0,
+    in_rows: bool,
 ) -> Tensor:
     """Combine each `updates[at]` into `x[destination(at)]`, in row-major order. Updates that
-    differ on the first `apart` axes never meet.
+    differ on the first `apart` axes never meet; nor, `in_rows`, those that differ on the last.
     """
     require(reduction in _REDUCTIONS, f"reduction {reduction!r} is unknown")
     require(x.dtype is updates.dtype, "the types differ", x, updates)
@@ -36,7 +39,9 @@ def _scatter(
         def write(b: Builder, task: Expr, out: Writable) -> None:
             at = [b.let(i) for i in unravel(task, updates.shape[:apart])]
             with ExitStack() as loops:
-                at += [loops.enter_context(b.loop(n)) for n in updates.shape[apart:]]
+                for axis in range(apart, updates.rank):
+                    loop = b.each if in_rows and axis == updates.rank - 1 else b.loop
+                    at.append(loops.enter_context(loop(updates.shape[axis])))
                 place = [b.let(i) for i in destination(at)]
                 out[place] = term(at) if how == "none" else sym.apply(how, out[place], term(at))
 
@@ -70,7 +75,8 @@ def scatter_elements(
     """Open in the spec: of several updates to one element with no reduction, the last wins."""
     axis = normalize_axis(axis, x.rank)
     require_shape(updates, "updates", *indices.shape)
-    return _scatter(x, updates, element_picker(x, indices, axis), reduction, apart=axis)
+    picked = element_picker(x, indices, axis)
+    return _scatter(x, updates, picked, reduction, apart=axis, in_rows=axis < x.rank - 1)
 
 
 @onnx_op("ScatterND", since=11)
@@ -79,27 +85,18 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
     depth, picked = tuple_picker(x, indices, implied=x.rank + indices.rank - 1 - updates.rank)
     tuples, count = indices.shape[:-1], product(indices.shape[:-1])
     require_shape(updates, "updates", *tuples, *x.shape[depth:])
-    few = isinstance(count, int) and count <= _FEW_UPDATES
-    if reduction != "none" or not (few or product(x.shape[depth:]) != 1):
+    is_small = x.constant is not None or (isinstance(x.size, int) and x.size <= _FEW_ELEMENTS)
+    if reduction != "none" or not (is_small and isinstance(count, int) and count <= _FEW_UPDATES):
         destination = lambda at: [*picked(at[: len(tuples)]), *at[len(tuples) :]]
-        return _scatter(x, updates, destination, reduction)
+        return _scatter(x, updates, destination, reduction, in_rows=depth < x.rank)
     require(x.dtype is updates.dtype, "the types differ", x, updates)
 
-    # Only each slice's number is scattered; the slices themselves move as whole vectors.
-    def last_writer(*at: Expr) -> Expr:
-        writer = as_index(-1)
-        for i in range(count if few and isinstance(count, int) else 0):
-            hit = sym.all_of(map(sym.equal, picked(unravel(i, tuples)), at))
-            writer = sym.select(hit, i, writer)
-        return writer
-
-    writers = compute(x.shape[:depth], last_writer)
-    if not few:
-        writers = _scatter(writers, compute(tuples, lambda *at: ravel(at, tuples)), picked, "none")
-
     def element(*at: Expr) -> Expr:
-        writer = as_index(writers[at[:depth]])
-        return sym.branch(writer < 0, x[at], updates[*unravel(writer, tuples), *at[depth:]])
+        value = x[at]
+        for place in (unravel(i, tuples) for i in range(count)):
+            is_hit = sym.all_of(map(sym.equal, picked(place), at))
+            value = sym.select(is_hit, updates[*place, *at[depth:]], value)
+        return value
 
     return compute(x.shape, element)
 

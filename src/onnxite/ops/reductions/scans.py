@@ -10,9 +10,10 @@ from onnxite.loops import Builder
 from onnxite.ops.movement.reshaping import around_axis, view
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.operands import Number, scalar, widened, with_axes
-from onnxite.symbolic import Expr
+from onnxite.symbolic import Dim, Expr
 
-_LINES_PER_TASK = 64  # neighbouring lines advance together, so that memory is read in order
+_LINES_PER_TASK = 1024  # neighbouring lines advance together, so that memory is read in order
+_FEW_LINES = 4  # go faster one by one
 
 
 def _scan(
@@ -28,22 +29,30 @@ def _scan(
     def along(axes: list[int]) -> Tensor:
         lines = around_axis(x, axes[0])
         outer, length, inner = lines.shape
-        blocks = sym.ceil_div(inner, _LINES_PER_TASK)
+        blocks, start = sym.ceil_div(inner, _LINES_PER_TASK), sym.const(neutral, x.dtype)
 
         def write(b: Builder, task: Expr, out: Writable) -> None:
             row, first = b.let(task // blocks), b.let(task % blocks * _LINES_PER_TASK)
-            width = sym.minimum(inner - first, _LINES_PER_TASK)
-            totals = b.stack(x.dtype, _LINES_PER_TASK)
-            with b.loop(width) as j:
-                b.store(totals, j, neutral)
-            with b.loop(length) as step, b.loop(width) as j:
-                at = (row, length - 1 - step if reverse else step, first + j)
-                before = b.let(totals[j])
-                after = b.let(combine(before, lines[at]))
-                b.store(totals, j, after)
-                out[at] = before if exclusive else after
+            width = b.let(sym.minimum(inner - first, _LINES_PER_TASK))
 
-        work = 4 * length * sym.minimum(inner, _LINES_PER_TASK)
+            def at(step: Dim, j: Expr) -> tuple[Dim, ...]:
+                return row, length - 1 - step if reverse else step, first + j
+
+            with b.when(inner <= _FEW_LINES), b.loop(width) as j:
+                total = b.variable(start)
+                with b.loop(length) as step:
+                    after = b.let(combine(total, lines[at(step, j)]))
+                    out[at(step, j)] = total if exclusive else after
+                    b.assign(total, after)
+            with b.when(sym.all_of((inner > _FEW_LINES, length > 0))):
+                with b.each(width) as j:
+                    out[at(0, j)] = start if exclusive else combine(start, lines[at(0, j)])
+                with b.loop(length, start=1) as step, b.each(width) as j:
+                    out[at(step, j)] = combine(
+                        out[at(step - 1, j)], lines[at(step - int(exclusive), j)]
+                    )
+
+        work = length * sym.minimum(inner, _LINES_PER_TASK)
         (result,) = handwritten(write, [(x.dtype, lines.shape)], tasks=outer * blocks, work=work)
         return view(result, x.shape)
 

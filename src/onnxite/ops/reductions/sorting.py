@@ -9,7 +9,7 @@ from onnxite.dtypes import float64, int64, string, uint64
 from onnxite.graph import Tensor, Writable, bind, compute, elementwise, handwritten, host, require
 from onnxite.loops import Builder
 from onnxite.ops.movement.indexing import take, true_positions
-from onnxite.ops.movement.reshaping import around_axis, view
+from onnxite.ops.movement.reshaping import around_axis, transpose, view
 from onnxite.ops.reductions.scans import cumsum
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.axes import replaced
@@ -19,6 +19,7 @@ from onnxite.symbolic import Dim, Expr, as_index
 _KEY, _PLACE = range(2)  # the two words of an entry that is being sorted
 _SMALLEST_BATCH = 32  # candidates that TopK gathers before it sorts them
 _MOST_BY_INSERTION = 32
+_CHUNK = 32
 
 _Entry = tuple[Expr, Expr]
 
@@ -93,47 +94,72 @@ class _Entries:
             self.put(i, self.get(i, 1))
 
 
-def _least_positions(keys: Tensor, k: Dim) -> Tensor:
-    """For [outer, length, inner], the positions of each line's k least keys: [outer, k, inner].
+def _best_positions(x: Tensor, k: Dim, largest: bool) -> Tensor:
+    """For each row of a matrix, the positions of its k largest or smallest values.
 
-    Most keys take one comparison, with the k-th least so far. Those below it are inserted at once
-    if k is small. Otherwise they gather in a buffer, which is sorted and cut back to k when full.
+    Most values are passed over a chunk at a time, none being better than the k-th best so far.
+    Those that are better are inserted at once if k is small. Otherwise they gather in a buffer,
+    which is sorted and cut back to k when full.
     """
-    outer, length, inner = keys.shape
+    rows, length = x.shape
     by_insertion = isinstance(k, int) and k <= _MOST_BY_INSERTION
     capacity = k if by_insertion else sym.minimum(k + sym.maximum(k, _SMALLEST_BATCH), length)
 
-    def write(b: Builder, task: Expr, least: Writable, slots: Writable) -> None:
-        row, column, entries = b.let(task // inner), b.let(task % inner), _Entries(b, slots, task)
+    def write(b: Builder, row: Expr, best: Writable, slots: Writable) -> None:
+        entries, count = _Entries(b, slots, row), b.variable(0, "count")
+        bar_key, bar = b.variable(sym.const(0, int64)), b.variable(sym.const(0, x.dtype), "bar")
 
         def candidate(i: Expr) -> _Entry:
-            return (b.let(keys[row, i, column]), i)
+            key = _ordinal(x[row, i])
+            return b.let(~key if largest else key), i
 
-        if by_insertion:
-            with b.loop(k) as i:
-                entries.insert(i, candidate(i))
-            with b.loop(length, start=k) as i:
+        def may_beat(i: Expr) -> Expr:
+            return ~(x[row, i] <= bar if largest else x[row, i] >= bar)
+
+        def raise_bar() -> None:
+            key, place = entries.get(k - 1)
+            b.assign(bar_key, key)
+            b.assign(bar, x[row, as_index(place)])
+
+        def cut_back() -> None:
+            entries.sort(b.let(count))
+            b.assign(count, k)
+            raise_bar()
+
+        def admit(entry: _Entry) -> None:
+            if by_insertion:
+                entries.insert(k - 1, entry)
+                raise_bar()
+                return
+            entries.put(count, entry)
+            b.assign(count, count + 1)
+            with b.when(count >= capacity):
+                cut_back()
+
+        with b.loop(capacity) as i:
+            (entries.insert if by_insertion else entries.put)(i, candidate(i))
+        b.assign(count, capacity)
+        (raise_bar if by_insertion else cut_back)()
+        with b.loop(sym.ceil_div(length - capacity, _CHUNK)) as chunk:
+            first = b.let(capacity + chunk * _CHUNK)
+            any_better = sym.reduce("max", [_CHUNK], lambda j: may_beat(first + j))
+            with (
+                b.when(sym.branch(first + _CHUNK <= length, any_better, True)),
+                b.loop(sym.minimum(first + _CHUNK, length), start=first) as i,
+                b.when(may_beat(i)),
+            ):
                 entry = candidate(i)
-                with b.when(_by_key(entry, entries.get(k - 1))):
-                    entries.insert(k - 1, entry)
-        else:
-            count = b.variable(0, "count")
-            bar = b.variable(sym.const(0, int64), "bar")
-            with b.loop(length) as i:
-                entry = candidate(i)
-                with b.when((i < capacity) | (entry[_KEY] < bar)):
-                    entries.put(count, entry)
-                    b.assign(count, count + 1)
-                with b.when((count >= capacity) | (i + 1 >= length)):
-                    entries.sort(b.let(count))
-                    b.assign(bar, entries.get(k - 1)[_KEY])
-                    b.assign(count, k)
+                with b.when(entry[_KEY] < bar_key):
+                    admit(entry)
+        if not by_insertion:
+            with b.when(count > k):
+                cut_back()
         with b.loop(k) as i:
-            least[row, i, column] = entries.get(i)[_PLACE]
+            best[row, i] = entries.get(i)[_PLACE]
 
-    tasks = outer * inner * sym.minimum(k, 1)
-    outputs = [(int64, (outer, k, inner)), (int64, (tasks, 2, capacity, 2))]
-    return handwritten(write, outputs, tasks=tasks, work=16 * length + 256 * k)[0]
+    tasks = rows * sym.minimum(k, 1)
+    outputs = [(int64, (rows, k)), (int64, (tasks, 2, capacity, 2))]
+    return handwritten(write, outputs, tasks=tasks, work=length + 256 * k)[0]
 
 
 @onnx_op("TopK")
@@ -144,8 +170,11 @@ def top_k(
     axis = normalize_axis(axis, x.rank)
     count = bind(scalar(k), x, likely=16)
     require(as_index(count) <= x.shape[axis], f"k is more than axis {axis} holds", x, count)
-    keys = around_axis(elementwise(lambda v: ~_ordinal(v) if largest else _ordinal(v), x), axis)
-    indices = view(_least_positions(keys, count), replaced(x.shape, axis, count))
+    lines = transpose(around_axis(converted(x, x.dtype.wide), axis), [0, 2, 1])
+    outer, inner, length = lines.shape
+    best = _best_positions(view(lines, [outer * inner, length]), count, largest)
+    turned = transpose(view(best, [outer, inner, count]), [0, 2, 1])
+    indices = view(turned, replaced(x.shape, axis, count))
     return compute(indices.shape, lambda *at: x[replaced(at, axis, indices[at])]), indices
 
 

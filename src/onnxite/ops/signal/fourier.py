@@ -13,10 +13,13 @@ from onnxite.dtypes import float64
 from onnxite.graph import Tensor, bind, compute, require, same
 from onnxite.ops.movement.reshaping import transpose, unsqueeze
 from onnxite.ops.registry import onnx_op
+from onnxite.ops.signal.butterflies import fast_transform
 from onnxite.ops.support.operands import Number, converted, scalar, with_axes
 from onnxite.symbolic import Dim, Expr
 
 _LONGEST_MATRIX = 64  # a transform this short is one matrix product
+_LARGEST_PRIME = 127
+_LONGEST_BY_MATRICES = 20_000
 
 
 def _roots_of_unity(n: Dim, sign: int) -> Tensor:
@@ -42,15 +45,6 @@ def _rotated(x: Tensor, at: Sequence[Expr], roots: Tensor, power: Expr, part: Ex
 def _by_definition(x: Tensor, sign: int) -> Tensor:
     n = x.shape[-2]
     roots = _roots_of_unity(n, sign)
-    if not isinstance(n, int) or n > _LONGEST_MATRIX:  # the matrix may be too large to store
-
-        def total(*at: Expr) -> Expr:
-            *outer, k, part = at
-            return sym.reduce(
-                "add", [n], lambda j: _rotated(x, [*outer, j], roots, j * k % n, part)
-            )
-
-        return compute(x.shape, total)
     matrix = compute([n, 2, n, 2], lambda j, c, k, part: _rotation(roots, j * k % n, c, part))
     return compute(
         x.shape,
@@ -63,35 +57,39 @@ def _by_definition(x: Tensor, sign: int) -> Tensor:
 def _by_factors(x: Tensor, sign: int, rows: Dim, columns: Dim) -> Tensor:
     """A step of Cooley and Tukey: see the samples as a matrix, and transform along each axis."""
     *outer, n, _ = x.shape
-    # Factors that come at run time are not split again, which leaves n^1.5 steps.
-    inner = _transform if isinstance(n, int) else _by_definition
     roots = _roots_of_unity(n, sign)
     grid = compute(
         [*outer, columns, rows, 2], lambda *at: x[*at[:-3], at[-2] * columns + at[-3], at[-1]]
     )
-    first = inner(grid, sign)
+    first = _transform(grid, sign)
 
     def twiddled(*at: Expr) -> Expr:
         *others, row, column, part = at
         return _rotated(first, [*others, column, row], roots, row * column, part)
 
-    second = inner(compute([*outer, rows, columns, 2], twiddled), sign)
+    second = _transform(compute([*outer, rows, columns, 2], twiddled), sign)
     return compute(x.shape, lambda *at: second[*at[:-2], at[-2] % rows, at[-2] // rows, at[-1]])
 
 
 def _transform(x: Tensor, sign: int) -> Tensor:
     """Of a complex signal, with no scaling."""
     n = x.shape[-2]
-    rows: Dim
-    if isinstance(n, int):
-        rows = max(d for d in range(1, math.isqrt(n) + 1) if n % d == 0)
-        if n <= _LONGEST_MATRIX or rows == 1:
-            return _by_definition(x, sign)
-        return _by_factors(x, sign, rows, n // rows)
-    root = bind(sym.cast(sym.apply("sqrt", sym.cast(n, float64)), n.dtype))
-    factor = sym.reduce("max", [root], lambda k: sym.select(sym.equal(n % (k + 1), 0), k + 1, 1))
-    rows = bind(factor, likely=16)
-    return _by_factors(x, sign, rows, bind(n // rows, likely=16))
+    if not isinstance(n, int) or not _is_smooth(n):
+        return fast_transform(x, sign)
+    rows = max(d for d in range(1, math.isqrt(n) + 1) if n % d == 0)
+    if n <= _LONGEST_MATRIX or rows == 1:
+        return _by_definition(x, sign)
+    return _by_factors(x, sign, rows, n // rows)
+
+
+def _is_smooth(n: int) -> bool:
+    """Whether a few products with small matrices make the transform."""
+    if n > _LONGEST_BY_MATRICES:
+        return False
+    for factor in range(2, _LARGEST_PRIME + 1):
+        while n % factor == 0:
+            n //= factor
+    return n == 1
 
 
 def _length(value: Number, what: str) -> Dim:

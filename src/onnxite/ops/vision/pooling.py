@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from onnxite.ops.movement.reshaping import require_countable, view
 from onnxite.ops.movement.scatter import scatter_elements
 from onnxite.ops.reductions.reduction import average, reduce
 from onnxite.ops.registry import onnx_op
+from onnxite.ops.support.axes import replaced
 from onnxite.ops.support.operands import Integers, integers, require_all, require_shape, widened
 from onnxite.ops.vision.windows import (
     Window,
@@ -21,6 +23,8 @@ from onnxite.ops.vision.windows import (
     window_attributes,
 )
 from onnxite.symbolic import Combiner, Dim, Expr
+
+_MOST_REPEATED_READS = 16  # of each element, beyond which one axis is pooled at a time
 
 
 def _over_window(
@@ -38,6 +42,16 @@ def _over_window(
 
 def pool(x: Tensor, windows: Sequence[Window], combiner: Combiner) -> Tensor:
     """Each window's elements combined. Padding takes no part."""
+    taps, steps = sym.product(w.kernel for w in windows), math.prod(w.stride for w in windows)
+    if sym.estimate(taps) <= _MOST_REPEATED_READS * steps:
+        return _pool_at_once(x, windows, combiner)
+    for axis, window in enumerate(windows):  # windows that overlap much share their parts
+        still = [Window(n, 1, 1, 1, 0, 0, n) for n in x.shape[2:]]
+        x = _pool_at_once(x, replaced(still, axis, window), combiner)
+    return x
+
+
+def _pool_at_once(x: Tensor, windows: Sequence[Window], combiner: Combiner) -> Tensor:
     source = padded(x, windows, sym.identity(combiner, x.dtype))
 
     def element(n: Expr, c: Expr, *at: Expr) -> Expr:

@@ -276,7 +276,10 @@ def _cheapest_order(mappings: Sequence[_Mapping]) -> list[int]:
     changed = [axis for axis, m in enumerate(mappings) if m.unchanged is not sym.TRUE]
 
     def shrinks(axis: int) -> bool:
-        return sym.estimate(mappings[axis].new) < sym.estimate(mappings[axis].old)
+        """An image of any size that is brought to a fixed one may be huge, so it counts."""
+        old, new = mappings[axis].old, mappings[axis].new
+        is_fitted = axis > 0 and isinstance(new, int) and not isinstance(old, int)
+        return is_fitted or sym.estimate(new) < sym.estimate(old)
 
     return sorted(changed, key=lambda axis: (0, axis) if shrinks(axis) else (1, -axis))
 

@@ -10,6 +10,7 @@ from onnxite.graph import Tensor, compute, require
 from onnxite.symbolic import Dim, Expr, Scalar, as_dim, ceil_div
 
 _SHORT_PADDING = 4096  # up to this, a window of fixed length is worth its idle steps
+_SHORT_WINDOW = 32  # likewise
 
 
 class Window(NamedTuple):
@@ -35,10 +36,12 @@ class Window(NamedTuple):
         return first, sym.maximum(last - first, 0)
 
     def taps_to_visit(self, position: Expr) -> tuple[Dim, Dim]:
-        """The first, and how many: all of them, unless the padding is long enough to skip."""
-        if sym.estimate(self.before + self.after) <= _SHORT_PADDING:
-            return 0, self.kernel
-        return self.taps_within(position, self.before, self.before + self.size)
+        """The first, and how many: all of them, unless many lie outside the input."""
+        if sym.estimate(self.before + self.after) > _SHORT_PADDING:
+            return self.taps_within(position, self.before, self.before + self.size)
+        reach = ceil_div(self.before + self.size, self.dilation)  # of the first window
+        is_short = sym.estimate(self.kernel) <= _SHORT_WINDOW and not isinstance(reach, int)
+        return 0, self.kernel if is_short else as_dim(sym.minimum(self.kernel, reach))
 
 
 def window_attributes(
