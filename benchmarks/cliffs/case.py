@@ -15,7 +15,8 @@ from benchmarks.zoo.core import Array, Feed
 _OPERAND = re.compile(r"(const )?(\w+)\[(.*)\](?: ([*<]) (\S+))?")
 _TYPES = {"f16": "f2", "f32": "f4", "f64": "f8", "i8": "i1", "i32": "i4", "i64": "i8", "u8": "u1"}
 _TYPES |= {"bool": "?", "str": "O"}
-_OPSETS = {"": 23, "ai.onnx.ml": 3, "com.microsoft": 1}
+_OPSETS = {"": 21, "ai.onnx.ml": 3, "com.microsoft": 1}
+_ATTENTION_OPSET = 23  # ONNX Runtime lacks RoiAlign there
 
 
 def _values(kind: str, shape: list[int], bound: float, rng: np.random.Generator) -> Array:
@@ -62,5 +63,6 @@ class Case:
             element = helper.np_dtype_to_tensor_dtype(array.dtype)
             graph.input.append(helper.make_tensor_value_info(name, element, shape))
             feeds[name] = array
-        opsets = [helper.make_opsetid(*pair) for pair in _OPSETS.items()]
+        versions = _OPSETS | ({"": _ATTENTION_OPSET} if "= Attention" in self.nodes else {})
+        opsets = [helper.make_opsetid(*pair) for pair in versions.items()]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10), feeds

@@ -110,13 +110,21 @@ case("softmax-short-rows", "y = Softmax(x)", x="f32[n=100000, 5]")
 case("layer-norm", "y = LayerNormalization(x, g, g)", x=TOKENS, g="const f32[768]")
 case("instance-norm", "y = InstanceNormalization(x, g, g)", x=MAP, g="const f32[64]")
 case("batch-norm", "v = Abs(g) y = BatchNormalization(x, g, g, g, v)", x=MAP, g="const f32[64]")
+GROUP_NORM = """ r = Reshape(a, groups) z = InstanceNormalization(r, g, g) s = Shape(a)
+    m = Reshape(z, s) b = Mul(m, k) """
+GROUP_WEIGHTS = {"groups": [0, 16, -1], "g": "const f32[16]", "k": "const f32[64, 1, 1]"}
 case(
     "group-norm-exported",
-    "r = Reshape(x, groups) z = InstanceNormalization(r, g, g) s = Shape(x) b = Reshape(z, s) y = Mul(b, k)",
+    "a = Identity(x)" + GROUP_NORM + "y = Identity(b)",
     x=MAP,
-    groups=[0, 16, -1],
-    g="const f32[16]",
-    k="const f32[64, 1, 1]",
+    **GROUP_WEIGHTS,
+)
+case(
+    "group-norm-between-convs",
+    "a = Conv(x, w)" + GROUP_NORM + "t = Sigmoid(b) u = Mul(b, t) y = Conv(u, w)",
+    x=MAP,
+    w="const f32[64, 64, 1, 1]",
+    **GROUP_WEIGHTS,
 )
 case("lrn", "y = LRN<size = 5>(x)", x="f32[n=1, 64, h=56, w=56]")
 for axis in (0, 1):
@@ -163,7 +171,8 @@ HEADS = "f32[n=1, s=384, 12, 64]"
 case("einsum-scores", 'y = Einsum<equation = "bqhd,bkhd->bhqk">(q, k)', q=HEADS, k=HEADS)
 case(
     "relative-gather",
-    "p = MatMul(q, r) s = Shape<end = 2>(p) t = Shape(i) u = Concat<axis = 0>(s, t) e = Expand(i, u) y = GatherElements<axis = 3>(p, e)",
+    """p = MatMul(q, r) s = Shape<end = 2>(p) t = Shape(i) u = Concat<axis = 0>(s, t)
+    e = Expand(i, u) y = GatherElements<axis = 3>(p, e)""",
     q="f32[n=1, 12, s=256, 64]",
     r="f32[1, 12, 64, 512]",
     i="i64[s=256, s=256] < 512",
@@ -240,13 +249,23 @@ case(
 )
 case(
     "unet-block",
-    """a = Conv<pads = [1, 1, 1, 1]>(x, k) b = Relu(a) c = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(b)
+    """a = Conv<pads = [1, 1, 1, 1]>(x, k) b = Relu(a)
+    c = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(b)
     d = Conv<pads = [1, 1, 1, 1]>(c, k) s = Shape(b) u = Resize<mode = "linear">(d, "", "", s)
     j = Concat<axis = 1>(b, u) y = Conv<pads = [1, 1, 1, 1]>(j, m)""",
     x="f32[n=1, 32, h=96, w=96]",
     k="const f32[32, 32, 3, 3]",
     m="const f32[32, 64, 3, 3]",
 )
+for size in (4, 8):
+    case(
+        f"bottleneck-groups-of-{size}",
+        f"""a = Conv(x, k) b = Conv<pads = [1, 1, 1, 1], group = {152 // size}>(a, m)
+        c = Relu(b) y = Conv(c, k)""",
+        x="f32[n=1, 152, h=28, w=28]",
+        k="const f32[152, 152, 1, 1]",
+        m=f"const f32[152, {size}, 3, 3]",
+    )
 for op in ("MaxPool", "AveragePool"):
     for name, side, stride, image in (
         ("2x2", 2, 2, MAP),
@@ -291,7 +310,8 @@ case(
 )
 case(
     "roi-align",
-    "a = Abs(p) b = Add(a, side) r = Concat<axis = 1>(a, b) y = RoiAlign<output_height = 7, output_width = 7, sampling_ratio = 2>(x, r, i)",
+    """a = Abs(p) b = Add(a, side) r = Concat<axis = 1>(a, b)
+    y = RoiAlign<output_height = 7, output_width = 7, sampling_ratio = 2>(x, r, i)""",
     x="f32[n=1, 256, h=50, w=68]",
     p="f32[r=100, 2] * 30",
     side=_floats(18),
@@ -337,7 +357,8 @@ case(
 )
 case(
     "tf-idf",
-    f"""y = TfIdfVectorizer<mode = "TF", min_gram_length = 1, max_gram_length = 1, max_skip_count = 0,
-    ngram_counts = [0], ngram_indexes = {NUMBERS}, pool_strings = [{WORDS}]>(x)""",
+    f"""y = TfIdfVectorizer<mode = "TF", min_gram_length = 1, max_gram_length = 1,
+    max_skip_count = 0, ngram_counts = [0], ngram_indexes = {NUMBERS},
+    pool_strings = [{WORDS}]>(x)""",
     x="str[n=8, s=100] < 25000",
 )

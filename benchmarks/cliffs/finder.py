@@ -17,8 +17,8 @@ from benchmarks.process import EngineError, EngineProcess
 from benchmarks.report import machine, threads_title
 from benchmarks.zoo.core import deviation
 
-# Sums of many terms, and ONNX Runtime's own transforms, round more than the zoo's models do.
-TOLERANCE = 2e-3
+# ONNX Runtime's Fourier transform of a prime length errs by half of this.
+TOLERANCE = 1e-2
 _WAYS = ((OURS, False), (OURS, True), ("onnxruntime", False))  # the engine; whether symbolic
 
 

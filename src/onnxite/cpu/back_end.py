@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from functools import partial
 
+from onnxite.cpu.attention.nodes import Attention
+from onnxite.cpu.attention.schedule import AttentionFormula
 from onnxite.cpu.chains.formula import chain_formula
 from onnxite.cpu.chains.nodes import Chain
 from onnxite.cpu.description import Cpu
@@ -47,6 +49,8 @@ class CpuBackEnd(Cpu):
 
     def formula_of(self, node: nodes.Node, operands: Operands) -> Formula:
         match node:
+            case Attention():
+                return AttentionFormula.of(node, operands)
             case Chain():
                 return chain_formula(node, operands, self)
             case Winograd():

@@ -21,6 +21,7 @@ class MapCosts:
     turning: int = 8  # operations for each element of a square that is transposed
     cheap_strides: range = range(-1, 5)  # what code generation does with vectors and shuffles
     picks_to_copy: int = 2  # of each element, which pay for a copy that makes picks whole vectors
+    turned_block: tuple[int, int] = (1024, 16)  # elements read in a row, and rows, in a unit
     most_interleaved: int = 4  # channels that are stored as shuffled vectors, each a shuffle more
     most_unrolled_loads: int = 160  # in a loop's body, beyond which it is only more code
     usual_copies: int = 4  # of a sum, unrolled, which hide the latency of an addition
@@ -77,6 +78,22 @@ class ChainCosts:
     step_bytes: int  # of all windows, which leaves room for the constants and the operands
 
 
+@dataclass(frozen=True)
+class LongSumCosts:
+    part: int = 1 << 15  # elements, which stay in cache and pay for a unit
+    fewest_terms: int = 2048  # of a sum that is cut
+    enough_units: int = 32  # for the threads of a large machine
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionCosts:
+    keys: int = 512  # in a block: enough to hide what each query does once a block
+    block_bytes: int  # of scores, which leaves room in cache for the keys and values
+    fewest_queries: int = 48  # in a unit, which pay for its start
+    keys_per_query: int = 16  # a unit takes a query more for so many keys, which it must fetch
+    cycles_to_weigh: int = 12  # a vector of scores
+
+
 @dataclass(frozen=True, kw_only=True)
 class CpuCosts(Costs):
     multiply_adds: int = 2  # vectors that start in each cycle
@@ -85,8 +102,10 @@ class CpuCosts(Costs):
     grain: int = 2000  # cycles: a unit of work this long hides the cost of finding its place
     longest_unit: int = 4000  # cycles, beyond which threads could end far apart
     maps: MapCosts = MapCosts()
+    long_sums: LongSumCosts = LongSumCosts()
     products: ProductCosts
     winograd: WinogradCosts
+    attention: AttentionCosts
     chains: ChainCosts
 
 
@@ -97,5 +116,6 @@ def costs_of(target: Target) -> CpuCosts:
             cached_weights=cache // 2, slice_bytes=cache // 4, uncached_bytes=2 * cache
         ),
         winograd=WinogradCosts(cache_bytes=cache),
+        attention=AttentionCosts(block_bytes=cache // 4),
         chains=ChainCosts(cached_bytes=cache // 2, step_bytes=cache // 4),
     )

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from onnxite.cpu.attention.finding import find_attention
 from onnxite.cpu.back_end import CpuBackEnd
 from onnxite.cpu.chains.forming import form_chains
 from onnxite.cpu.chains.nans import settle_nans
 from onnxite.cpu.layout import lay_out
+from onnxite.cpu.long_sums import cut_long_sums
 from onnxite.cpu.products.choosing import find_products
 from onnxite.cpu.products.integers import keep_integer
 from onnxite.cpu.products.packing import pack_products
@@ -50,6 +52,8 @@ PASSES = (
     Pass("pack", pack_products),
     Pass("prune-folded", _alone(remove_unused)),
     Pass("winograd", use_winograd, applies=lambda options: options.optimize and options.fast_conv),
+    Pass("attention", _alone(find_attention)),
+    Pass("long-sums", cut_long_sums),
     Pass("chains", form_chains),
     Pass("nans", _alone(settle_nans)),
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -37,3 +38,11 @@ class Graph:
 
     def __str__(self) -> str:
         return format_graph(self.inputs, self.body, self.layouts)
+
+    def reader_counts(self) -> Counter[Tensor]:
+        """How many nodes use each tensor. Being a region's result counts too."""
+        readers = Counter(self.outputs)
+        for node in self.body.walk():
+            readers.update(node.inputs())
+            readers.update(x for region in node.regions for x in region.results)
+        return readers

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from onnxite.loops import Builder, Load, across, any_lane, lane, load
+from onnxite.loops import Builder, Load, across, any_lane, lane, load, shuffle
+from onnxite.lowering.groups import group_size
 from onnxite.lowering.sums import block_lengths, over_blocks
 from onnxite.lowering.unrolling import size_of, summed_vector_axis, unrolled_points, unrolled_row
 from onnxite.symbolic import (
@@ -118,7 +119,9 @@ class Emitter:
         if isinstance(node, Reduce):
             self._reduce([node], guard)
             return self._scopes[-1][node, guard]
-        if isinstance(node, Load):
+        if isinstance(node, Load) and (spread := self._spread(node, guard)) is not None:
+            result = spread
+        elif isinstance(node, Load):
             index = self.value(node.index, guard)
             mask = node.mask & guard
             if max(index.lanes, mask.lanes) > 1:
@@ -133,6 +136,21 @@ class Emitter:
             result = result if result.is_index else self.b.let(result)
         self._scopes[-1][node, guard] = result
         return result
+
+    def _spread(self, node: Load, guard: Expr) -> Expr | None:
+        """The load as a shuffle of the vector around it, if lanes read in groups."""
+        own = lane(self.lanes)
+        if node.lanes == 1 or (node.mask & guard).lanes > 1 or node.index.reads:
+            return None
+        size = group_size(node, own, self.lanes)
+        if size is None or not isinstance(member := node.index % size, Const):
+            return None
+        leaders = [i // size * size for i in range(self.lanes)]
+        whole = load(node.buffer, node.index - member - own // size * size + own, node.mask)
+        tail = self.tail if self.tail.lanes == 1 else shuffle(self.tail, self.tail, leaders)
+        outer, self.tail = self.tail, tail
+        vector, self.tail = self.value(whole, guard), outer
+        return self.b.let(shuffle(vector, vector, [i + member.value for i in leaders]))
 
     def _branch(self, node: Expr, guard: Expr) -> Expr:
         condition, then, otherwise = node.args

@@ -1,12 +1,11 @@
 """Running consecutive kernels together, so that what passes between them stays in cache.
 
-This is what fuses attention (scores, softmax and the weighted sum, a few queries at a time) and an
-inverted residual block (expand, depthwise and project, a few image rows at a time).
+This is what fuses an inverted residual block: expand, depthwise and project, a few image rows at a
+time.
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import TypeGuard
 
 from onnxite.cpu.chains.nodes import FIRST, LAST, Chain, Link, Stage, place_of
@@ -59,10 +58,7 @@ def _is_whole_row(link: Link) -> bool:
 class _Chainer:
     def __init__(self, graph: Graph, cpu: Cpu) -> None:
         self._layouts, self._cpu = graph.layouts, cpu
-        self._readers = Counter(graph.outputs)
-        for node in graph.body.walk():
-            self._readers.update(node.inputs())
-            self._readers.update(x for region in node.regions for x in region.results)
+        self._readers = graph.reader_counts()
 
     def _order(self, x: Tensor) -> list[int]:
         return [d for d in self._layouts.get(x, range(x.rank)) if x.shape[d] != 1]

@@ -39,7 +39,7 @@ class MapFormula:
 
     def schedule(self, cpu: Cpu, threads: Dim) -> Schedule:
         """Where a size that is guessed to be 1 decides the schedule, the run chooses by it."""
-        nest = normalize(self.axes, self.destination, self.body, cpu.costs)
+        nest = normalize(self.axes, self.destination, self.body, cpu)
         guessed, guess = _best(nest, cpu)
         sizes = [extent_of(v) for v in nest.axes]
         sizes += [extent for total in find(Reduce, nest.body) for extent in total.args[1:]]

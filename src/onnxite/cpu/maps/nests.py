@@ -10,6 +10,7 @@ from functools import partial
 from onnxite.cpu.costs import CpuCosts
 from onnxite.cpu.description import Cpu
 from onnxite.loops import Load
+from onnxite.lowering.groups import group_size
 from onnxite.lowering.unrolling import summed_vector_axis, unrolled_points
 from onnxite.symbolic import (
     Const,
@@ -93,14 +94,17 @@ def _distance(index: Expr, along: Var) -> int:
     return 0 if step is None else estimate(abs(step), ample=True)
 
 
-def normalize(axes: Sequence[Expr], destination: Expr, body: Expr, costs: CpuCosts) -> Nest:
+def normalize(axes: Sequence[Expr], destination: Expr, body: Expr, cpu: Cpu) -> Nest:
     """Axes in the order of the output's memory, except that any with a reduction of their own go
     outside the rest, so that it is computed once.
     """
-    body = rewriter(partial(_tidy_reduction, costs))(rewriter(simplify_address)(body))
-    own, (destination, body) = split_axes(
-        [v for v in axes if isinstance(v, Var)], [destination, body]
-    )
+    body = rewriter(partial(_tidy_reduction, cpu.costs))(rewriter(simplify_address)(body))
+    assert isinstance(destination, Load)
+    own = [v for v in axes if isinstance(v, Var)]
+    loads = find(Load, *find(Reduce, body))
+    grouped = [v for v in own if any(group_size(x, v, cpu.lanes()) for x in loads)]
+    own, (destination, body) = split_axes([v for v in own if v not in grouped], [destination, body])
+    own += grouped
     assert isinstance(destination, Load)
     index, sums = destination.index, find(Reduce, body)
     own.sort(key=lambda v: (-sum(v in s.free for s in sums), -_distance(index, v)))
@@ -118,8 +122,10 @@ def cycles_per_element(nest: Nest, vector: Var | None, cpu: Cpu) -> float:
         size = estimate(extent_of(v))
         return size / math.ceil(size / lanes)
 
-    def access(index: Expr, v: Var) -> float:
-        step = stride(index, v)
+    def access(x: Load, v: Var) -> float:
+        if group_size(x, v, lanes):
+            return 1
+        step = stride(x.index, v)
         if isinstance(step, Const):
             return max(abs(step.value), 1) if step.value in costs.cheap_strides else scattered
         may_be_adjacent = step is not None and step.hi <= 1
@@ -155,7 +161,7 @@ def cycles_per_element(nest: Nest, vector: Var | None, cpu: Cpu) -> float:
                         rows = terms / estimate(extent_of(along))
                         each += costs.across_lanes + (rows - 1) * costs.row_start
             elif isinstance(node, Load):
-                each = 1 if wide is None else access(node.index, wide) / used_lanes(wide)
+                each = 1 if wide is None else access(node, wide) / used_lanes(wide)
             elif isinstance(node, Op):
                 each = costs.operation / (1 if wide is None else used_lanes(wide))
             else:

@@ -71,7 +71,8 @@ def _unrolling(nest: Nest, vector: Var | None, cpu: Cpu) -> dict[Var, int]:
     sums = [s for s in find(Reduce, nest.body) if vector in s.free]
     if vector is None or not sums or any(not set(nest.axes) <= s.free for s in sums):
         return {}
-    if any(not extent.free.isdisjoint(nest.axes) for s in sums for extent in s.args[1:]):
+    ragged = {v for s in sums for extent in s.args[1:] for v in extent.free}
+    if vector in ragged:
         return {}
     terms, costs = _terms(nest.body, cpu), cpu.costs.maps
     loads = {x for x in find(Load, *terms) if vector in x.free}
@@ -80,7 +81,7 @@ def _unrolling(nest: Nest, vector: Var | None, cpu: Cpu) -> dict[Var, int]:
     if is_long:
         most = cpu.costs.sums_in_flight  # such long sums would wait for one another
     most = min(most, cpu.target.vector_registers // costs.registers_per_copy)
-    for candidate in [v for v in nest.axes if v is not vector][-1:]:
+    for candidate in {*[v for v in nest.axes if v is not vector][-1:]} - ragged:
         following = substituter({candidate: candidate + 1})
         if any(following(x) in loads for x in loads) and estimate(extent_of(candidate)) > 1:
             size, fewest = extent_of(candidate), most // costs.copies_given_up

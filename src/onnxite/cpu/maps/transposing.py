@@ -76,7 +76,7 @@ def transposing(nest: Nest, cpu: Cpu) -> Schedule | None:
     outer = [v for v in nest.axes if v is not read and v is not written]
     height, width = extent_of(read), extent_of(written)
     bands, squares = ceil_div(height, lanes), ceil_div(width, lanes)
-    tall, wide = (int(n) // lanes for n in __import__("os").environ.get("TB", "64,256").split(","))
+    tall, wide = (max(n // lanes, 1) for n in costs.maps.turned_block)
     grid = [*map(extent_of, outer), ceil_div(bands, tall), ceil_div(squares, wide)]
 
     def square(b: Builder, top: Expr, left: Expr, *, whole: bool) -> None:

@@ -82,6 +82,29 @@ def looked_up(right: Expr, axes: Sequence[Var]) -> tuple[Expr, Var, Expr] | None
     return (choice, option, each) if each.free <= {option, *axes} and is_fixed(each) else None
 
 
+def _is_in_small_groups(own: Sequence[Var], factors: Sequence[Expr], lanes: int) -> bool:
+    """Whether groups of a few channels each mix among themselves. A tile would have one group for
+    its columns, where a plain loop fills its vectors with several.
+    """
+    for read in find(Read, *factors):
+        for index in read.args:
+            for node in index.args:
+                if (
+                    is_op(node, "floordiv")
+                    and node.args[0] in own
+                    and isinstance(node.args[1], Const)
+                ):
+                    size, member = node.args[1].value, index - node * node.args[1]
+                    if (
+                        isinstance(member, Var)
+                        and member.extent == size
+                        and size in range(2, lanes)
+                        and not lanes % size
+                    ):
+                        return True
+    return False
+
+
 def arrangements(
     axes: Sequence[Expr], body: Expr, cpu: Cpu, derived: Container[Tensor] = ()
 ) -> list[Product]:
@@ -99,6 +122,8 @@ def arrangements(
         return []
     kernel, *factors = found
     if extent_of(summed[-1]) % kernel.depth != 0:
+        return []
+    if _is_in_small_groups(own, factors, cpu.lanes(total.dtype)) and total.dtype is float32:
         return []
     parts = [*factors, replace_in(body, {product: total}), *axes]
     own, (a, b, epilogue, *at) = split_axes(own, parts)

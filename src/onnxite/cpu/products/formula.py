@@ -29,6 +29,7 @@ from onnxite.symbolic import (
     extent_of,
     maximum,
     minimum,
+    product,
     select,
 )
 
@@ -49,6 +50,8 @@ class FlatProduct:
     right: Buffer
     is_constant: bool  # the right operand
     matrix: Expr
+    first_step: Expr  # of the right operand, for this matrix
+    panel_steps: Expr  # from one panel to the next
     panel: int
     total: Var
     epilogue: Expr
@@ -62,6 +65,7 @@ def flattened(node: PackedProduct, operands: Operands, *, overshoots: bool = Fal
     right, zeros = operands.buffer(node.operands[0]), as_index(0)
     if guard is not TRUE or overshoots:
         zeros = operands.zeros(estimate(extent_of(node.run)) * left.dtype.itemsize)
+    steps = product(extents(node.taps)) * (extent_of(node.run) // node.microkernel.step)
     return FlatProduct(
         microkernel=node.microkernel,
         batch=node.batch,
@@ -75,6 +79,8 @@ def flattened(node: PackedProduct, operands: Operands, *, overshoots: bool = Fal
         right=right,
         is_constant=node.operands[0].constant is not None,
         matrix=matrix,
+        first_step=matrix * ceil_div(extent_of(node.column), node.panel) * steps,
+        panel_steps=steps,
         panel=node.panel,
         total=node.total,
         epilogue=epilogue,

@@ -175,7 +175,7 @@ class _Products:
             start = as_index(0) if slices == 1 else piece * self.slice_size
             size = minimum(self.slice_size, self.sliced - start)
             steps, width = size * self.steps_each, self.step_bytes // p.right.dtype.itemsize
-            skipped = (p.matrix * self.panels + panel) * self.depth + start * self.steps_each
+            skipped = p.first_step + panel * p.panel_steps + start * self.steps_each
             b.reach(p.right, skipped * width, steps * width)
             weights = p.right.address_of(skipped * width)
 

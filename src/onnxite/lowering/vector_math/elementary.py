@@ -33,6 +33,8 @@ _FRACTION_BITS = 23
 
 # (exp(r) - 1) / r for |r| <= ln 2
 _EXPM1 = (1.0, 0.50000024, 0.16666648, 0.041662063, 0.008334254, 0.0014092015, 0.00019854137)
+# and for half that range
+_EXPM1_NEAR = (0.9999997, 0.49999148, 0.16667637, 0.041898023, 0.008290297)
 # (log(1 + f) - f) / f^2 for 1 + f between sqrt(1/2) and sqrt(2)
 _LOG = (
     -0.4999999, 0.3333395, -0.25001797, 0.19962059, -0.1656961, 0.14917299, -0.14313406,
@@ -89,6 +91,14 @@ def exp(x: Expr, target: Target) -> Expr:
     """Within 6 ULP, and 2.5 where |x| < 10."""
     r, scale = _exp_parts(x, target)
     return _polynomial(r, (1.0, *_EXPM1)) * scale * scale
+
+
+def exp_of_negative(x: Expr) -> Expr:
+    """For x <= 0. Within 3 ULP down to -3, and 70 beyond; but a subnormal result may be 0."""
+    x = maximum(x, -127 * _LN2)
+    rounded = _fma(x, 1 / _LN2, _ROUNDER)
+    scale = bitcast(bitcast(rounded, int32) << _FRACTION_BITS, float32)
+    return _polynomial(_fma(rounded - _ROUNDER, -_LN2, x), (1.0, *_EXPM1_NEAR)) * scale
 
 
 def expm1(x: Expr, target: Target) -> Expr:

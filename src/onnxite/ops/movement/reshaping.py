@@ -12,6 +12,7 @@ from onnxite import symbolic as sym
 from onnxite.dtypes import Array
 from onnxite.graph import Tensor, assume, bind, compute, require
 from onnxite.graph.tensor import stored
+from onnxite.graph.tracer import current
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.operands import Integers, integers, normalize_axis, vector, with_axes
 from onnxite.symbolic import Dim, Expr, as_dim, as_index, product, ravel, static, unravel
@@ -66,12 +67,22 @@ def view(x: Tensor, dims: Sequence[Dim]) -> Tensor:
     dims = [as_dim(dim) for dim in dims]
     if x.constant is not None and (known := sym.static(dims)) is not None:
         return stored(x.constant.reshape(known), x.dtype)
+    if (original := viewed(x)).shape == tuple(dims):
+        return original
 
     def element(*at: Expr) -> Expr:
         runs = _matching_runs(x.shape, dims)
         return x[[i for old, new in runs for i in unravel(ravel(at[new], dims[new]), x.shape[old])]]
 
-    return compute(dims, element)
+    result = compute(dims, element)
+    current().remember(("view", result), original)
+    return result
+
+
+def viewed(x: Tensor) -> Tensor:
+    """The tensor that `x` is a view of, or else itself."""
+    original: Tensor | None = current().recall(("view", x))
+    return x if original is None else original
 
 
 def around_axis(x: Tensor, axis: int) -> Tensor:

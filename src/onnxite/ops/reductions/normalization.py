@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from onnxite import symbolic as sym
 from onnxite.dtypes import DType, as_dtype, float32, float64
 from onnxite.graph import Tensor, compute, elementwise, operate, require, require_broadcasts
-from onnxite.ops.movement.reshaping import view
+from onnxite.ops.movement.reshaping import view, viewed
 from onnxite.ops.reductions.reduction import average, reduce
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.axes import clamped_integer
-from onnxite.ops.support.operands import converted, normalize_axis, widened
+from onnxite.ops.support.operands import converted, normalize_axis, require_shape, widened
 from onnxite.symbolic import Expr
 
 _SHORT_REACH = 64  # LRN cuts a longer window down to the channels that there are
@@ -193,12 +193,44 @@ def batch_norm(
     return y, *[converted(view(values, mean.shape), mean.dtype) for values in statistics]
 
 
+def _standardized_groups(x: Tensor, groups: int, epsilon: float) -> Tensor:
+    """Each channel's moments come first, which suits any order of the channels in memory."""
+    spatial, shape = range(2, x.rank), (x.shape[0], groups, x.shape[1] // groups)
+    means = average(x, spatial)
+    centred = x - means
+    own, spreads = view(means, shape), view(average(centred * centred, spatial), shape)
+    mean = average(own, [2])
+    inverse = _inverse_root(average(spreads + (own - mean) * (own - mean), [2]), epsilon)
+    return (x - _for_each_channel(mean, x)) * _for_each_channel(inverse, x)
+
+
+def _for_each_channel(values: Tensor, x: Tensor) -> Tensor:
+    """From [batch, group, 1], to broadcast against x."""
+    each, ones = x.shape[1] // values.shape[1], [1] * (x.rank - 2)
+    element = lambda n, c, *_: values[n if values.shape[0] != 1 else 0, c // each, 0]
+    return compute([values.shape[0], x.shape[1], *ones], element)
+
+
 @onnx_op("InstanceNormalization", since=6)
-@widened
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
     require(x.rank >= 2, "expected batch and channel axes", x)
-    y, _, _ = _standardize(x, range(2, x.rank), epsilon)
-    return y * _per_channel(scale, x) + _per_channel(bias, x)
+    image, groups = viewed(x), x.shape[1]
+    is_group_norm = (  # as PyTorch exports it
+        x.rank == 3 < image.rank
+        and image.shape[0] == x.shape[0]
+        and isinstance(groups, int)
+        and groups > 0
+        and image.shape[1] % groups == 0
+    )
+    if not is_group_norm:
+        y, _, _ = _standardize(converted(x, x.dtype.wide), range(2, x.rank), epsilon)
+        return _scale_and_shift(y, _per_channel(scale, x), _per_channel(bias, x), x.dtype)
+    assert isinstance(groups, int)
+    y = _standardized_groups(converted(image, x.dtype.wide), groups, epsilon)
+    gain, shift = (
+        _for_each_channel(view(_per_channel(z, x), (1, groups, 1)), y) for z in (scale, bias)
+    )
+    return view(_scale_and_shift(y, gain, shift, x.dtype), x.shape)
 
 
 @onnx_op("GroupNormalization", since=18)
@@ -215,11 +247,13 @@ def group_norm(
     """Scale and bias have a value for each channel; before opset 21, for each group."""
     fits = x.rank >= 2 and num_groups > 0 and sym.equal(x.shape[1] % num_groups, 0)
     require(fits, f"the channels do not fit {num_groups} group(s)", x)
-    shape = (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
-    y, _, _ = _standardize(view(_stashed(x, stash_type), shape), range(2, len(shape)), epsilon)
-    y = y if opset < 21 else view(y, x.shape)
-    y = _scale_and_shift(y, _per_channel(scale, y), _per_channel(bias, y), x.dtype)
-    return view(y, x.shape)
+    y = _standardized_groups(_stashed(x, stash_type), num_groups, epsilon)
+    if opset >= 21:
+        return _scale_and_shift(y, _per_channel(scale, y), _per_channel(bias, y), x.dtype)
+    for values in (scale, bias):
+        require_shape(values, "a scale or bias for each group", num_groups)
+    gain, shift = (_for_each_channel(view(z, (1, num_groups, 1)), y) for z in (scale, bias))
+    return _scale_and_shift(y, gain, shift, x.dtype)
 
 
 @onnx_op("MeanVarianceNormalization", since=9)

@@ -1,0 +1,1 @@
+"""Two products around a softmax, a block of keys at a time."""

@@ -1,0 +1,148 @@
+"""Recognising a softmax between two products, whichever operators spell it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import permutations, product
+
+from onnxite.cpu.attention.nodes import Attention
+from onnxite.cpu.products.nodes import PackedProduct
+from onnxite.dtypes import float32
+from onnxite.graph import Graph, Read, Tensor, nodes
+from onnxite.symbolic import (
+    TRUE,
+    Const,
+    Expr,
+    Reduce,
+    Var,
+    extent_of,
+    find,
+    is_nan,
+    is_op,
+    select,
+    substitute,
+    substituter,
+)
+
+_MOST_PERMUTED = 4  # axes of a batch, or of rows
+
+
+def _is_over_row(total: Expr, combiner: str, element: Expr, key: Var) -> bool:
+    """Whether `total` combines the `element` at each `key`."""
+    return (
+        isinstance(total, Reduce)
+        and total.combiner == combiner
+        and total.args[1:] == (extent_of(key),)
+        and substitute(total.body, {total.axes[0]: key}) is element
+    )
+
+
+def _normalized(share: Expr, key: Var) -> Expr | None:
+    """What `share` is the part of, in its row's sum."""
+    for total in find(Reduce, share)[:1]:
+        for element in share.args:
+            is_part = element.dtype is float32 and share in (element / total, element * (1 / total))
+            if is_part and _is_over_row(total, "add", element, key):
+                return element
+    return None
+
+
+def _exponentiated(power: Expr, key: Var) -> Expr | None:
+    """What `power` is the exponential of, less its row's maximum."""
+    if not is_op(power, "exp") or not is_op(shifted := power.args[0], "sub"):
+        return None
+    return shifted.args[0] if _is_over_row(shifted.args[1], "max", shifted.args[0], key) else None
+
+
+def _without_clearing(weight: Expr) -> Expr:
+    for share in weight.args[1:] if is_op(weight, "select") else ():
+        if not isinstance(share, Const) and weight is select(is_nan(share), 0, share):
+            return share
+    return weight
+
+
+def _is_plain(node: nodes.Node | None) -> bool:
+    return (
+        type(node) is PackedProduct
+        and node.total.dtype is float32
+        and node.microkernel.scales is None
+    )
+
+
+def _renamings(own: Sequence[Var], others: Sequence[Var]) -> list[dict[Var, Var]]:
+    if len(own) != len(others) or len(own) > _MOST_PERMUTED:
+        return []
+    pairings = (dict(zip(own, order, strict=True)) for order in permutations(others))
+    return [p for p in pairings if all(a.extent is b.extent for a, b in p.items())]
+
+
+def _aligned(scores: PackedProduct, values: PackedProduct, read: Read) -> PackedProduct | None:
+    """`scores` in the axes of `values`, if `read` is its element for their row and run."""
+    if scores.column.extent is not values.run.extent:
+        return None
+    options = _renamings(scores.batch, values.batch), _renamings(scores.rows, values.rows)
+    for batch, rows in product(*options):
+        renamed = scores.map(substituter(batch | rows))
+        if read.args == tuple(substitute(i, {scores.column: values.run}) for i in renamed.at):
+            return replace(renamed, batch=values.batch, rows=values.rows)
+    return None
+
+
+def _ending_in(
+    values: PackedProduct, private: Mapping[Tensor, nodes.Node]
+) -> tuple[Attention, list[nodes.Node]] | None:
+    """And the nodes that it takes in. `private` has the makers of tensors with one reader."""
+    if values.taps or values.guard is not TRUE:
+        return None
+    taken: list[nodes.Node] = []
+
+    def formula(read: Expr | None) -> Expr | None:
+        if not isinstance(read, Read) or not isinstance(
+            maker := private.get(read.tensor), nodes.Compute
+        ):
+            return None
+        if read.tensor in [r.tensor for r in find(Read, values.epilogue)]:
+            return None
+        taken.append(maker)
+        return maker.element(read.args)
+
+    if (weight := formula(values.left)) is None:
+        return None
+    share = _without_clearing(weight)
+    if (power := formula(_normalized(share, values.run))) is None:
+        return None
+    read = _exponentiated(power, values.run)
+    if not isinstance(read, Read) or not _is_plain(maker := private.get(read.tensor)):
+        return None
+    assert isinstance(maker, PackedProduct)
+    if (scores := _aligned(maker, values, read)) is None:
+        return None
+    taken.append(maker)
+    found = Attention(
+        outputs=values.outputs,
+        origins=tuple(dict.fromkeys(o for node in (*taken[::-1], values) for o in node.origins)),
+        scores=scores,
+        values=replace(values, left=read),
+        clears_nans=share is not weight,
+    )
+    return found, taken
+
+
+def find_attention(graph: Graph) -> Graph:
+    readers = graph.reader_counts()
+
+    def visit(region: nodes.Region) -> nodes.Region:
+        private = {x: node for node in region.nodes for x in node.outputs if readers[x] == 1}
+        absorbed: set[nodes.Node] = set()
+        body = []
+        for node in reversed(region.nodes):
+            if node in absorbed:
+                continue
+            if isinstance(node, PackedProduct) and _is_plain(node):
+                node, taken = _ending_in(node, private) or (node, [])
+                absorbed.update(taken)
+            body.append(node)
+        return nodes.Region(tuple(reversed(body)), region.results)
+
+    return graph.with_regions(visit)

@@ -1,0 +1,263 @@
+"""The schedule of an `Attention`. A unit is a block of queries, which meets the keys a block at a
+time: their scores become weights, and those add their values to sums that stay in cache.
+
+Denormal weights are zero, since sharp scores make many, and each would stall the product.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnxite.cpu.attention.nodes import Attention
+from onnxite.cpu.attention.softmax import Rows, Weighing
+from onnxite.cpu.description import Cpu
+from onnxite.cpu.maps.formula import MapFormula
+from onnxite.cpu.products.formula import FlatProduct, extents, flattened
+from onnxite.cpu.products.schedule import ProductFormula
+from onnxite.cpu.schedule import Schedule, TaskBuilder
+from onnxite.dtypes import float32
+from onnxite.loops import Buffer, Builder, Load, across, lane
+from onnxite.lowering.operands import Operands, Window
+from onnxite.runtime.abi import ALIGNMENT
+from onnxite.symbolic import (
+    Const,
+    Dim,
+    Expr,
+    Var,
+    as_index,
+    axis,
+    ceil_div,
+    clamp,
+    const,
+    extent_of,
+    is_op,
+    maximum,
+    minimum,
+    product,
+    reduce,
+    select,
+    substitute,
+    substituter,
+    symbol,
+    unravel,
+)
+
+_LOWEST = float(np.finfo(np.float32).min)
+_OUTWEIGHS = 1e37  # any score: a mask that lowers one by so much rules it out
+
+
+def _mask_of(score: Expr, total: Var) -> Expr:
+    """What the score would be, were the product's `total` of no account."""
+    if total not in score.free:
+        return score
+    if is_op(score, "add") or (is_op(score, "sub") and total not in score.args[1].free):
+        return score.rebuild([_mask_of(arg, total) for arg in score.args])
+    if is_op(score, "select") and total not in score.args[0].free:
+        return select(score.args[0], *[_mask_of(arg, total) for arg in score.args[1:]])
+    return const(0, score.dtype)
+
+
+@dataclass(frozen=True)
+class AttentionFormula:
+    scores: FlatProduct  # neither its destination nor the left operand of `values` is used
+    values: FlatProduct
+    mask: Expr
+    clears_nans: bool
+
+    @classmethod
+    def of(cls, node: Attention, operands: Operands) -> AttentionFormula:
+        x = node.scores.output
+        operands.windows[x] = Window(Buffer(as_index(0), x.dtype), 0, (0,) * x.rank)
+        scores, values = (flattened(stage, operands) for stage in node.stages)
+        mask = operands.lower(_mask_of(node.scores.epilogue, node.scores.total))
+        return cls(scores, values, mask, node.clears_nans)
+
+    def schedule(self, cpu: Cpu, threads: Dim) -> Schedule:
+        return _Blocks(self, cpu).schedule()
+
+
+class _Blocks:
+    """The stages work on `count` queries from `first`, and `width` keys from `start`."""
+
+    def __init__(self, formula: AttentionFormula, cpu: Cpu) -> None:
+        self.cpu, self.formula, costs, lanes = cpu, formula, cpu.costs.attention, cpu.lanes()
+        scores, values = formula.scores, formula.values
+        self.keys, self.features = extent_of(scores.column), extent_of(values.column)
+        self.queries = as_index(product(extents(values.rows)))
+        self.most_keys = scores.panel * max(costs.keys // scores.panel, 1)
+        self.blocks = as_index(ceil_div(self.keys, self.most_keys))
+        # An odd number of vectors, so that rows do not meet in the cache's sets.
+        self.pitch = (self.most_keys // lanes | 1) * lanes
+        self.most_rows = (
+            max(costs.block_bytes // (self.pitch * float32.itemsize) // lanes, 1) * lanes
+        )
+        # Keys that leave the cache must serve many queries; otherwise small units share out better.
+        height = clamp(self.keys // costs.keys_per_query, costs.fewest_queries, self.most_rows)
+        self.shares = as_index(ceil_div(self.queries, minimum(height, self.most_rows)))
+
+        self.first, self.start = axis("first", self.queries), axis("start", self.keys)
+        self.count = Var("count", bounds=(1, self.most_rows), estimate=costs.fewest_queries)
+        self.width: Expr = Var("width", bounds=(1, self.most_keys))
+        if self.blocks == 1 and isinstance(self.keys, Const):
+            self.width = self.keys
+        self.row, self.key = axis("r", self.count), axis("key", self.width)
+        rows = unravel(self.first + self.row, extents(values.rows))
+        self.in_block = substituter(
+            dict(zip(values.rows, rows, strict=False)) | {scores.column: self.start + self.key}
+        )
+        self.at_row = substituter(dict(zip(values.rows, rows, strict=False)))
+
+        self.scratch = symbol("room", 2)
+        self.weights = Buffer(self.scratch, float32, as_index(self.most_rows * self.pitch))
+        state = self.weights.address_of(self.most_rows * self.pitch)
+        self.rows = Rows.at(state, self.most_rows, lanes)
+        self.sums_pitch = ceil_div(self.features, lanes) * lanes
+        after = state + Rows.floats(self.most_rows, lanes) * float32.itemsize
+        self.sums = Buffer(after, float32, as_index(self.most_rows * self.sums_pitch))
+        used = self.sums.address_of(self.most_rows * self.sums_pitch) - self.scratch
+        self.own_bytes = ceil_div(used, ALIGNMENT) * ALIGNMENT
+
+    def _scoring(self) -> ProductFormula:
+        p = self.formula.scores
+        left, guard, epilogue = map(self.in_block, (p.left, p.guard, p.epilogue))
+        part = replace(
+            p,
+            batch=(),
+            rows=(self.row,),
+            column=self.key,
+            left=_as_load(left),
+            guard=guard,
+            first_step=p.first_step + self.start // p.panel * p.panel_steps,
+            epilogue=epilogue,
+            destination=_as_load(self.weights[self.row * self.pitch + self.key]),
+        )
+        return ProductFormula(part)
+
+    def _summing(self) -> ProductFormula:
+        p = self.formula.values
+        earlier = _as_load(self.sums[self.row * self.sums_pitch + p.column])
+        part = replace(
+            p,
+            batch=(),
+            rows=(self.row,),
+            run=self.key,
+            left=_as_load(self.weights[self.row * self.pitch + self.key]),
+            first_step=p.first_step + self.start,
+            epilogue=earlier * self.rows.shrink[self.row] + p.total,
+            destination=earlier,
+        )
+        return ProductFormula(part)
+
+    def _finishing(self) -> MapFormula:
+        """By now `shrink` holds the inverse of each total."""
+        p, inverse = self.formula.values, self.rows.shrink[self.row]
+        total = self.sums[self.row * self.sums_pitch + p.column] * inverse
+        if self.formula.clears_nans:
+            total = select(inverse < math.inf, total, 0)
+        body = substitute(self.at_row(p.epilogue), {p.total: total})
+        return MapFormula((self.row, p.column), _as_load(self.at_row(p.destination)), body)
+
+    def _is_needed(self, b: Builder) -> Expr:
+        """Unless the mask rules out the whole block, and it has no NaN or infinity to add."""
+        needed = b.variable(self.blocks < 2, "needed")
+        mask = self.in_block(self.formula.mask)
+        with b.over(self.row, 0, self.count):
+            b.break_if(needed)
+            floor = select(self.rows.largest[self.row] > -_OUTWEIGHS / 2, -_OUTWEIGHS, -math.inf)
+            shows = lambda k: ~(substitute(mask, {self.key: k}) <= floor)
+            b.assign(needed, self._any(b, self.width, shows))
+        scores, values = self._scoring().product, self._summing().product
+        with b.when(~needed):
+            steps = ceil_div(self.width, scores.panel) * scores.panel_steps
+            b.assign(needed, self._any_special(b, scores, scores.first_step, steps))
+        with b.loop(ceil_div(self.features, values.panel)) as panel, b.when(~needed):
+            first = values.first_step + panel * values.panel_steps
+            b.assign(needed, self._any_special(b, values, first, self.width))
+        return needed
+
+    def _any(self, b: Builder, count: Dim, test: Callable[[Expr], Expr]) -> Expr:
+        return self.cpu.emitter(b).values([reduce("max", [count], test)])[0]
+
+    def _any_special(self, b: Builder, p: FlatProduct, first: Expr, steps: Dim) -> Expr:
+        size = lambda i: abs(p.right[first * p.panel + i])
+        return self._any(b, steps * p.panel, lambda i: ~(size(i) < math.inf))
+
+    def _emit(
+        self, stages: list[Schedule], b: TaskBuilder, begin: Expr, end: Expr, scratch: Expr
+    ) -> None:
+        batch, lanes, rows = self.formula.values.batch, self.cpu.lanes(), self.rows
+        scoring, summing, finishing = stages
+        b.define(self.scratch, scratch)
+
+        def run(stage: Schedule) -> None:
+            with b.block():
+                stage.emit(
+                    b, as_index(0), b.let_index(stage.units), b.let(scratch + self.own_bytes)
+                )
+
+        with b.loop(end, start=begin, name="unit") as unit:
+            *position, share = unravel(unit, [*extents(batch), self.shares])
+            for var, value in zip(batch, position, strict=True):
+                b.define(var, value)
+            b.define(self.first, self.queries * share // self.shares)
+            b.define(self.count, self.queries * (share + 1) // self.shares - self.first)
+            with b.loop(self.count) as r:
+                b.store(rows.largest, r, _LOWEST)
+            for zeros, each in (rows.totals, lanes), (self.sums, self.sums_pitch):
+                b.call("memset", zeros.address, 0, self.count * each * float32.itemsize)
+            with b.loop(self.blocks, name="block") as block:
+                b.define(self.start, block * self.most_keys)
+                if isinstance(self.width, Var):
+                    b.define(self.width, minimum(self.keys - self.start, self.most_keys))
+                with b.when(not self._may_skip() or self._is_needed(b)):
+                    run(scoring)
+                    mode = b.call("float_mode.enter", 1)
+                    weighing = Weighing(self.most_rows, self.pitch)
+                    b.call_routine(weighing, scratch, rows.largest.address, self.count, self.width)
+                    run(summing)
+                    b.call("float_mode.restore", mode)
+            with b.loop(self.count) as r:
+                total = across("add", rows.totals[r * lanes + lane(lanes)])
+                b.store(rows.shrink, r, select(self.keys > 0, 1 / total, 0))
+            run(finishing)
+
+    def _may_skip(self) -> bool:
+        f = self.formula
+        are_wide = f.scores.right.dtype is f.values.right.dtype is float32
+        return are_wide and self.blocks.hi > 1 and f.scores.column in f.mask.free
+
+    def schedule(self) -> Schedule:
+        parts = self._scoring(), self._summing(), self._finishing()
+        stages = [part.schedule(self.cpu, 1) for part in parts]
+        sizes = {
+            self.count: (self.queries, self.most_rows),
+            self.width: (self.keys, self.most_keys),
+        }
+        whole, largest = (
+            substituter({v: as_index(n[i]) for v, n in sizes.items() if isinstance(v, Var)})
+            for i in range(2)
+        )
+        heads, own = product(extents(self.formula.values.batch)), as_index(0)
+        for stage in stages:
+            own = maximum(own, largest(as_index(stage.scratch)))
+        weighing = self.queries * self.keys * self.cpu.costs.attention.cycles_to_weigh
+        return Schedule(
+            units=heads * self.shares,
+            cycles=heads
+            * sum((whole(as_index(s.cycles)) for s in stages), weighing // self.cpu.lanes()),
+            flops=heads * sum(whole(as_index(stage.flops)) for stage in stages),
+            note="\n".join(
+                [f"attention in blocks of {self.most_keys} keys:", *[s.note for s in stages]]
+            ),
+            emit=lambda *args: self._emit(stages, *args),
+            scratch=self.own_bytes + own,
+        )
+
+
+def _as_load(x: Expr) -> Load:
+    assert isinstance(x, Load)
+    return x

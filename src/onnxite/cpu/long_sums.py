@@ -1,0 +1,110 @@
+"""Cutting a long reduction with few results into parts, so that threads can share it.
+
+The parts follow from the sizes alone, so the result is the same bits for any number of threads.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from onnxite.cpu.description import Cpu
+from onnxite.graph import Graph, Read, nodes
+from onnxite.graph.primitives import tabulate
+from onnxite.passes.sums import points
+from onnxite.symbolic import (
+    Const,
+    Expr,
+    Reduce,
+    Var,
+    as_index,
+    axis,
+    ceil_div,
+    extent_of,
+    find,
+    is_op,
+    maximum,
+    minimum,
+    product,
+    reduce,
+    reduce_over,
+    substitute,
+    walk,
+)
+from onnxite.symbolic import replace as replace_in
+
+
+class _Cutter:
+    def __init__(self, graph: Graph, cpu: Cpu) -> None:
+        self._layouts, self._cpu = graph.layouts, cpu
+
+    def _by_memory(self, total: Reduce, axes: list[Var]) -> list[Var]:
+        """From the slowest to the fastest, in the largest tensor that it reads."""
+        read = max(find(Read, total), key=lambda read: read.tensor.likely_size)
+        indices = [read.args[d] for d in self._layouts.get(read.tensor, range(read.tensor.rank))]
+        return sorted(
+            axes, key=lambda v: max((i for i, e in enumerate(indices) if v in e.free), default=-1)
+        )
+
+    def _is_too_long(self, total: Reduce, node: nodes.Compute) -> bool:
+        costs, own = (
+            self._cpu.costs.long_sums,
+            [v for v in node.axes if isinstance(v, Var) and v in total.free],
+        )
+        if not total.reads or find(Reduce, total.body):
+            return False
+        if any(n.reads or n.lo < 0 or not n.free.isdisjoint(own) for n in total.args[1:]):
+            return False
+        is_open = not all(isinstance(n, Const) for n in total.args[1:])
+        if not own and is_open and total.body.dtype.is_float:
+            return True
+        units = points(own)
+        if self._by_memory(total, [*own, *total.axes])[-1] in own:
+            units //= self._cpu.lanes() * self._cpu.costs.maps.usual_copies
+        terms = points(total.axes)
+        is_long = terms >= costs.fewest_terms and terms * points(own) >= 2 * costs.part
+        return is_long and units < costs.enough_units
+
+    def _in_parts(self, total: Reduce, node: nodes.Compute) -> tuple[list[nodes.Compute], Expr]:
+        """The nodes that compute it, and how to read it."""
+        own = self._by_memory(
+            total, [v for v in node.axes if isinstance(v, Var) and v in total.free]
+        )
+        summed = self._by_memory(total, [*total.axes])
+        cut = next((v for v in summed if points([v]) > 1), summed[0])
+        others = [v for v in summed if v is not cut]
+        inside = self._by_memory(total, [*own, *summed])
+        row = product(
+            extent_of(v) for v in inside if v in others or inside.index(v) > inside.index(cut)
+        )
+        length = maximum(self._cpu.costs.long_sums.part // maximum(row, 1), 1)
+        part = axis("part", ceil_div(extent_of(cut), length))
+        step = Var("k", extent=maximum(minimum(length, extent_of(cut) - part * length), 0))
+        term = substitute(total.body, {cut: part * length + step})
+        parts = tabulate(reduce_over(total.combiner, [step, *others], term), [part, *own])
+        whole = reduce(total.combiner, [extent_of(part)], lambda i: parts.output[i, *own])
+        joined = tabulate(whole, own)
+        made = [replace(n, origins=node.origins) for n in (parts, joined)]
+        return made, joined.output[[as_index(v) for v in own]]
+
+    def region(self, region: nodes.Region) -> nodes.Region:
+        body: list[nodes.Node] = []
+        for node in region.nodes:
+            while isinstance(node, nodes.Compute):
+                always = walk(node.body, into=lambda e: not is_op(e, "branch"))
+                totals = (e for e in always if isinstance(e, Reduce) and _is_closed(e, node))
+                if (total := next((e for e in totals if self._is_too_long(e, node)), None)) is None:
+                    break
+                made, read = self._in_parts(total, node)
+                body += made
+                node = replace(node, body=replace_in(node.body, {total: read}))
+            body.append(node)
+        return nodes.Region(tuple(body), region.results)
+
+
+def _is_closed(total: Reduce, node: nodes.Compute) -> bool:
+    """Whether it depends on no axis of a reduction around it."""
+    return all(v.extent is None or v in node.axes for v in total.free)
+
+
+def cut_long_sums(graph: Graph, cpu: Cpu) -> Graph:
+    return graph.with_regions(_Cutter(graph, cpu).region)
