@@ -35,11 +35,13 @@ def chained(function, **types):
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_attention_gives_the_same_nans_on_any_threads(ending):
-    def attention(q, k, v):
-        return ENDINGS[ending](ops.matmul(ops.softmax(ops.matmul(q, k)), v))
+@pytest.mark.parametrize("weigh", [ops.softmax, ops.log_softmax], ids=["attention", "a chain"])
+def test_two_products_give_the_same_nans_on_any_threads(weigh, ending):
+    def products(q, k, v):
+        return ENDINGS[ending](ops.matmul(weigh(ops.matmul(q, k)), v))
 
-    graph = chained(attention, q="f32[1, s, 16]", k="f32[16, t]", v="f32[t, 16]")
+    trace = onnxite.trace if weigh is ops.softmax else chained
+    graph = trace(products, q="f32[1, s, 16]", k="f32[16, t]", v="f32[t, 16]")
     feeds = salted(1, 47, 16, seed=1), salted(16, 19, seed=2), salted(19, 16, seed=3)
     assert len({onnxite.compile(graph, threads=n)(*feeds).tobytes() for n in (1, 2, 3, 5)}) == 1
 

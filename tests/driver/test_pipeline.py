@@ -27,6 +27,10 @@ def product(x):
     return ops.matmul(x, weights(64, 64))
 
 
+def two_products(x):
+    return product(product(x))
+
+
 def quantized_product(x):
     scale, codes = ops.constant(np.float32(0.1)), ops.constant(np.ones((64, 64), np.int8))
     return ops.matmul(dequantize(x, scale), dequantize(codes, scale))
@@ -86,8 +90,10 @@ WITNESSES = {
     "pack": (product, "f32[n, 64]", shows("in panels of")),
     "prune-folded": (with_arm_that_folds_away, "f32[m, n]", has_nodes(1)),
     "winograd": (convolution, "f32[1, 64, 28, 28]", shows("winograd")),
-    "chains": (attention, "f32[b, s, 16]", shows("chain along")),
-    "nans": (attention, "f32[b, s, 16]", shows("nan")),
+    "attention": (attention, "f32[b, s, 16]", shows("attention")),
+    "long-sums": (lambda x: ops.reduce_sum(x, [0]), "f32[100000]", has_nodes(3)),
+    "chains": (two_products, "f32[b, s, 64]", shows("chain along")),
+    "nans": (two_products, "f32[b, s, 64]", shows("nan")),
 }
 
 

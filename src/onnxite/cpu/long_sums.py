@@ -25,9 +25,13 @@ from onnxite.symbolic import (
     maximum,
     minimum,
     product,
+    ravel,
+    recombine,
     reduce,
     reduce_over,
+    stride,
     substitute,
+    unravel,
     walk,
 )
 from onnxite.symbolic import replace as replace_in
@@ -50,7 +54,7 @@ class _Cutter:
             self._cpu.costs.long_sums,
             [v for v in node.axes if isinstance(v, Var) and v in total.free],
         )
-        if not total.reads or find(Reduce, total.body):
+        if not find(Read, total.body) or find(Reduce, total.body):
             return False
         if any(n.reads or n.lo < 0 or not n.free.isdisjoint(own) for n in total.args[1:]):
             return False
@@ -64,23 +68,45 @@ class _Cutter:
         is_long = terms >= costs.fewest_terms and terms * points(own) >= 2 * costs.part
         return is_long and units < costs.enough_units
 
+    def _flattened(self, total: Reduce) -> tuple[Expr, Var, list[Var]]:
+        """Its term, the axis to cut, and the others. Axes that are one in memory become one."""
+        summed = self._by_memory(total, [*total.axes])
+        short: list[Var] = []  # the last axes, which each part takes whole
+        while (
+            len(summed) > 1
+            and extent_of(summed[-1]).hi * points(short) <= self._cpu.costs.long_sums.part
+        ):
+            short.insert(0, summed.pop())
+        sizes = [extent_of(v) for v in summed]
+        flat = axis("flat", product(sizes))
+        term = substitute(total.body, dict(zip(summed, unravel(flat, sizes), strict=True)))
+
+        def steps_evenly(e: Expr) -> bool:
+            if not isinstance(e, Read):
+                return e is not flat
+            order = self._layouts.get(e.tensor, range(e.tensor.rank))
+            address = ravel(*zip(*[(e.args[d], e.tensor.shape[d]) for d in order], strict=True))
+            return stride(recombine(address), flat) is not None
+
+        moving = (e for e in walk(term, into=lambda e: not isinstance(e, Read)) if flat in e.free)
+        if all(map(steps_evenly, moving)):
+            return term, flat, short
+        cut = max(summed, key=lambda v: points([v]))
+        return total.body, cut, [v for v in (*summed, *short) if v is not cut]
+
     def _in_parts(self, total: Reduce, node: nodes.Compute) -> tuple[list[nodes.Compute], Expr]:
         """The nodes that compute it, and how to read it."""
         own = self._by_memory(
             total, [v for v in node.axes if isinstance(v, Var) and v in total.free]
         )
-        summed = self._by_memory(total, [*total.axes])
-        cut = next((v for v in summed if points([v]) > 1), summed[0])
-        others = [v for v in summed if v is not cut]
-        inside = self._by_memory(total, [*own, *summed])
-        row = product(
-            extent_of(v) for v in inside if v in others or inside.index(v) > inside.index(cut)
-        )
+        term, cut, others = self._flattened(total)
+        beside = own[-1:] if self._by_memory(total, [*own, *total.axes])[-1] in own else []
+        row = product(map(extent_of, [*others, *beside]))
         length = maximum(self._cpu.costs.long_sums.part // maximum(row, 1), 1)
         part = axis("part", ceil_div(extent_of(cut), length))
         step = Var("k", extent=maximum(minimum(length, extent_of(cut) - part * length), 0))
-        term = substitute(total.body, {cut: part * length + step})
-        parts = tabulate(reduce_over(total.combiner, [step, *others], term), [part, *own])
+        term = substitute(term, {cut: part * length + step})
+        parts = tabulate(reduce_over(total.combiner, term, [step, *others]), [part, *own])
         whole = reduce(total.combiner, [extent_of(part)], lambda i: parts.output[i, *own])
         joined = tabulate(whole, own)
         made = [replace(n, origins=node.origins) for n in (parts, joined)]

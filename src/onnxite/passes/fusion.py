@@ -224,7 +224,7 @@ class _Fuser:
     ) -> bool:
         in_product = any(is_product(s) for use in uses for s in use.sums)
         if _is_view(producer.body, self._costs):
-            return True
+            return in_product or not self._is_small_table(producer, stage.node)
         if producer.output in self._fixed and in_product:
             return self._as_product(stage.node, once_folded=True) is not None
         if producer.output not in self._fixed and is_decoding(producer):
@@ -249,6 +249,17 @@ class _Fuser:
         if in_product and self._as_product(stage.node):
             return False
         return len({use.read for use in uses}) == 1 or self._is_cheap_to_repeat(producer, len(uses))
+
+    def _is_small_table(self, view: nodes.Compute, reader: nodes.Compute) -> bool:
+        """One that repeats each value a few times. Stored, it leaves its reader's axes whole."""
+        x, read = view.output, view.body
+        repeats = isinstance(read, Read) and read.tensor.likely_size < x.likely_size
+        divides = any(is_op(index, "floordiv") for index in read.args)
+        return (
+            repeats
+            and divides
+            and x.likely_size * self._costs.table_uses <= reader.output.likely_size
+        )
 
     def _is_cheap_to_repeat(self, producer: nodes.Compute, times: int) -> bool:
         """One step on a tensor that is stored anyway, such as the `x - mean` of a layer norm."""
