@@ -6,6 +6,7 @@ will run, and the question is only whether computing it there repeats work.
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,12 +20,14 @@ from onnxite.passes.back_end import BackEnd, FastProduct
 from onnxite.passes.quantized_forms import is_decoding
 from onnxite.passes.sums import is_product, points
 from onnxite.symbolic import (
+    Const,
     Dim,
     Expr,
     Op,
     Reduce,
     Var,
     branch,
+    extent_of,
     find,
     is_op,
     ravel,
@@ -150,11 +153,33 @@ class _Fuser:
         self._products: dict[Hashable, FastProduct | None] = {}
         self._readers = Counter(x for node in graph.body.walk() for x in node.inputs())
         self._fixed: set[Tensor] = set()  # derived from constants alone
+        self._masks: dict[Tensor, float] = {}
         for node in graph.body.walk():
             if isinstance(node, nodes.Compute) and not find(Reduce, node.body):
                 sources = node.inputs()
                 if sources and all(x.constant is not None or x in self._fixed for x in sources):
                     self._fixed.add(node.output)
+                elif (cost := self._cost_as_mask(node)) <= self._costs.largest_mask:
+                    self._masks[node.output] = cost
+
+    def _cost_as_mask(self, node: nodes.Compute) -> float:
+        """The operations in a square that follows from its rows and columns alone, as attention's
+        masks do. To store it would take memory that grows with the square of a sequence.
+        """
+        x, sides = node.output, node.axes[-2:]
+        if x.rank < 2 or not all(isinstance(v, Var) for v in sides):
+            return math.inf
+        if extent_of(sides[0]).hi * extent_of(sides[1]).hi < self._costs.smallest_mask:
+            return math.inf
+        cost = 0.0
+        for part in walk(node.body, into=lambda part: part.free.issuperset(sides)):
+            if isinstance(part, Read) and part.free.issuperset(sides):
+                cost += self._masks.get(part.tensor, math.inf)
+            elif _is_float_op(part) and part.kind != "add":
+                return math.inf
+            else:
+                cost += not isinstance(part, (Var, Const))
+        return cost
 
     def _as_product(self, node: nodes.Compute, *, once_folded: bool = False) -> FastProduct | None:
         key = node.axes, node.body, once_folded
@@ -225,6 +250,8 @@ class _Fuser:
         in_product = any(is_product(s) for use in uses for s in use.sums)
         if _is_view(producer.body, self._costs):
             return in_product or not self._is_small_table(producer, stage.node)
+        if producer.output in self._masks and not in_product:
+            return True
         if producer.output in self._fixed and in_product:
             return self._as_product(stage.node, once_folded=True) is not None
         if producer.output not in self._fixed and is_decoding(producer):

@@ -101,10 +101,15 @@ def estimate(dim: Dim, *, ample: bool = False) -> int:
     A leading axis is likely to be a batch of one. An `ample` estimate is for where it is not.
     """
     if isinstance(dim, Expr):
-        guesses = {v: LIKELY_SIZE if ample and is_doubtful(v) else v.estimate for v in dim.free}
-        guess = substitute(dim, {v: as_index(n) for v, n in guesses.items() if v.is_index})
+        guess = substitute(dim, {v: as_index(_guess(v, ample)) for v in dim.free if v.is_index})
         dim = guess.value if isinstance(guess, Const) else LIKELY_SIZE
     return max(dim, 1)
+
+
+def _guess(v: Var, ample: bool) -> int:
+    if v.extent is not None:
+        return estimate(v.extent, ample=ample) // 2
+    return LIKELY_SIZE if ample and is_doubtful(v) else v.estimate
 
 
 def is_doubtful(size: Var) -> bool:

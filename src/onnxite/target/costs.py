@@ -21,6 +21,8 @@ class FusionCosts:
     largest_view: int = 12  # nodes of a formula that reads nothing, and costs about one read
     most_repeats: int = 3  # of one cheap step, before storing its result costs less
     table_uses: int = 64  # of each element of a small tensor, which make storing it free
+    largest_mask: int = 16  # operations, that each reader computes again
+    smallest_mask: int = 1 << 20  # elements; one that cannot be so large is read sooner
     most_inlined_parts: int = 4  # of a `Concat`: each is a branch for every element
     most_siblings: int = 8  # each is read at an offset of its own, so its readers are new kernels
 

@@ -6,6 +6,7 @@ import pytest
 
 import onnxite
 from support import assert_agrees, assert_matches, random
+from support.judges import run_onnxruntime
 from support.nodes import check, model_and_feed, run
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -73,14 +74,38 @@ def test_causal_attention_with_rows_that_are_wholly_masked(penalty):
 def test_attention_takes_the_attributes_for_gpus_as_onnx_runtime_does():
     operands, op = (random(2, 3, 6), random(6, 24) / 3, random(24)), "com.microsoft:Attention"
     check(op, *operands, num_heads=2, past_present_share_buffer=1, outputs=2)
-    with pytest.raises(onnxite.OnnxiteError, match="for GPUs only"):
-        run(op, *operands, num_heads=2, do_rotary=1)
-    past = None, random(2, 2, 2, 5, 4), None, ints([2])
-    with pytest.raises(onnxite.OnnxiteError, match="for GPUs only"):
-        run(op, *operands, *past, num_heads=2, past_present_share_buffer=1)
     codes = [(abs(x) * 30).astype(np.uint8) for x in operands[:2]]
     scales = [np.float32([0.03])] * 2
     check("com.microsoft:QAttention", *codes, operands[2], *scales, num_heads=2, do_rotary=1)
+
+
+def test_attention_fills_a_shared_buffer():
+    operands, op = (random(2, 3, 6), random(6, 24) / 3, random(24), None), "com.microsoft:Attention"
+    buffer, options = random(2, 2, 2, 7, 4), {"num_heads": 2, "unidirectional": 1, "outputs": 2}
+    want, grown = run_onnxruntime(*model_and_feed(op, [*operands, buffer[..., :2, :]], **options))
+    y, present = run(op, *operands, buffer, None, ints([2]), past_present_share_buffer=1, **options)
+    assert_matches(y, want)
+    assert_matches(present, np.concatenate([grown, buffer[..., 5:, :]], 3))
+
+
+def test_attention_turns_its_queries_and_keys():
+    x, weights, past = random(2, 3, 6), random(6, 24) / 3, random(2, 2, 2, 5, 4)
+    angles = np.arange(8)[:, None] * 10_000.0 ** -np.array([0, 0.5])
+    tables = [f(angles).astype(np.float32) for f in (np.cos, np.sin)]
+
+    def judged(op, *operands, **options):
+        return run_onnxruntime(
+            *model_and_feed(f"com.microsoft:{op}", operands, num_heads=2, **options)
+        )
+
+    q, k, v = np.split(x @ weights, 3, -1)
+    q, k = (
+        judged("RotaryEmbedding", z, np.array([5]), *tables, rotary_embedding_dim=4)[0]
+        for z in (q, k)
+    )
+    want = judged("MultiHeadAttention", q, k, v, None, None, None, *past, outputs=3)[0]
+    got = run("com.microsoft:Attention", x, weights, None, None, past, num_heads=2, do_rotary=1)
+    assert_matches(got, want)
 
 
 def run_in_place(model, feed):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from onnxite import symbolic as sym
-from onnxite.errors import UnsupportedError
 from onnxite.graph import (
     Tensor,
     bind,
@@ -13,6 +13,7 @@ from onnxite.graph import (
     compute,
     concat,
     elementwise,
+    operate,
     require,
     require_broadcasts,
 )
@@ -39,6 +40,7 @@ from onnxite.ops.support.operands import require_all, require_shape, scalar, wid
 from onnxite.symbolic import Dim, Expr, as_index
 
 LOWEST = -3.4028234663852886e38  # of float32
+_ROTARY_BASE = 10_000
 
 
 def pieces(x: Tensor, widths: Sequence[Dim]) -> list[Tensor]:
@@ -119,13 +121,9 @@ def self_attention(
 ) -> tuple[Tensor, ...]:
     """Attention with its input projection. `past` and the second output stack keys on values.
 
-    Open in the spec: as on ONNX Runtime's CPU, `do_rotary` is refused, and so is a shared buffer
-    with a past; without a past, sharing has no effect. Masks are as in MultiHeadAttention.
+    Open in the spec: `do_rotary` turns the halves of each head as GPT-NeoX does. Without a past,
+    sharing its buffer has no effect. Masks are as in MultiHeadAttention.
     """
-    if do_rotary:
-        raise UnsupportedError("do_rotary is for GPUs only")
-    if past_present_share_buffer and past is not None:
-        raise UnsupportedError("past_present_share_buffer with a past is for GPUs only")
     require(x.rank == 3 and weights.rank == 2, "expected ranks 3 and 2", x, weights)
     widths: Sequence[Dim] = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
     require(len(widths) == 3 and sym.all_of(n > 0 for n in widths), "expected three hidden sizes")
@@ -135,18 +133,40 @@ def self_attention(
         projected = [y + part for y, part in zip(projected, pieces(bias, widths), strict=True)]
     q, k, v = (split_heads(y, num_heads) for y in projected)
     start: Dim = 0
+    pasts: list[Tensor | None] = [None, None]
     if past is not None:
         require(past.rank == 5 and sym.equal(past.shape[0], 2), "expected [2, ...] of rank 5", past)
-        k = appended(compute(past.shape[1:], lambda *at: past[0, *at]), k)
-        v = appended(compute(past.shape[1:], lambda *at: past[1, *at]), v)
+        pasts = [compute(past.shape[1:], lambda *at, i=i: past[i, *at]) for i in range(2)]
         start = past.shape[3]
+        if past_present_share_buffer:
+            require(past_sequence_length is not None, "a shared buffer needs past_sequence_length")
+            start = bind(scalar(0 if past_sequence_length is None else past_sequence_length))
+    if do_rotary:
+        q, k = (_turned(z, start, rotary_embedding_dim or z.shape[3]) for z in (q, k))
+
+    def cached(old: Tensor | None, new: Tensor) -> tuple[Tensor, Tensor]:
+        if old is not None and past_present_share_buffer:
+            return _in_buffer(old, new, start, None)
+        return (whole := appended(old, new)), whole
+
+    (k, v), present = zip(*map(cached, pasts, (k, v)), strict=True)
     y, _ = _attend(
         *(q, k, v, mask_index, attention_bias),
         causal_from=start if unidirectional else None,
         scale=scale,
         penalty=mask_filter_value,
     )
-    return (y,) if outputs == 1 else (y, concat([view(z, (1, *z.shape)) for z in (k, v)], 0))
+    return (y,) if outputs == 1 else (y, concat([view(z, (1, *z.shape)) for z in present], 0))
+
+
+def _turned(x: Tensor, start: Dim, width: Dim) -> Tensor:
+    def angle(i: Expr, pair: Expr) -> Expr:
+        power = sym.cast(2 * pair, x.dtype) / sym.cast(width, x.dtype)
+        return sym.cast(start + i, x.dtype) * sym.apply("exp", power * -math.log(_ROTARY_BASE))
+
+    angles = compute((x.shape[2], width // 2), angle)
+    cos, sin = (operate(kind, angles) for kind in ("cos", "sin"))
+    return rotate(x, cos, sin, lambda _, i: (i,), width // 2, interleaved=False)
 
 
 def _unpacked(x: Tensor, count: int) -> list[Tensor]:
