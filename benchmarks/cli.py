@@ -23,7 +23,7 @@ BRIEF = Effort(rounds=4, seconds=0.03)
 
 def main(argv: Sequence[str]) -> int:
     commands = {"check": _check, "startup": _startup, "export": _export}
-    commands |= {"scaling": _scaling, "soak": _soak, "cliffs": _cliffs}
+    commands |= {"scaling": _scaling, "soak": _soak, "cliffs": _cliffs, "units": _units}
     if argv and argv[0] in commands:
         return commands[argv[0]](argv[1:])
     return _benchmark(argv)
@@ -105,9 +105,24 @@ def _cliffs(argv: Sequence[str]) -> int:
     return 0 if all(verdicts) else 1
 
 
+def _units(argv: Sequence[str]) -> int:
+    from benchmarks import units  # imports the compiler
+
+    parser = _parser("python -m benchmarks units", units.__doc__)
+    parser.add_argument("--threads", type=_positive, default=32, help="default: %(default)s")
+    args = parser.parse_intermixed_args(argv)
+    print(f"| Model | ms on one core | In kernels of {args.threads} units or more |\n|---|--:|--:|")
+    for model in _models(parser, args):
+        seconds, share = units.shared_time(model, args.threads)
+        print(f"| {model.name} | {1000 * seconds:.3g} | {share:.0%} |", flush=True)
+    return 0
+
+
 def _benchmark(argv: Sequence[str]) -> int:
     parser = _parser("python -m benchmarks", "Latency, compile time and memory beside the peers.")
-    parser.epilog = "Each with its own --help: check, startup, export, scaling, soak, cliffs."
+    parser.epilog = (
+        "Each with its own --help: check, startup, export, scaling, soak, cliffs, units."
+    )
     add = parser.add_argument
     add("--threads", type=_positive, nargs="+", default=[1, 2], metavar="N", help="default: 1 2")
     add("--engines", choices=ENGINES, nargs="+", default=list(ENGINES), help="default: all")
@@ -151,6 +166,8 @@ def _parser(program: str, description: str, *models: str) -> argparse.ArgumentPa
 def _models(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[ZooModel]:
     root = Path(args.dir).expanduser()
     names = args.models or [entry.name for entry in ENTRIES]
+    if not args.models and args.dir != DEFAULT_DIR:
+        names = sorted(info.parent.name for info in root.glob(f"*/{INFO_FILE}")) or names
     if missing := [name for name in names if not (root / name / INFO_FILE).is_file()]:
         parser.error(
             f"not in {root}: {', '.join(missing)}. "

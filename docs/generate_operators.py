@@ -55,6 +55,20 @@ the classes `Backend` and `BackendRep`. `prepare` compiles, and passes its keywo
 expected failure with its reason.
 """
 
+MICROSOFT = """\
+## ONNX Runtime's own operators
+
+Every operator that ONNX Runtime 1.32 runs on a CPU is here, but for `MemcpyFromHost` and
+`MemcpyToHost`, which only a model split between devices holds. Operators and attributes that it has
+only for GPUs are refused.
+
+A model that ONNX Runtime saved at its highest level holds `com.microsoft.nchwc` operators, whose
+weights lie in blocks of 8 or 16 channels, as suited the CPU that saved it. The file does not say
+which. Onnxite reads it off padded channels and reshapes, and otherwise takes ONNX Runtime's block on
+the target: 8 on x86-64 without AVX-512, and else 16. So, as in ONNX Runtime, such a model may be
+wrong on another kind of CPU. Compile the original, or one saved at `ORT_ENABLE_EXTENDED`.
+"""
+
 WINDOWS = """\
 A pooling window that is larger than its padded input, by less than a stride, has one position and
 covers what is there: a 2x2 `MaxPool` of stride 2 on `[[0, 1, 2, 3]]` is `[[1, 3]]`. Larger by less
@@ -116,6 +130,7 @@ def page() -> str:
         "## By domain",
         "A number in brackets is the first opset that has the operator.",
         *[domain_section(domain, names) for domain, names in names_by_domain().items()],
+        MICROSOFT.rstrip(),
         "## Where the spec leaves the answer open",
         "Onnxite follows ONNX Runtime, where that gives an answer.",
         WINDOWS.rstrip(),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import hashlib
 import importlib.util
 import json
@@ -198,3 +199,16 @@ def get(entry: Entry, root: Path) -> Path:
             if not is_built(entry, root):  # else a parallel run finished first
                 raise
     return final
+
+
+def get_named(entries: Sequence[Entry], program: str, folder: str) -> None:
+    """A command line that builds the entries that it is given, or all of them."""
+    known = {entry.name: entry for entry in entries}
+    parser = argparse.ArgumentParser(program)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of: {', '.join(known)}")
+    parser.add_argument("--dir", default=folder, help="default: %(default)s")
+    args = parser.parse_args()
+    if unknown := [name for name in args.names if name not in known]:
+        parser.error(f"unknown: {', '.join(unknown)}")
+    for name in args.names or known:
+        print(f"{name}: {get(known[name], Path(args.dir).expanduser())}", flush=True)

@@ -5,7 +5,6 @@ python -m benchmarks.zoo.further [NAME ...]
 
 from __future__ import annotations
 
-import argparse
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,7 @@ import transformers
 
 from benchmarks.zoo import inputs
 from benchmarks.zoo.catalog import minilm
-from benchmarks.zoo.core import Entry, Feed, Hub, get, open_model, run
+from benchmarks.zoo.core import Entry, Feed, Hub, get_named, open_model, run
 from benchmarks.zoo.exports import RESNET, Flat, decoder, export, pretrained, verified
 
 Build = Callable[[Hub, Path], list[Feed]]
@@ -192,17 +191,5 @@ ENTRIES = (
 )
 
 
-def main() -> None:
-    known = {entry.name: entry for entry in ENTRIES}
-    parser = argparse.ArgumentParser("python -m benchmarks.zoo.further")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of: {', '.join(known)}")
-    parser.add_argument("--dir", default="~/.cache/onnx-more", help="default: %(default)s")
-    args = parser.parse_args()
-    if unknown := [name for name in args.names if name not in known]:
-        parser.error(f"unknown: {', '.join(unknown)}")
-    for name in args.names or known:
-        print(f"{name}: {get(known[name], Path(args.dir).expanduser())}", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    get_named(ENTRIES, "python -m benchmarks.zoo.further", "~/.cache/onnx-more")

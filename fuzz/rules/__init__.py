@@ -6,6 +6,7 @@ from fuzz.rules import (  # noqa: F401
     decoders,
     early_microsoft,
     elementwise,
+    heavy,
     hybrid_models,
     movement,
     networks,

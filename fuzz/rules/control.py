@@ -11,6 +11,7 @@ from fuzz.rules.registry import RULES, least, rule
 
 # No thresholds: the judge cannot see what rounding does inside a body.
 _BODY_RULES = ("activation", "arithmetic", "matmul", "concat", "slice_", "transpose", "softmax")
+_BODY_RULES += ("scatter", "reshape")
 
 
 def _grown(g: Draft, x: Value) -> Value:

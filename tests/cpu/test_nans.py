@@ -35,7 +35,7 @@ def chained(function, **types):
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-@pytest.mark.parametrize("weigh", [ops.softmax, ops.log_softmax], ids=["attention", "a chain"])
+@pytest.mark.parametrize("weigh", [ops.softmax, ops.tanh], ids=["attention", "a chain"])
 def test_two_products_give_the_same_nans_on_any_threads(weigh, ending):
     def products(q, k, v):
         return ENDINGS[ending](ops.matmul(weigh(ops.matmul(q, k)), v))

@@ -124,3 +124,13 @@ def test_recombining_a_reshaped_index_keeps_its_value(formula, shape, random):
     recombined = sym.recombine(index)
     for point, _ in defined(formula):
         assert value(recombined, point) == value(index, point), point
+
+
+def test_a_symbolic_factor_of_a_divisor_cancels():
+    area = N * (2 * M + 1)
+    position = AXES[1] * area + AXES[0] * (2 * M + 1) + AXES[2]
+    assert position // (2 * area) is AXES[1] // 2
+    for point in POINTS:
+        assert value(position % (2 * area), point) == value(position, point) % value(
+            2 * area, point
+        )

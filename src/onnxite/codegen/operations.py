@@ -165,6 +165,14 @@ def _across(w: Writer, combiner: str, dtype: DType, x: Value) -> Value:
     if dtype is bool_:
         name = "or" if combiner in ("max", "add") else "and"
         return w.call(f"llvm.vector.reduce.{name}.{suffix('i1', x.lanes)}", [x], "i1")
+    if dtype.is_float and combiner in ("min", "max"):
+        has_nan = _across(w, "max", bool_, w.binary("fcmp uno", x, x))
+        nan = literal("0x7FF8000000000000", x.element)
+        return w.select(has_nan, nan, _tree(w, combiner, dtype, x))
+    return _tree(w, combiner, dtype, x)
+
+
+def _tree(w: Writer, combiner: str, dtype: DType, x: Value) -> Value:
     while x.lanes > 1:
         half = x.lanes // 2
         a, b = (
@@ -174,7 +182,7 @@ def _across(w: Writer, combiner: str, dtype: DType, x: Value) -> Value:
         if not dtype.is_float:
             x = _on_integers(w, combiner, dtype, [a, b])
         elif combiner in ("min", "max"):
-            x = _float_extremum(w, combiner, a, b, a_is_number=False)
+            x = _float_extremum(w, combiner, a, b, a_is_number=True)
         else:
             x = _on_floats(w, combiner, dtype, [a, b])
     return x

@@ -78,16 +78,17 @@ class ChainCosts:
     step_bytes: int  # of all windows, which leaves room for the constants and the operands
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LongSumCosts:
-    part: int = 1 << 15  # elements, which stay in cache and pay for a unit
-    fewest_terms: int = 2048  # of a sum that is cut
+    part: int  # elements, which stay in cache and pay for a unit
+    fewest_terms: int  # of a sum that is cut
+    most_partial_sums: int = 1 << 16  # in case the results turn out to be many
     enough_units: int = 32  # for the threads of a large machine
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionCosts:
-    keys: int = 512  # in a block: enough to hide what each query does once a block
+    keys: int  # in a block: enough to hide what each query does once a block
     block_bytes: int  # of scores, which leaves room in cache for the keys and values
     fewest_queries: int = 48  # in a unit, which pay for its start
     keys_per_query: int = 16  # a unit takes a query more for so many keys, which it must fetch
@@ -102,7 +103,7 @@ class CpuCosts(Costs):
     grain: int = 2000  # cycles: a unit of work this long hides the cost of finding its place
     longest_unit: int = 4000  # cycles, beyond which threads could end far apart
     maps: MapCosts = MapCosts()
-    long_sums: LongSumCosts = LongSumCosts()
+    long_sums: LongSumCosts
     products: ProductCosts
     winograd: WinogradCosts
     attention: AttentionCosts
@@ -111,11 +112,13 @@ class CpuCosts(Costs):
 
 def costs_of(target: Target) -> CpuCosts:
     cache = target.l2_bytes
+    part = min(cache // 16, 1 << 15)
     return CpuCosts(
+        long_sums=LongSumCosts(part=part, fewest_terms=part // 16),
         products=ProductCosts(
             cached_weights=cache // 2, slice_bytes=cache // 4, uncached_bytes=2 * cache
         ),
         winograd=WinogradCosts(cache_bytes=cache),
-        attention=AttentionCosts(block_bytes=cache // 4),
+        attention=AttentionCosts(keys=min(cache // 1024, 512), block_bytes=cache // 4),
         chains=ChainCosts(cached_bytes=cache // 2, step_bytes=cache // 4),
     )

@@ -102,7 +102,11 @@ class _Cutter:
         term, cut, others = self._flattened(total)
         beside = own[-1:] if self._by_memory(total, [*own, *total.axes])[-1] in own else []
         row = product(map(extent_of, [*others, *beside]))
-        length = maximum(self._cpu.costs.long_sums.part // maximum(row, 1), 1)
+        costs = self._cpu.costs.long_sums
+        most_parts = maximum(costs.most_partial_sums // maximum(product(map(extent_of, own)), 1), 1)
+        length = maximum(
+            costs.part // maximum(row, 1), maximum(ceil_div(extent_of(cut), most_parts), 1)
+        )
         part = axis("part", ceil_div(extent_of(cut), length))
         step = Var("k", extent=maximum(minimum(length, extent_of(cut) - part * length), 0))
         term = substitute(term, {cut: part * length + step})

@@ -78,6 +78,8 @@ class _Nodes:
 
     def _start_as_copy(self, x: Tensor, source: Tensor, node: nodes.Node) -> None:
         storage = self._w.storage
+        if storage.views[source].root is storage.views[x].root:
+            return
         others = [*node.operands, *[read.tensor for read in find(Read, *node.expressions)]]
         others.remove(source)
         is_alike = storage.views.order(x) == storage.views.order(source)

@@ -22,6 +22,7 @@ from onnxite.symbolic import (
     as_index,
     dense_strides,
     estimate,
+    find,
     maximum,
     recombine,
     rough_product,
@@ -73,6 +74,7 @@ class Views:
         self._aliases: dict[Tensor, Tensor] = {}
         self.idle: set[nodes.Node] = set()  # their outputs are in place already
         self._place_parts(graph.body)
+        self._readers = graph.reader_counts()
         self._share_reshaped(graph.body)
 
     def order(self, x: Tensor) -> list[int]:
@@ -120,6 +122,8 @@ class Views:
             if isinstance(node, (nodes.Bind, nodes.Defining)):
                 made.clear()
             elif (source := self.reshaped(node)) is None:
+                if isinstance(node, nodes.Handwritten):
+                    self._start_in_place(node, made)
                 is_kernel = isinstance(node, (nodes.Producer, nodes.Handwritten))
                 made.update(x for x in node.outputs if is_kernel and x not in region.results)
             elif node.outputs[0] not in region.results:
@@ -129,6 +133,14 @@ class Views:
                 made.remove(source)
                 self._aliases[source] = node.outputs[0]
                 self.idle.add(node)
+
+    def _start_in_place(self, node: nodes.Handwritten, made: set[Tensor]) -> None:
+        """What is made only to be an output's first contents is made in that output."""
+        uses = [*node.operands, *[read.tensor for read in find(Read, *node.expressions)]]
+        for start, x in zip(node.operands, node.outputs, strict=False):
+            is_private = start in made and self._readers[start] == uses.count(start) == 1
+            if is_private and self.is_whole(start) and self.order(start) == self.order(x):
+                self._aliases[start] = x
 
     def _fits(self, part: Tensor, node: nodes.Concat) -> bool:
         joined, axis = node.outputs[0], node.axis

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,12 @@ class Strings:
         self.handles = {text: handle for handle, text in enumerate(self.values)}
 
 
+def _text(value: Any) -> str:
+    if not isinstance(value, (str, bytes)):
+        raise TypeError(f"expected strings, got {type(value).__name__}")
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+
+
 class Objects:
     """One run's strings and other objects. Native code holds each as its position here.
 
@@ -35,33 +41,24 @@ class Objects:
         self._values: list[Any] = []
         self._strings: dict[str, int] = {}
 
-    def _add(self, value: Any) -> int:
-        self._values.append(value)
-        return len(self._constants.values) + len(self._values) - 1
+    def _add(self, values: list[Any]) -> range:
+        first = len(self._constants.values) + len(self._values)
+        self._values += values
+        return range(first, first + len(values))
 
-    def _add_string(self, value: Any) -> int:
-        if isinstance(value, bytes):
-            value = value.decode(errors="surrogateescape")
-        elif not isinstance(value, str):
-            raise TypeError(f"expected strings, got {type(value).__name__}")
-        handle = self._constants.handles.get(value, self._strings.get(value))
-        if handle is None:
-            handle = self._strings[value] = self._add(str(value))
-        return handle
-
-    def _add_strings(self, values: list[Any]) -> list[int]:
-        """Those that are constants, as most words are, take no call of ours."""
-        handles = map(self._constants.handles.get, values)
-        return [
-            self._add_string(x) if n is None else n for x, n in zip(values, handles, strict=True)
-        ]
+    def _add_strings(self, values: list[Any]) -> Iterator[int]:
+        """No step calls Python code for each string, which would take longer than most runs."""
+        if not set(map(type, values)) <= {str}:
+            values = [*map(_text, values)]
+        own = map(self._strings.setdefault, values, self._add(values))
+        return map(self._constants.handles.get, values, own)
 
     def to_native(self, array: Array, element: DType) -> Array:
         """The array as native code sees it."""
         if element.kind != "handle":
             return array
         values = array.ravel().tolist()
-        handles = self._add_strings(values) if element is string else map(self._add, values)
+        handles = self._add_strings(values) if element is string else self._add(values)
         return np.fromiter(handles, np.int64, array.size).reshape(array.shape)
 
     def from_native(self, array: Array, element: DType) -> Array:

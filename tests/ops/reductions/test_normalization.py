@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from onnx.helper import make_node
 
 import onnxite
-from support import assert_agrees, assert_matches, random
+from support import assert_agrees, assert_matches, make_model, random
 from support.nodes import Fixed, check, model_and_feed, run
 
 
@@ -119,3 +120,19 @@ def test_the_type_of_the_statistics_of_float16(op, outputs, stash_type, declared
 
 def test_before_opset_17_a_layer_norm_has_the_type_of_its_scale():
     check("LayerNormalization", random(2, 9).astype(np.float16), random(9), opset=14, outputs=3)
+
+
+@pytest.mark.parametrize("symbolic", [(), ("x",)])
+def test_group_norm_as_pytorch_exports_it(symbolic):
+    nodes = [
+        make_node("Reshape", ["x", "groups"], ["grouped"]),
+        make_node("InstanceNormalization", ["grouped", "gain", "shift"], ["normal"]),
+        make_node("Shape", ["x"], ["shape"]),
+        make_node("Reshape", ["normal", "shape"], ["y"]),
+    ]
+    constants = {"groups": np.array([0, 4, -1]), "gain": random(4), "shift": random(4, seed=1)}
+    feed = {"x": random(2, 12, 5, 7) + random(12, 1, 1)}
+    model = make_model(nodes, feed, ["y"], constants, 21, symbolic)
+    if symbolic:
+        model.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 12
+    assert_agrees(model, feed)

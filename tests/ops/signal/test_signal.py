@@ -6,7 +6,7 @@ from onnx.helper import make_node
 
 import onnxite
 from support import assert_agrees, assert_matches, make_model, random
-from support.nodes import assert_folded_and_run
+from support.nodes import assert_folded_and_run, node_model
 
 
 def as_complex(x):
@@ -67,3 +67,11 @@ def test_mel_weight_matrix():
     types = [np.int64] * 3 + [np.float32] * 2
     feeds = [dict(zip(names, map(np.array, row, types), strict=True)) for row in rows]
     assert_agrees(make_model([make_node("MelWeightMatrix", names, ["y"])], feeds[0], ["y"]), *feeds)
+
+
+def test_any_length_that_arrives_at_run_time():
+    model = onnxite.compile(node_model("DFT", {"x": random(2, 5, 2)}, opset=20))
+    for n in (1, 2, 3, 16, 257, 1000, 1024, 20_011):
+        x = random(2, n, 2)
+        want = np.fft.fft(x.astype(np.float64) @ [1, 1j])
+        assert_matches(model(x), np.stack([want.real, want.imag], -1).astype(np.float32))

@@ -3,7 +3,7 @@
 A caller offers its job to whichever workers are idle, and starts on it at once. Each taker has a
 contiguous share of the units, so that data stays in its core's cache from kernel to kernel, and
 steals from the others when that runs out. An offer that nobody has picked up by the end is
-withdrawn, so a caller never waits for a worker to wake.
+withdrawn, so a caller never waits for a worker to wake. Sleepers wake one another, as a tree.
 
 A long kernel's units are taken a few milliseconds' worth at a time, and between those the caller
 looks whether the run is to stop.
@@ -20,12 +20,13 @@ from enum import IntEnum
 from onnxite.loops import Builder, address_of
 from onnxite.lowering.records import asked_to_stop, field, words
 from onnxite.runtime.abi import WORD, Context, Status
-from onnxite.symbolic import Dim, Expr, clamp, equal, maximum, minimum
+from onnxite.symbolic import Dim, Expr, as_index, clamp, equal, maximum, minimum
 
 MAX_THREADS = 256
 _SPIN_NANOSECONDS = 300_000  # longer than the gaps within a run, and between back-to-back runs
 _SPINS_PER_LOOK = 128
 _CHUNKS_PER_SHARE = 4  # each grab takes this fraction of what is left
+_CYCLES_PER_THREAD = 6000  # of a kernel, which pay for an offer
 _FIRST_GRAB_CYCLES = 2_000_000  # by a kernel's estimate, which may be ten times too low
 _GRAB_NANOSECONDS = 8_000_000  # of the later grabs, by the pace of the one before
 _GRAB_GROWTH = 8  # at most, since units may differ in length
@@ -129,6 +130,18 @@ def _sleep_until_mail(b: Builder, worker: Expr) -> None:
         b.call("await_notice", _at(worker, _Worker.CONDITION), mutex)
     b.call("atomic.swap", _at(worker, _Worker.ASLEEP), 0)
     b.call("unlock", mutex)
+    number = b.let((worker - _worker(as_index(0))) // (_Worker.WORDS * WORD))
+    with b.loop(minimum(2 * number + 3, MAX_THREADS), start=2 * number + 1) as child:
+        mail = b.call("atomic.load", _worker(child))
+        with b.when(mail > _STOP):
+            b.call("wake", _worker(child))
+
+
+def _will_be_woken(b: Builder, number: Expr, job: Expr) -> Expr:
+    """By its parent in the tree, if that too sleeps on this job."""
+    parent = b.let(_worker(maximum(number - 1, 0) // 2))
+    is_asleep = b.call("atomic.load", _at(parent, _Worker.ASLEEP)) > 0
+    return (number > 0) & is_asleep & equal(b.call("atomic.load", parent), job)
 
 
 def serve(b: Builder, worker: Expr) -> None:
@@ -198,7 +211,7 @@ def parallel(
     b.return_if(asked_to_stop(b, context), Status.CANCELLED)
     first = b.let(maximum(units // (maximum(cycles, 0) // _FIRST_GRAB_CYCLES + 1), 1))
     pool_size = b.let(minimum(field(context, Context.THREADS), MAX_THREADS))
-    threads = b.let(minimum(pool_size, units))
+    threads = b.let(minimum(minimum(pool_size, units), cycles // _CYCLES_PER_THREAD))
     block = b.variable(0, "block")
     with b.when(threads > 1):  # on the heap, since a caller's stack may be smaller than a job
         b.assign(block, b.call("malloc", (_Job.CURSORS + threads * (_LINE_WORDS + 1)) * WORD))
@@ -231,13 +244,16 @@ def parallel(
         with b.when(b.call("atomic.load", _at(worker, _Worker.PREPARE_AT)) <= now):
             b.call("prepare", worker, now + pool_size * _AFFINITY_NANOSECONDS)
         with b.when(equal(b.call("atomic.compare_swap", worker, _IDLE, job.address), _IDLE)):
-            b.call("wake", worker)
-            b.store(offered, helpers, worker)
+            b.store(offered, helpers, number)
             b.assign(helpers, helpers + 1)
+    with b.loop(b.let(helpers)) as i:
+        chosen = b.let_index(offered[i])
+        with b.when(~_will_be_woken(b, chosen, job.address)):
+            b.call("wake", _worker(chosen))
     status = b.call("take_part", job.address, 0, context)
 
     with b.loop(b.let(helpers)) as number:
-        mail = b.call("atomic.compare_swap", offered[number], job.address, _IDLE)
+        mail = b.call("atomic.compare_swap", _worker(as_index(offered[number])), job.address, _IDLE)
         with b.when(equal(mail, job.address)):
             b.assign(helpers, helpers - 1)
     spins = b.variable(0, "spins")

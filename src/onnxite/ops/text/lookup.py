@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from onnxite import symbolic as sym
@@ -13,6 +15,7 @@ from onnxite.symbolic import Expr, as_index
 
 _NAN_CODE = -1  # the bits of a NaN, so no other float has them
 _VALUES_PER_TASK = 1024
+_MOST_SPARSE = 8  # entries for each key, in a table that small codes index, as those of strings do
 
 
 class KeySearch:
@@ -54,11 +57,21 @@ def codes_of(keys: Tensor) -> Array:
     return np.where(np.isnan(values), _NAN_CODE, (values.astype(np.float64) + 0).view(np.int64))
 
 
+def _looked_up(table: Tensor, value: Expr) -> Expr:
+    code = _code(value)
+    return sym.branch((code >= 0) & (code < table.size), table[code], -1)
+
+
 def positions_among(keys: Tensor, x: Tensor) -> Tensor:
     """Where in the constant vector `keys` each element of x is, or -1."""
     kinds = [(t.dtype is string, t.dtype.is_float) for t in (keys, x)]
     require(kinds[0] == kinds[1], f"the keys are of type {keys.dtype}", x)
-    index, flat = KeySearch(codes_of(keys)), view(elementwise(_code, x), [x.size])
+    codes = codes_of(keys)
+    if codes.size and codes.min() >= 0 and codes.max() < _MOST_SPARSE * codes.size:
+        table = np.full(codes.max() + 1, -1)
+        table[codes] = np.arange(codes.size)
+        return elementwise(partial(_looked_up, constant(table, int64)), x)
+    index, flat = KeySearch(codes), view(elementwise(_code, x), [x.size])
 
     def write(b: Builder, task: Expr, out: Writable) -> None:
         first = b.let(task * _VALUES_PER_TASK)
