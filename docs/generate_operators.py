@@ -64,8 +64,8 @@ only for GPUs are refused.
 
 A model that ONNX Runtime saved at its highest level holds `com.microsoft.nchwc` operators, whose
 weights lie in blocks of 8 or 16 channels, as suited the CPU that saved it. The file does not say
-which. Onnxite reads it off padded channels and reshapes, and otherwise takes ONNX Runtime's block on
-the target: 8 on x86-64 without AVX-512, and else 16. So, as in ONNX Runtime, such a model may be
+which. Onnxite reads it off padded channels and reshapes, and otherwise takes ONNX Runtime's block
+on the target: 8 on x86-64 without AVX-512, and else 16. So, as in ONNX Runtime, such a model may be
 wrong on another kind of CPU. Compile the original, or one saved at `ORT_ENABLE_EXTENDED`.
 """
 

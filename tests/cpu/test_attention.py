@@ -66,12 +66,12 @@ def test_weights_that_are_nan_may_be_cleared():
         weights = ops.softmax(ops.matmul(q, k) + mask)
         return ops.matmul(ops.where(graph.elementwise(sym.is_nan, weights), 0.0, weights), v)
 
-    types = {"q": "f32[s, 8]", "k": "f32[8, t]", "v": "f32[t, 16]", "mask": "f32[s, 1]"}
+    types = {"q": "f32[s, 8]", "k": "f32[8, s]", "v": "f32[s, 16]", "mask": "f32[s, 1]"}
     compiled = onnxite.compile(onnxite.trace(cleared, **types))
     q, k, v, mask = (
         random(3, 8),
-        random(8, 9),
-        random(9, 16),
+        random(8, 3),
+        random(3, 16),
         np.float32([[0], [-np.inf], [np.nan]]),
     )
     want = np.nan_to_num(by_definition(q[None], k.T[None], v[None], mask))[0]

@@ -73,6 +73,7 @@ class ChainCosts:
     fewest_steps: int = 16  # or threads would go without
     most_repeated_cycles: float = 0.15  # for each element: a thread computes its halo again
     shares_per_thread: int = 4  # where starting one costs nothing, so that they even out
+    longest_unit: int = 30_000_000  # cycles, since a run stops only between units
     even_rounds: int = 2  # with so many units for each thread, one left over matters little
     cached_bytes: int  # constants must fit in this, and a tensor that fits needs no chain
     step_bytes: int  # of all windows, which leaves room for the constants and the operands
@@ -83,7 +84,6 @@ class LongSumCosts:
     part: int  # elements, which stay in cache and pay for a unit
     fewest_terms: int  # of a sum that is cut
     most_partial_sums: int = 1 << 16  # in case the results turn out to be many
-    enough_units: int = 32  # for the threads of a large machine
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +102,7 @@ class CpuCosts(Costs):
     worth_sharing: int = 12_000  # cycles; less is over before another core has caught up
     grain: int = 2000  # cycles: a unit of work this long hides the cost of finding its place
     longest_unit: int = 4000  # cycles, beyond which threads could end far apart
+    enough_units: int = 32  # for the threads of a large machine
     maps: MapCosts = MapCosts()
     long_sums: LongSumCosts
     products: ProductCosts

@@ -66,7 +66,7 @@ class _Cutter:
             units //= self._cpu.lanes() * self._cpu.costs.maps.usual_copies
         terms = points(total.axes)
         is_long = terms >= costs.fewest_terms and terms * points(own) >= 2 * costs.part
-        return is_long and units < costs.enough_units
+        return is_long and units < self._cpu.costs.enough_units
 
     def _flattened(self, total: Reduce) -> tuple[Expr, Var, list[Var]]:
         """Its term, the axis to cut, and the others. Axes that are one in memory become one."""

@@ -93,7 +93,7 @@ class ChainFormula:
 
     def schedule(self, cpu: Cpu, threads: Dim) -> Schedule:
         stages = [stage.schedule(cpu, 1) for stage in self.stages]
-        held, shares = product(map(extent_of, self.pins)), self._shares(cpu, as_index(threads))
+        held = product(map(extent_of, self.pins))
         tallest = substituter({c.count: h for c, h in zip(self.cuts, self.heights, strict=True)})
         own_scratch = as_index(0)
         for stage in stages:
@@ -101,25 +101,30 @@ class ChainFormula:
 
         def total(figure: Callable[[Schedule], Dim]) -> Dim:
             pairs = zip(stages, self.cuts, strict=True)
-            return held * sum(substitute(as_index(figure(s)), {c.count: c.size}) for s, c in pairs)
+            return sum(substitute(as_index(figure(s)), {c.count: c.size}) for s, c in pairs)
 
+        cycles = total(lambda stage: stage.cycles)
+        shares = self._shares(cpu, as_index(threads), cycles)
         return Schedule(
             units=held * shares,
-            cycles=total(lambda stage: stage.cycles),
-            flops=total(lambda stage: stage.flops),
+            cycles=held * cycles,
+            flops=held * total(lambda stage: stage.flops),
             note="\n".join(["chain of:", *[stage.note for stage in stages]]),
             emit=partial(self._emit, stages, shares),
             scratch=self._offsets()[-1] + own_scratch,
         )
 
-    def _shares(self, cpu: Cpu, threads: Expr) -> Expr:
-        """So many that the units are a multiple of the threads, which then get equal parts."""
+    def _shares(self, cpu: Cpu, threads: Expr, cycles: Dim) -> Expr:
+        """So many that the units are a multiple of the threads, which then get equal parts.
+        `cycles` is the work at one position of the pins.
+        """
         held, wanted = as_index(product(map(extent_of, self.pins))), threads
         if not any(cut.overlaps for cut in self.cuts):
             wanted = select(threads > 1, threads * cpu.costs.chains.shares_per_thread, 1)
         is_few = held < cpu.costs.chains.even_rounds * wanted
         shares = select(held % wanted > 0, select(is_few, wanted, 1), 1)
-        return minimum(as_index(shares), self.cuts[-1].size)
+        shares = as_index(shares) * (cycles // cpu.costs.chains.longest_unit + 1)
+        return minimum(shares, self.cuts[-1].size)
 
     def _offsets(self) -> list[Dim]:
         """In scratch memory: of each window, and of what the stages use for themselves."""

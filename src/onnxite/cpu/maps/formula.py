@@ -43,6 +43,7 @@ class MapFormula:
         guessed, guess = _best(nest, cpu)
         sizes = [extent_of(v) for v in nest.axes]
         sizes += [extent for total in find(Reduce, nest.body) for extent in total.args[1:]]
+        sizes = [n for n in sizes if not n.reads and all(v.extent is None for v in n.free)]
         doubts = [n for n in sizes if estimate(n) < cpu.lanes() <= estimate(n, ample=True)]
         if not doubts:
             return guessed

@@ -11,7 +11,7 @@ from onnxite.cpu.costs import CpuCosts
 from onnxite.cpu.description import Cpu
 from onnxite.loops import Load
 from onnxite.lowering.groups import group_size
-from onnxite.lowering.unrolling import summed_vector_axis, unrolled_points
+from onnxite.lowering.unrolling import size_of, summed_vector_axis, unrolled_points
 from onnxite.symbolic import (
     Const,
     Expr,
@@ -29,6 +29,7 @@ from onnxite.symbolic import (
     rewriter,
     split_axes,
     stride,
+    substitute,
     substituter,
     walk,
 )
@@ -172,6 +173,19 @@ def cycles_per_element(nest: Nest, vector: Var | None, cpu: Cpu) -> float:
         return total
 
     return cost(nest.destination, vector, True) + cost(nest.body, vector, True)
+
+
+def open_sums(nest: Nest) -> Expr:
+    """The operations in those of its reductions whose lengths only the run knows."""
+    total = as_index(0)
+    for node in walk(nest.body, into=lambda n: not isinstance(n, Reduce)):
+        if isinstance(node, Reduce) and not any(n.reads for n in node.args[1:]):
+            terms = as_index(product(node.args[1:]))
+            at_first = substitute(terms, {v: as_index(0) for v in terms.free if v in nest.axes})
+            depth = max((i + 1 for i, v in enumerate(nest.axes) if v in node.free), default=0)
+            if at_first.free:
+                total += at_first * size_of(node.body) * product(map(extent_of, nest.axes[:depth]))
+    return total
 
 
 def count_flops(axes: Sequence[Var], body: Expr) -> Expr:

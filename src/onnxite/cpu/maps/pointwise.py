@@ -13,7 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from onnxite.cpu.description import Cpu
-from onnxite.cpu.maps.nests import Nest, count_flops, cycles_per_element
+from onnxite.cpu.maps.nests import Nest, count_flops, cycles_per_element, open_sums
 from onnxite.cpu.schedule import Schedule
 from onnxite.loops import Builder, Load, lane, shuffle
 from onnxite.lowering.emitter import conjuncts
@@ -36,6 +36,7 @@ from onnxite.symbolic import (
     product,
     rewriter,
     select,
+    static,
     stride,
     substitute,
     substituter,
@@ -231,7 +232,15 @@ def pointwise(plan: Plan, cpu: Cpu) -> Schedule:
     special = [i for i, v in enumerate(nest.axes) if v is vector or v in unroll]
     deepest = min([len(sizes) - 1, *depths, *special])
     inner_cycles = [each * math.prod(map(estimate, sizes[i + 1 :])) for i in range(len(sizes) + 1)]
-    cut = next((i for i in range(deepest) if inner_cycles[i] <= costs.longest_unit), deepest)
+
+    def is_short(i: int) -> bool:
+        """Inner loops that are only guessed to be short must leave many units even so."""
+        is_sure = static([*sizes[i + 1 :], *sum_extents]) is not None
+        are_many = math.prod(map(estimate, sizes[: i + 1])) >= costs.enough_units
+        return inner_cycles[i] <= costs.longest_unit and (is_sure or are_many)
+
+    sum_extents = [n for total in find(Reduce, nest.body) for n in total.args[1:]]
+    cut = next(filter(is_short, range(deepest)), deepest)
     step = 1
     if sizes:
         step = unroll.get(nest.axes[cut], 1) * (lanes if nest.axes[cut] is vector else 1)
@@ -258,7 +267,7 @@ def pointwise(plan: Plan, cpu: Cpu) -> Schedule:
     ]
     return Schedule(
         units=as_index(select(as_index(elements) > 0, product(grid), 0)),
-        cycles=elements * math.ceil(each * lanes) // lanes,
+        cycles=(elements * math.ceil(each * lanes) + open_sums(nest)) // lanes,
         flops=count_flops(nest.axes, nest.body),
         note=f"pointwise: {', '.join(described)}",
         emit=emit,

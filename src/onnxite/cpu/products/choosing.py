@@ -14,7 +14,7 @@ from onnxite.cpu.products.finding import Size, arrangements, possible_runs, suit
 from onnxite.cpu.products.nodes import Product
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.passes.sums import is_fixed, points
-from onnxite.symbolic import FALSE, TRUE, Dim, Expr, Var, all_of, extent_of, product
+from onnxite.symbolic import FALSE, TRUE, Dim, Expr, Var, all_of, as_index, extent_of, product
 
 
 def _exact(axes: Sequence[Var]) -> Dim:
@@ -35,6 +35,12 @@ def _suits_turning(turned: Product, size: Size, cpu: Cpu) -> Expr:
     return all_of((few > 1, is_narrow, many >= costs.turned_rows_per_column * few))
 
 
+def _may_be_attention(node: Product) -> bool:
+    """A branch around it would store its scores, which costs far more than a needless packing."""
+    rows, others = (as_index(_exact(axes)).free for axes in (node.rows, node.columns + node.summed))
+    return bool(node.batch) or not rows.isdisjoint(others)
+
+
 def _either(condition: Expr, then: nodes.Node, otherwise: nodes.Node) -> nodes.Node:
     if condition in (TRUE, FALSE):
         return then if condition is TRUE else otherwise
@@ -51,7 +57,8 @@ def _chosen(node: nodes.Node, cpu: Cpu) -> nodes.Node:
     if not options or suits_tiles(options[0], partial(points, ample=True), cpu) is FALSE:
         return node
     best, *others = (replace(p, outputs=node.outputs, origins=node.origins) for p in options)
-    size: Size = points if suits_tiles(best, points, cpu) is TRUE else _exact
+    is_settled = suits_tiles(best, points, cpu) is TRUE or _may_be_attention(best)
+    size: Size = partial(points, ample=True) if is_settled else _exact
     chosen = _either(suits_tiles(best, size, cpu), best, node)
     for turned in others:
         chosen = _either(_suits_turning(turned, size, cpu), turned, chosen)
