@@ -59,14 +59,15 @@ MICROSOFT = """\
 ## ONNX Runtime's own operators
 
 Every operator that ONNX Runtime 1.32 runs on a CPU is here, but for `MemcpyFromHost` and
-`MemcpyToHost`, which only a model split between devices holds. Operators and attributes that it has
-only for GPUs are refused.
+`MemcpyToHost`, which only a model split between devices holds. Operators that it has only for GPUs
+are refused. Where its kernel ignores what its documentation promises, the last table says which we
+follow.
 
 A model that ONNX Runtime saved at its highest level holds `com.microsoft.nchwc` operators, whose
 weights lie in blocks of 8 or 16 channels, as suited the CPU that saved it. The file does not say
-which. Onnxite reads it off padded channels and reshapes, and otherwise takes ONNX Runtime's block
-on the target: 8 on x86-64 without AVX-512, and else 16. So, as in ONNX Runtime, such a model may be
-wrong on another kind of CPU. Compile the original, or one saved at `ORT_ENABLE_EXTENDED`.
+which. Onnxite reads it off padded channels, reshapes, and the sizes of trained filters. Where none
+of these shows it, as with random weights, Onnxite takes the block that ONNX Runtime would here, and
+refuses a target with another.
 """
 
 WINDOWS = """\

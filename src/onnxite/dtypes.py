@@ -14,6 +14,9 @@ from onnxite.errors import UnsupportedError
 Array: TypeAlias = NDArray[Any]
 
 
+LOWEST_FLOAT32 = float(np.finfo(np.float32).min)  # the least that is finite
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
     """An element type. There is one instance of each, so compare with `is`."""

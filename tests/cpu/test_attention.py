@@ -61,6 +61,12 @@ def test_blocks_that_a_mask_rules_out_change_nothing(hidden, window):
     assert_matches(model()(q, k, v, mask), by_definition(q, k, v, mask))
 
 
+def test_values_near_the_largest_float_do_not_overflow():
+    q, k, v = operands(2, 1000)
+    feeds = q * 0, k, np.full_like(v, 3e38), np.zeros((2, 1000), np.float32)
+    assert_matches(model()(*feeds), by_definition(*feeds))
+
+
 def test_weights_that_are_nan_may_be_cleared():
     def cleared(q, k, v, mask):
         weights = ops.softmax(ops.matmul(q, k) + mask)

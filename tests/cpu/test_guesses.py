@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import onnxite
-from onnxite import ops
+from onnxite import graph, ops
 from onnxite.graph.evaluator import evaluate
 from onnxite.ops.products.einsum import einsum
+from onnxite.ops.vision.pooling import max_pool
 from support import assert_matches, compiled, random
 from support.nodes import Fixed, check
 
@@ -61,3 +62,23 @@ def test_wide_windows(symbolic):
     check("Conv", x, Fixed(random(3, 1, 13, 7)), group=3, symbolic=symbolic, **window)
     huge = {"kernel_shape": [900, 900], "strides": [900, 900], "ceil_mode": 1}
     check("AveragePool", x, symbolic=symbolic, **huge)
+
+
+def test_a_group_is_read_whole_beside_a_ragged_end():
+    def f(x):
+        def element(i, j):
+            return x[i, j] - x[i, j // 4 * 4 + 3]
+
+        return graph.compute([3, 10], element)
+
+    x = random(3, 12)
+    assert_matches(compiled(f, x="f32[3, 12]")(x), (x - x[:, 3::4].repeat(4, 1))[:, :10])
+
+
+def test_a_chain_may_hold_a_sum_whose_length_follows_its_position():
+    def f(x):
+        pooled = max_pool(x, [5000], pads=[2500, 2499])
+        return ops.conv(pooled, ops.constant(np.ones((16, 16, 1), np.float32)))
+
+    x = random(1, 16, 9)
+    assert_matches(compiled(f, x="f32[1, 16, n]")(x), np.full((1, 16, 9), x.max(2).sum()))

@@ -5,6 +5,7 @@ import pytest
 
 import onnxite
 from onnxite import graph, ops
+from onnxite.lowering.memory import Views
 from onnxite.ops.movement.scatter import scatter_nd
 from onnxite.ops.reductions.scans import cumsum
 from support import assert_matches, compiled, random
@@ -71,3 +72,14 @@ def test_a_scatter_may_read_the_tensor_that_it_updates():
     x, at = random(4, 40), np.array([[1], [2], [3], [0]])
     model = onnxite.compile(onnxite.trace(f, x="f32[n, 40]", at="i64[n, 1]"))
     assert_matches(model(x, at), -np.roll(np.exp(x), 1, 0))
+
+
+def test_a_long_chain_of_updates_shares_one_block():
+    def f(x):
+        for row in range(1100):
+            x = set_row(x, row % 3, float(row))
+        return x
+
+    chain = onnxite.trace(f, x="f32[3, 400]")
+    views, updates = Views(chain), [n.outputs[0] for n in chain.body.nodes if n.outputs]
+    assert {views[x].root for x in updates} == set(chain.outputs)

@@ -5,15 +5,20 @@ The size is that of the machine which saved the model, and is not recorded. But 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 import onnx
 
+from onnxite.dtypes import Array
+from onnxite.errors import UnsupportedError
 from onnxite.frontend.tensors import to_array
 from onnxite.ops.microsoft.blocked import DOMAIN
-from onnxite.target import Target
+from onnxite.target import Target, host
 
 _SMALL, _LARGE = _BLOCKS = 8, 16
+_CLEARLY, _BEYOND_CHANCE, _MAJORITY = 1.3, 3, 0.8
 
 
 def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -42,6 +47,24 @@ def _ends_in_padding(weights: onnx.TensorProto) -> bool:
     return bool(taps[:, 0].astype(bool).sum() >= _SMALL and not taps[:, _SMALL:].any())
 
 
+def _contrast(filters: Array, block: int) -> float:
+    """How much the filters of a block differ in size, if blocks have that many: a sum of squares
+    that comes to about the number of filters by chance, and is halved by the wrong block.
+    """
+    sizes = np.abs(filters.reshape(len(filters) // block, -1, block), dtype=np.float64)
+    return float(sizes.mean(1).var(1).sum() * sizes[0].size / max(sizes.var(), 1e-300))
+
+
+def _told_by_sizes(weights: Sequence[onnx.TensorProto]) -> set[int]:
+    """Trained filters differ in size, and show it best where their elements are rightly grouped."""
+    votes: Counter[int] = Counter()
+    for filters in map(to_array, weights):
+        if filters.size and not len(filters) % _LARGE and np.isfinite(filters).all():
+            (low, _), (high, block) = sorted((_contrast(filters, n), n) for n in _BLOCKS)
+            votes[block] += high > _CLEARLY * max(low, _BEYOND_CHANCE * len(filters))
+    return {block for block, count in votes.items() if count > _MAJORITY * votes.total()}
+
+
 class _Clues:
     """Each clue is the set of blocks that one node allows. An empty one says nothing."""
 
@@ -64,6 +87,7 @@ class _Clues:
                 yield from self._of_blocked(node) if node.domain == DOMAIN else self._of_plain(node)
         if any(map(_ends_in_padding, self._filters)):
             yield {_LARGE}
+        yield _told_by_sizes(self._filters)
 
     def _channels(self, name: str, are_last: bool = False) -> int | None:
         shape = self._declared.get(name, [])
@@ -107,10 +131,19 @@ class _Clues:
                 yield {block}.intersection(_BLOCKS)
 
 
-def channel_block(model: onnx.ModelProto, target: Target) -> int:
-    """The one that the model shows; failing that, ONNX Runtime's on the target."""
-    if any(node.domain == DOMAIN for graph in _graphs(model.graph) for node in graph.node):
-        for blocks in _Clues(model):
-            if len(blocks) == 1:
-                return blocks.pop()
+def _native_block(target: Target) -> int:
     return _SMALL if target.arch == "x86_64" and "avx512f" not in target.features else _LARGE
+
+
+def channel_block(model: onnx.ModelProto, target: Target) -> int:
+    """The one that the model shows; failing that, ONNX Runtime's here and on the target."""
+    blocked = [n for graph in _graphs(model.graph) for n in graph.node if n.domain == DOMAIN]
+    for blocks in _Clues(model) if blocked else ():
+        if len(blocks) == 1:
+            return blocks.pop()
+    if any(n.op_type == "Conv" for n in blocked) and _native_block(target) != _native_block(host()):
+        raise UnsupportedError(
+            "ONNX Runtime saved the model with its channels in blocks, and it does not show "
+            "whether for this CPU or for the target: compile the original model"
+        )
+    return _native_block(target)

@@ -146,10 +146,11 @@ class Emitter:
         if size is None or not isinstance(member := node.index % size, Const):
             return None
         leaders = [i // size * size for i in range(self.lanes)]
-        whole = load(node.buffer, node.index - member - own // size * size + own, node.mask)
         tail = self.tail if self.tail.lanes == 1 else shuffle(self.tail, self.tail, leaders)
-        outer, self.tail = self.tail, tail
-        vector, self.tail = self.value(whole, guard), outer
+        index = node.index - member - own // size * size + own
+        whole = load(node.buffer, index, node.mask & guard & tail)
+        if (vector := self._recall(whole, TRUE)) is None:
+            vector = self._scopes[-1][whole, TRUE] = self.b.let(whole)
         return self.b.let(shuffle(vector, vector, [i + member.value for i in leaders]))
 
     def _branch(self, node: Expr, guard: Expr) -> Expr:

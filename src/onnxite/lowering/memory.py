@@ -159,6 +159,14 @@ class Views:
         self._inside[place] = joined, axis, position
         return place
 
+    def _root(self, x: Tensor) -> Tensor:
+        passed = []
+        while x in self._aliases:
+            passed.append(x)
+            x = self._aliases[x]
+        self._aliases.update(dict.fromkeys(passed, x))  # or a long chain would be walked each time
+        return x
+
     def __getitem__(self, x: Tensor) -> View:
         if x in self._inside:
             joined, axis, position = self._inside[x]
@@ -166,8 +174,7 @@ class Views:
             return View(joined, position * strides[axis], strides)
         order = self.order(x)
         packed = dense_strides([x.shape[d] for d in order])
-        root = self[self._aliases[x]].root if x in self._aliases else x
-        return View(root, 0, tuple(packed[order.index(d)] for d in range(x.rank)))
+        return View(self._root(x), 0, tuple(packed[order.index(d)] for d in range(x.rank)))
 
     def last_uses(self, region: nodes.Region) -> Mapping[Tensor, nodes.Node]:
         """For each block, the region's last node that touches it, itself or in its regions."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 
+from onnxite.ort.devices import OrtDevice
 from onnxite.ort.errors import (
     EngineError,
     EPFail,
@@ -26,7 +27,7 @@ from onnxite.ort.options import (
     SessionOptions,
 )
 from onnxite.ort.session import CPU, InferenceSession, ModelMetadata, NodeArg
-from onnxite.ort.sparse import OrtDevice, SparseTensor
+from onnxite.ort.sparse import SparseTensor
 from onnxite.ort.values import IOBinding, OrtValue
 
 __version__ = "1.32.0"  # the release whose interface this is

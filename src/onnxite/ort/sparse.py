@@ -9,18 +9,7 @@ import numpy as np
 
 from onnxite.dtypes import Array
 from onnxite.ort import errors
-
-
-def require_cpu(device_type: str) -> None:
-    if device_type != "cpu":
-        raise errors.NotImplemented(f"values are on the CPU, not on {device_type!r}")
-
-
-class OrtDevice:
-    @classmethod
-    def make(cls, ort_device_name: str, device_id: int) -> OrtDevice:
-        require_cpu(ort_device_name)
-        return cls()
+from onnxite.ort.devices import OrtDevice
 
 
 class SparseTensor:

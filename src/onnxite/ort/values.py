@@ -12,7 +12,8 @@ import numpy as np
 
 from onnxite.dtypes import Array, DType, as_dtype
 from onnxite.ort import errors
-from onnxite.ort.sparse import SparseTensor, require_cpu
+from onnxite.ort.devices import require_cpu
+from onnxite.ort.sparse import SparseTensor
 
 
 def tensor_type(element: DType) -> str:

@@ -166,8 +166,8 @@ class _Fuser:
         """The operations in a square that follows from its rows and columns alone, as attention's
         masks do. To store it would take memory that grows with the square of a sequence.
         """
-        x, sides = node.output, node.axes[-2:]
-        if x.rank < 2 or not all(isinstance(v, Var) for v in sides):
+        sides = [v for v in node.axes[-2:] if isinstance(v, Var)]
+        if len(sides) < 2:
             return math.inf
         if extent_of(sides[0]).hi * extent_of(sides[1]).hi < self._costs.smallest_mask:
             return math.inf

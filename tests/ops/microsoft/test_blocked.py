@@ -8,7 +8,7 @@ from onnx import helper
 
 from onnxite import OnnxiteError
 from onnxite.frontend.channel_blocks import channel_block
-from onnxite.target import TARGETS
+from onnxite.target import TARGETS, host
 from support.judges import assert_agrees, assert_matches, run_onnxruntime
 from support.models import make_model, outputs_of
 from support.nodes import Fixed, check, run
@@ -90,10 +90,20 @@ def test_the_block_of_another_machine_is_found(block, channels):
     assert_matches(*outputs_of(saved, {"x": x}), *run_onnxruntime(plain, {"x": x}), atol=1e-4)
 
 
-def test_a_model_that_shows_no_block_gets_the_targets():
+@pytest.mark.parametrize("block", [8, 16])
+def test_filters_that_differ_in_size_show_the_block(block):
+    trained = floats(32, 16, 3, 3) * np.exp(floats(32, 1, 1, 1))
+    saved = saved_with(block, floats(1, 16, 4, 4), trained, floats(16, 32, 1, 1))
+    assert {channel_block(saved, target) for target in TARGETS.values()} == {block}
+
+
+def test_a_model_that_shows_no_block_is_for_this_kind_of_cpu():
     saved = saved_with(8, floats(1, 3, 4, 4), floats(32, 3, 3, 3), floats(16, 32, 1, 1))
-    blocks = {name: channel_block(saved, target) for name, target in TARGETS.items()}
-    assert blocks == {"x86-64-v4": 16, "x86-64-v3": 8, "x86-64-v2": 8, "aarch64": 16}
+    narrow, wide = TARGETS["x86-64-v3"], TARGETS["x86-64-v4"]
+    own, other = (wide, narrow) if channel_block(saved, host()) == 16 else (narrow, wide)
+    assert channel_block(saved, own) == own.vector_bytes // 4
+    with pytest.raises(OnnxiteError, match="compile the original"):
+        channel_block(saved, other)
 
 
 OVERHANGING = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 0, 0, 0], "ceil_mode": 1}

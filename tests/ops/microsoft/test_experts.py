@@ -47,6 +47,16 @@ def test_quantized_experts(bits, block, has_zeros):
     check("com.microsoft:QMoE", *operands, k=2, atol=atol, **sizes, **CLAMPED)
 
 
+@pytest.mark.parametrize(("hidden", "block"), [(96, 64), (80, 32)])
+def test_a_last_block_may_be_short(hidden, block):
+    def layer(outputs, inputs):
+        parts = codes(U8, 4, outputs, inputs // 2), scales(4, outputs, -(-inputs // block)) / 2
+        return *map(Fixed, parts), None
+
+    operands = random(6, hidden), LOGITS, *layer(128, hidden), *layer(hidden, 64)
+    check("com.microsoft:QMoE", *operands, k=2, block_size=block, atol=1e-4, **CLAMPED)
+
+
 @pytest.mark.parametrize("normalize", [0, 1])
 def test_one_router_chooses_and_another_weighs(normalize):
     first = codes(U8, 4, 64, 16), scales(4, 64), None

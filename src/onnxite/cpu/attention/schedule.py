@@ -10,8 +10,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from onnxite.cpu.attention.nodes import Attention
 from onnxite.cpu.attention.softmax import Rows, Weighing
 from onnxite.cpu.description import Cpu
@@ -19,7 +17,7 @@ from onnxite.cpu.maps.formula import MapFormula
 from onnxite.cpu.products.formula import FlatProduct, extents, flattened
 from onnxite.cpu.products.schedule import ProductFormula
 from onnxite.cpu.schedule import Schedule, TaskBuilder
-from onnxite.dtypes import float32
+from onnxite.dtypes import LOWEST_FLOAT32, float32
 from onnxite.loops import Buffer, Builder, Load, across, lane
 from onnxite.lowering.operands import Operands, Window
 from onnxite.runtime.abi import ALIGNMENT
@@ -46,7 +44,6 @@ from onnxite.symbolic import (
     unravel,
 )
 
-_LOWEST = float(np.finfo(np.float32).min)
 _OUTWEIGHS = 1e37  # any score: a mask that lowers one by so much rules it out
 
 
@@ -162,7 +159,7 @@ class _Blocks:
         return MapFormula((self.row, p.column), _as_load(self.at_row(p.destination)), body)
 
     def _is_needed(self, b: Builder) -> Expr:
-        """Unless the mask rules out the whole block, and it has no NaN or infinity to add."""
+        """Unless the mask rules out the whole block, and its keys and values are all finite."""
         needed = b.variable(self.blocks < 2, "needed")
         mask = self.in_block(self.formula.mask)
         with b.over(self.row, 0, self.count):
@@ -183,8 +180,8 @@ class _Blocks:
         return self.cpu.emitter(b).values([reduce("max", [count], test)])[0]
 
     def _any_special(self, b: Builder, p: FlatProduct, first: Expr, steps: Dim) -> Expr:
-        size = lambda i: abs(p.right[first * p.panel + i])
-        return self._any(b, steps * p.panel, lambda i: ~(size(i) < math.inf))
+        start = first * p.panel
+        return self._any(b, steps * p.panel, lambda i: ~(abs(p.right[start + i]) < math.inf))
 
     def _emit(
         self, stages: list[Schedule], b: TaskBuilder, begin: Expr, end: Expr, scratch: Expr
@@ -206,7 +203,7 @@ class _Blocks:
             b.define(self.first, self.queries * share // self.shares)
             b.define(self.count, self.queries * (share + 1) // self.shares - self.first)
             with b.loop(self.count) as r:
-                b.store(rows.largest, r, _LOWEST)
+                b.store(rows.largest, r, LOWEST_FLOAT32)
             for zeros, each in (rows.totals, lanes), (self.sums, self.sums_pitch):
                 b.call("memset", zeros.address, 0, self.count * each * float32.itemsize)
             with b.loop(self.blocks, name="block") as block:
@@ -217,7 +214,8 @@ class _Blocks:
                     run(scoring)
                     mode = b.call("float_mode.enter", 1)
                     weighing = Weighing(self.most_rows, self.pitch)
-                    b.call_routine(weighing, scratch, rows.largest.address, self.count, self.width)
+                    sizes = self.count, self.width, self.keys
+                    b.call_routine(weighing, scratch, rows.largest.address, *sizes)
                     run(summing)
                     b.call("float_mode.restore", mode)
             with b.loop(self.count) as r:

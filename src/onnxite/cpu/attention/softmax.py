@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from onnxite.cpu.description import Cpu
-from onnxite.dtypes import float32
+from onnxite.dtypes import float32, int32
 from onnxite.loops import Buffer, Builder, Function, across, lane, load
 from onnxite.lowering.records import define
 from onnxite.lowering.vector_math.elementary import exp_of_negative
-from onnxite.symbolic import Expr, as_index, ceil_div, const, select
+from onnxite.symbolic import Expr, as_index, bitcast, cast, ceil_div, const, select
 
 
 class Rows(NamedTuple):
@@ -31,6 +31,12 @@ class Rows(NamedTuple):
         return most * (2 + lanes)
 
 
+def _share_of(keys: Expr) -> Expr:
+    """A power of two below `1 / keys`. With no weight above it, no sum outgrows the values."""
+    exponent = bitcast(cast(keys, float32), int32) >> 23
+    return bitcast((253 - exponent) << 23, float32)
+
+
 @dataclass(frozen=True)
 class Weighing:
     """Turns a block of scores into weights, in place, and brings the `Rows` up to date."""
@@ -43,12 +49,14 @@ class Weighing:
         return f"weigh_{self.most_rows}_{self.pitch}"
 
     def function(self, cpu: Cpu) -> Function:
-        def write(b: Builder, block: Expr, state: Expr, count: Expr, width: Expr) -> None:
+        def write(
+            b: Builder, block: Expr, state: Expr, count: Expr, width: Expr, keys: Expr
+        ) -> None:
             scores = Buffer(block, float32, as_index(self.most_rows * self.pitch))
             rows = Rows.at(state, self.most_rows, cpu.lanes())
             vectors = b.let(ceil_div(width, cpu.lanes()))
             self._find_largest(b, cpu, scores, rows, count, width, vectors)
-            self._weigh(b, cpu, scores, rows, count, vectors)
+            self._weigh(b, cpu, scores, rows, count, vectors, b.let(_share_of(keys)))
 
         return define(write, self.name)
 
@@ -84,14 +92,21 @@ class Weighing:
             b.store(rows.shrink, at, exp_of_negative(old - new))
 
     def _weigh(
-        self, b: Builder, cpu: Cpu, scores: Buffer, rows: Rows, count: Expr, vectors: Expr
+        self,
+        b: Builder,
+        cpu: Cpu,
+        scores: Buffer,
+        rows: Rows,
+        count: Expr,
+        vectors: Expr,
+        most: Expr,
     ) -> None:
         lanes, own = cpu.lanes(), lane(cpu.lanes())
         with b.loop(count) as r:
             largest, total = b.let(rows.largest[r]), b.variable(const(0, float32), "total", lanes)
             with b.loop(vectors) as v:
                 at = r * self.pitch + v * lanes + own
-                weight = b.let(exp_of_negative(b.let(scores[at] - largest)))
+                weight = b.let(exp_of_negative(b.let(scores[at] - largest), most))
                 b.store(scores, at, weight)
                 b.assign(total, total + weight)
             at = r * lanes + own

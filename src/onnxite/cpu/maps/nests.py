@@ -181,7 +181,9 @@ def open_sums(nest: Nest) -> Expr:
     for node in walk(nest.body, into=lambda n: not isinstance(n, Reduce)):
         if isinstance(node, Reduce) and not any(n.reads for n in node.args[1:]):
             terms = as_index(product(node.args[1:]))
-            at_first = substitute(terms, {v: as_index(0) for v in terms.free if v in nest.axes})
+            at_first = substitute(
+                terms, {v: as_index(0) for v in terms.free if v.extent is not None}
+            )
             depth = max((i + 1 for i, v in enumerate(nest.axes) if v in node.free), default=0)
             if at_first.free:
                 total += at_first * size_of(node.body) * product(map(extent_of, nest.axes[:depth]))

@@ -112,10 +112,13 @@ class _Plan:
         self.patches = as_index(product(self.patch_grid))
         self.most = most = self.height * self._tiles_in_group()
 
-        # Threads share out groups where there are enough, and else the panels of each.
+        # Threads share out groups where there are enough, then the panels of each, and else
+        # smaller groups.
         fewest = as_index(ceil_div(self.patches, most))
         even = as_index(select(fewest > threads, ceil_div(fewest, threads) * threads, fewest))
-        self.groups, batch = minimum(even, self.patches), [*map(extent_of, p.batch)]
+        batch = [*map(extent_of, p.batch)]
+        enough = ceil_div(threads, maximum(self.panels * product(batch), 1))
+        self.groups = minimum(maximum(even, enough), self.patches)
         wanted = ceil_div(threads, maximum(self.groups * product(batch), 1))
         self.shares = clamp(wanted, 1, self.panels)
         self.grid = [*batch, self.groups, self.shares]

@@ -60,7 +60,7 @@ def _fma(a: Scalar, b: Scalar, c: Scalar) -> Expr:
     return apply("fma", a, b, c)
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def _polynomial(x: Expr, coefficients: Sequence[Scalar]) -> Expr:
     total = as_expr(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         total = _fma(total, x, coefficient)
@@ -93,12 +93,18 @@ def exp(x: Expr, target: Target) -> Expr:
     return _polynomial(r, (1.0, *_EXPM1)) * scale * scale
 
 
-def exp_of_negative(x: Expr) -> Expr:
-    """For x <= 0. Within 3 ULP down to -3, and 70 beyond; but a subnormal result may be 0."""
+def exp_of_negative(x: Expr, factor: Scalar = 1.0) -> Expr:
+    """Times a power of two that many calls share, for x <= 0.
+
+    Within 3 ULP down to -3, and 70 beyond; but a subnormal result may be 0.
+    """
     x = maximum(x, -127 * _LN2)
     rounded = _fma(x, 1 / _LN2, _ROUNDER)
     scale = bitcast(bitcast(rounded, int32) << _FRACTION_BITS, float32)
-    return _polynomial(_fma(rounded - _ROUNDER, -_LN2, x), (1.0, *_EXPM1_NEAR)) * scale
+    return (
+        _polynomial(_fma(rounded - _ROUNDER, -_LN2, x), [factor * c for c in (1.0, *_EXPM1_NEAR)])
+        * scale
+    )
 
 
 def expm1(x: Expr, target: Target) -> Expr:

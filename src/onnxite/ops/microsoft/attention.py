@@ -1,4 +1,4 @@
-"""Attention, MultiHeadAttention and RotaryEmbedding."""
+"""Attention and MultiHeadAttention."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from onnxite import symbolic as sym
+from onnxite.dtypes import LOWEST_FLOAT32
 from onnxite.graph import (
     Tensor,
     bind,
@@ -18,7 +19,7 @@ from onnxite.graph import (
     require_broadcasts,
 )
 from onnxite.ops.microsoft import DOMAIN
-from onnxite.ops.microsoft.caches import written
+from onnxite.ops.microsoft.caches import in_buffer
 from onnxite.ops.movement.indexing import consecutive
 from onnxite.ops.movement.reshaping import view
 from onnxite.ops.products.attention import (
@@ -28,7 +29,6 @@ from onnxite.ops.products.attention import (
     biased,
     merge_heads,
     rotate,
-    rows_at,
     split_heads,
     total_bias,
     weighted_values,
@@ -36,10 +36,9 @@ from onnxite.ops.products.attention import (
 from onnxite.ops.products.matrices import matmul
 from onnxite.ops.reductions.normalization import softmax
 from onnxite.ops.registry import onnx_op
-from onnxite.ops.support.operands import require_all, require_shape, scalar, widened
+from onnxite.ops.support.operands import require_shape, scalar, widened
 from onnxite.symbolic import Dim, Expr, as_index
 
-LOWEST = -3.4028234663852886e38  # of float32
 _ROTARY_BASE = 10_000
 
 
@@ -93,7 +92,7 @@ def _attend(
         last = q.shape[2] - 1  # sees every key, even where the keys outnumber the queries
         seen = compute(scores.shape[2:], lambda i, j: (j <= i + causal_from) | (i >= last))
         kept = compute((), lambda: sym.const(0, scores.dtype)) if hidden is None else hidden
-        hidden = elementwise(lambda s, value: sym.select(s, value, LOWEST), seen, kept)
+        hidden = elementwise(lambda s, value: sym.select(s, value, LOWEST_FLOAT32), seen, kept)
     scores = biased(scores, total_bias(hidden, bias))
     return merge_heads(weighted_values(softmax(scores), k, v)), scores
 
@@ -146,7 +145,7 @@ def self_attention(
 
     def cached(old: Tensor | None, new: Tensor) -> tuple[Tensor, Tensor]:
         if old is not None and past_present_share_buffer:
-            return _in_buffer(old, new, start, None)
+            return in_buffer(old, new, start, None)
         return (whole := appended(old, new)), whole
 
     (k, v), present = zip(*map(cached, pasts, (k, v)), strict=True)
@@ -179,29 +178,6 @@ def _unpacked(x: Tensor, count: int) -> list[Tensor]:
         return compute(shape, lambda n, i, d: x[n, i, d // width, index, d % width])
 
     return [part(index) for index in range(count)]
-
-
-def _in_buffer(
-    buffer: Tensor, new: Tensor, used: Dim, beams: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """What there is to attend to, and the buffer with `new` after its `used` positions."""
-    batch, heads, length, width = new.shape
-    present = written(buffer, new, lambda _: used)
-    require(used + length <= buffer.shape[2], "the buffer is full", buffer, used)
-    if beams is not None:
-        require(beams.rank == 3, "expected [batch, beam, position]", beams)
-        fits = sym.equal(beams.shape[0] * beams.shape[1], batch) & (used <= beams.shape[2])
-        require(fits, "cache_indirection does not fit the past", beams, buffer)
-        followed = compute((*beams.shape[:2], used), lambda *at: beams[at])
-        require_all(followed, lambda b: sym.within(as_index(b), beams.shape[1]), "no such beam")
-
-    def seen(n: Expr, h: Expr, j: Expr, d: Expr) -> Expr:
-        if beams is not None:
-            entry, beam = sym.unravel(n, beams.shape[:2])
-            n = sym.branch(j < used, n - beam + as_index(beams[entry, beam, j]), n)
-        return present[n, h, j, d]
-
-    return compute((batch, heads, used + length, width), seen), present
 
 
 @onnx_op("MultiHeadAttention", domain=DOMAIN)
@@ -249,8 +225,8 @@ def multi_head_attention(
         present = k, v = appended(past_key, k), appended(past_value, v)
     else:
         used = bind(scalar(past_sequence_length))
-        k, keys = _in_buffer(past_key, k, used, cache_indirection)
-        v, values = _in_buffer(past_value, v, used, cache_indirection)
+        k, keys = in_buffer(past_key, k, used, cache_indirection)
+        v, values = in_buffer(past_value, v, used, cache_indirection)
         present = keys, values
     y, scores = _attend(
         *(q, k, v, key_padding_mask, attention_bias),
@@ -259,42 +235,3 @@ def multi_head_attention(
         penalty=mask_filter_value,
     )
     return y, *present, scores
-
-
-@onnx_op("RotaryEmbedding", domain=DOMAIN)
-@widened
-def rotary_embedding(
-    x: Tensor,
-    position_ids: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    *,
-    interleaved: bool = False,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    is_packed_batching: bool = False,
-    scale: float = 1.0,
-) -> Tensor:
-    """`position_ids` is [batch, sequence], or just the first position.
-
-    Open in the spec: `scale` has no effect. Tables wider than `rotary_embedding_dim / 2` are read
-    as if their rows were that long.
-    """
-    require(x.rank in (3, 4) and cos.rank == 2, "expected rank 3 or 4, and 2", x, cos)
-    heads = x if x.rank == 4 else split_heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
-    positions = position_ids
-    if position_ids.rank < 2:
-        first = scalar(position_ids)
-        positions = compute((1, heads.shape[2]), lambda _, i: first + i)
-    pairs = rotary_embedding_dim // 2 or cos.shape[1]
-    require_shape(sin, "sin_cache", *cos.shape)
-    require(sym.within(pairs, cos.shape[1] + 1), "the tables are too narrow", cos)
-
-    def rows_of_pairs(table: Tensor) -> Tensor:
-        flat = view(table, [table.size])
-        return compute((table.shape[0], pairs), lambda row, pair: flat[row * pairs + pair])
-
-    if rotary_embedding_dim:
-        cos, sin = rows_of_pairs(cos), rows_of_pairs(sin)
-    y = rotate(heads, cos, sin, rows_at(positions, heads, cos), pairs, interleaved)
-    return y if x.rank == 4 else merge_heads(y)

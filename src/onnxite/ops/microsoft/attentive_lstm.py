@@ -75,10 +75,9 @@ def attentive_lstm(
     if memory_lengths is not None:
         fits = lambda n: sym.within(as_index(n) - 1, steps)
         require_all(memory_lengths, fits, "a length is out of range", memory)
-    keys = [
-        matmul(memory, _of_direction(memory_weights, index))
-        for index in range(2 if attributes.get("direction") == "bidirectional" else 1)
-    ]
+    directions = 2 if attributes.get("direction") == "bidirectional" else 1
+    require(sym.equal(ways, directions), f"expected weights for {directions} direction(s)", weights)
+    keys = [matmul(memory, _of_direction(memory_weights, index)) for index in range(directions)]
     inner = lstm_cell(peepholes, input_forget)
 
     def cell(own: Direction, projected: Projected, states: list[Tensor]) -> list[Tensor]:

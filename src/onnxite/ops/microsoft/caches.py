@@ -14,7 +14,7 @@ from onnxite.graph import (
     require,
 )
 from onnxite.ops.movement.reshaping import view
-from onnxite.ops.support.operands import converted, require_shape
+from onnxite.ops.support.operands import converted, require_all, require_shape
 from onnxite.symbolic import Dim, Expr, as_index
 
 
@@ -140,3 +140,26 @@ class Coding:
 
         levels = x if self.bits == 8 else compute((*x.shape[:3], 2 * x.shape[3]), nibble)
         return converted(levels, dtype) * converted(self.scale, dtype)
+
+
+def in_buffer(
+    buffer: Tensor, new: Tensor, used: Dim, beams: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """What there is to attend to, and the buffer with `new` after its `used` positions."""
+    batch, heads, length, width = new.shape
+    present = written(buffer, new, lambda _: used)
+    require(used + length <= buffer.shape[2], "the buffer is full", buffer, used)
+    if beams is not None:
+        require(beams.rank == 3, "expected [batch, beam, position]", beams)
+        fits = sym.equal(beams.shape[0] * beams.shape[1], batch) & (used <= beams.shape[2])
+        require(fits, "cache_indirection does not fit the past", beams, buffer)
+        followed = compute((*beams.shape[:2], used), lambda *at: beams[at])
+        require_all(followed, lambda b: sym.within(as_index(b), beams.shape[1]), "no such beam")
+
+    def seen(n: Expr, h: Expr, j: Expr, d: Expr) -> Expr:
+        if beams is not None:
+            entry, beam = sym.unravel(n, beams.shape[:2])
+            n = sym.branch(j < used, n - beam + as_index(beams[entry, beam, j]), n)
+        return present[n, h, j, d]
+
+    return compute((batch, heads, used + length, width), seen), present

@@ -7,8 +7,7 @@ from onnxite.dtypes import float32, int32
 from onnxite.graph import Tensor, compute, elementwise, require
 from onnxite.ops.elementwise.activations import sigmoid
 from onnxite.ops.microsoft import DOMAIN
-from onnxite.ops.microsoft.gates import as_vector
-from onnxite.ops.movement.reshaping import transpose, view
+from onnxite.ops.movement.reshaping import as_vector, transpose, view
 from onnxite.ops.products.matrices import matmul
 from onnxite.ops.reductions.reduction import reduce_sum
 from onnxite.ops.registry import onnx_op

@@ -87,21 +87,27 @@ def _codes(m: Matrices, *, is_prepacked: bool = False) -> Element:
     return lambda *at: codes[at]
 
 
-def _block_length(m: Matrices, scales: Tensor) -> Dim:
-    """There is a scale for each output, or for each block of its inputs."""
+def _block_length(m: Matrices, scales: Tensor, stated: int = 0) -> Dim:
+    """There is a scale for each output, or for each block of its inputs. Where the length of a
+    block is `stated`, the last may be shorter.
+    """
     require(m.data.dtype is uint8, "expected uint8 codes", m.data)
     require(scales.rank in (2, 3), "the scales' rank is wrong", scales)
     require_shape(scales, "a scale", m.data.shape[0], m.outputs, *scales.shape[2:])
     blocks = scales.shape[2] if scales.rank == 3 else 1
     require(as_index(blocks) > 0, "there are no scales", scales)
+    if stated > 0 and scales.rank == 3:
+        fits = sym.equal(blocks, ceil_div(m.inputs, stated))
+        require(fits, f"the scales do not fit blocks of {stated}", m.data, scales)
+        return stated
     require(sym.equal(m.inputs % blocks, 0), "the blocks do not divide a row", m.data, scales)
     return m.inputs // blocks
 
 
 def integer_weights(
-    m: Matrices, scales: Tensor, zeros: Tensor | None, *, is_prepacked: bool
+    m: Matrices, scales: Tensor, zeros: Tensor | None, *, block_size: int, is_prepacked: bool
 ) -> Element:
-    block, bits = _block_length(m, scales), m.bits
+    block, bits = _block_length(m, scales, block_size), m.bits
     require(zeros is None or zeros.dtype is uint8, "expected uint8 zero points")
     require_shape(zeros, "a zero point", *scales.shape[:-1], ceil_div(scales.shape[-1] * bits, 8))
     if is_prepacked:

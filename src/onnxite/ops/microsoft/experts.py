@@ -220,7 +220,7 @@ def quantized_mixture_of_experts(
     weights_prepacked: int = -1,
     **activation: Any,
 ) -> Tensor:
-    """The scales' shape gives the size of a block, and the sums are float32 at every level.
+    """The sums are float32 at every `accuracy_level`.
 
     Open in the spec: with plain weights of 2, 4 or 8 bits and no `router_weights`, the chosen
     experts' shares always add up to 1, and of tied experts the last is chosen. With 3 bits or
@@ -249,7 +249,9 @@ def quantized_mixture_of_experts(
         stored = matrices(data, _hidden(x), bits, is_first=is_first)
         if quant_type == "int":
             require(factors is None, "integer weights have no global scale")
-            weight = integer_weights(stored, scales, zeros, is_prepacked=is_prepacked)
+            weight = integer_weights(
+                stored, scales, zeros, block_size=block_size, is_prepacked=is_prepacked
+            )
             return _Layer(stored, weight, bias)
         require(is_prepacked, "FP4 weights are supported only with weights_prepacked=1")
         require(zeros is None, "FP4 weights have no zero points")

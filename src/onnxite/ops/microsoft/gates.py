@@ -9,24 +9,18 @@ from onnxite.dtypes import float32
 from onnxite.graph import Tensor, compute, elementwise, require
 from onnxite.ops.elementwise.activations import sigmoid, softplus, swish
 from onnxite.ops.microsoft import DOMAIN
-from onnxite.ops.movement.reshaping import view
+from onnxite.ops.movement.reshaping import as_vector, view
 from onnxite.ops.reductions.normalization import rms_norm
 from onnxite.ops.reductions.reduction import reduce_sum
 from onnxite.ops.registry import onnx_op
 from onnxite.ops.support.operands import require_shape, scalar, widened
-from onnxite.symbolic import Dim, Expr
+from onnxite.symbolic import Expr
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": swish,
     "swish": swish,
     "sigmoid": sigmoid,
 }
-
-
-def as_vector(x: Tensor, name: str, length: Dim) -> Tensor:
-    """An operand of any shape that has this many elements."""
-    require(sym.equal(x.size, length), f"{name} has the wrong size", x, "instead of", length)
-    return view(x, [length])
 
 
 @onnx_op("LinearAttentionGate", domain=DOMAIN)

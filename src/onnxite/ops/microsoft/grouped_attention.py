@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from onnxite import symbolic as sym
-from onnxite.dtypes import float32
+from onnxite.dtypes import LOWEST_FLOAT32, float32
 from onnxite.graph import (
     Tensor,
     bind,
@@ -17,8 +17,9 @@ from onnxite.graph import (
     require_broadcasts,
 )
 from onnxite.ops.microsoft import DOMAIN
-from onnxite.ops.microsoft.attention import LOWEST, pieces
+from onnxite.ops.microsoft.attention import pieces
 from onnxite.ops.microsoft.caches import Coding, Lengths
+from onnxite.ops.microsoft.rotary import in_shorter_rows
 from onnxite.ops.movement.reshaping import view
 from onnxite.ops.products.attention import (
     Band,
@@ -61,9 +62,7 @@ def grouped_heads(
 def _narrowed(positions: Tensor, queries: Dim) -> Tensor:
     if positions.rank != 2:
         return positions
-    flat = view(positions, [positions.size])
-    used = as_dim(sym.minimum(positions.shape[1], queries))
-    return compute([positions.shape[0], used], lambda n, i: flat[n * used + i])
+    return in_shorter_rows(positions, as_dim(sym.minimum(positions.shape[1], queries)))
 
 
 def _counted_up_if(is_prompt: Expr, positions: Tensor, *shape: Dim) -> Tensor:
@@ -233,7 +232,7 @@ def group_query_attention(
     weights = _with_sink(scores, head_sink) if smooth else softmax(scores)
     y = weighted_values(weights, k, v)
     if tiled or window == 0:
-        cleared = zero_where_all_masked(y, bias, LOWEST)
+        cleared = zero_where_all_masked(y, bias, LOWEST_FLOAT32)
         has_several_keys = (queries > 1) | (longest - lengths.evicted(longest) > 1)
         clears = attention_bias is None or window == 0 or has_several_keys
         y = elementwise(lambda zeroed, plain: sym.select(clears, zeroed, plain), cleared, y)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from onnxite import symbolic as sym
+from onnxite.dtypes import LOWEST_FLOAT32
 from onnxite.graph import Tensor, bind, compute, require
 from onnxite.ops.microsoft import DOMAIN
-from onnxite.ops.microsoft.attention import LOWEST
 from onnxite.ops.microsoft.caches import written
 from onnxite.ops.microsoft.grouped_attention import grouped_heads
 from onnxite.ops.products.attention import (
@@ -106,7 +106,7 @@ def sparse_attention(
         position = start(n) + i
         chosen = mask[h % mask.shape[0], position // sparse_block_size, j // sparse_block_size]
         earlier = (j <= position) & (j < as_index(lengths[n]))
-        return sym.select(earlier, as_score_bias(chosen, q.dtype, LOWEST), -math.inf)
+        return sym.select(earlier, as_score_bias(chosen, q.dtype, LOWEST_FLOAT32), -math.inf)
 
     (k, present_key), (v, present_value) = cached(past_key, k), cached(past_value, v)
     scores = attention_scores(q, k, scale or None)

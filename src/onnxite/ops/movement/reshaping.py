@@ -85,6 +85,12 @@ def viewed(x: Tensor) -> Tensor:
     return x if original is None else original
 
 
+def as_vector(x: Tensor, name: str, length: Dim) -> Tensor:
+    """An operand of any shape that has this many elements."""
+    require(sym.equal(x.size, length), f"{name} has the wrong size", x, "instead of", length)
+    return view(x, [length])
+
+
 def around_axis(x: Tensor, axis: int) -> Tensor:
     """x as [all axes before, the axis, all axes after]."""
     return view(x, [product(x.shape[:axis]), x.shape[axis], product(x.shape[axis + 1 :])])

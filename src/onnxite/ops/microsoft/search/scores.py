@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxite import symbolic as sym
-from onnxite.dtypes import float32
+from onnxite.dtypes import LOWEST_FLOAT32, float32
 from onnxite.graph import Tensor, Writable, compute, handwritten, require
 from onnxite.loops import Builder
 from onnxite.ops.microsoft.search.generation import Text
 from onnxite.ops.support.operands import Number, require_shape, scalar
 from onnxite.symbolic import Dim, Expr, as_index
 
-BANNED = -3.4028234663852886e38  # the least finite float32
+BANNED = LOWEST_FLOAT32
 _LATEST_FIRST_TIMESTAMP = 50  # one second
 
 

@@ -1,14 +1,12 @@
-"""Variants of convolution and pooling from ONNX Runtime's first years."""
+"""Variants of convolution and pooling, and other operators over sliding windows."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from onnxite import symbolic as sym
-from onnxite.dtypes import float32
+from onnxite.dtypes import LOWEST_FLOAT32, float32
 from onnxite.graph import Tensor, bind, compute, operate, require
 from onnxite.ops.microsoft import DOMAIN
 from onnxite.ops.movement.reshaping import view
@@ -18,8 +16,6 @@ from onnxite.ops.vision.convolution import conv
 from onnxite.ops.vision.transposed_convolution import conv_transpose
 from onnxite.ops.vision.windows import sliding_windows
 from onnxite.symbolic import Expr, as_index
-
-_LOWEST = float(np.finfo(np.float32).min)
 
 
 @onnx_op("ConvTransposeWithDynamicPads", domain=DOMAIN)
@@ -82,8 +78,8 @@ def masked_max_pool(
                 "min", [taps[-1] + 1], lambda k: is_open(*place[:-1], starts[-1] + k)
             )
             value = x[n, c, *place]
-            counted = sym.select(is_reached & (value > _LOWEST), value, _LOWEST)
-            return sym.branch(sym.all_of(map(sym.within, place, sides)), counted, _LOWEST)
+            counted = sym.select(is_reached & (value > LOWEST_FLOAT32), value, LOWEST_FLOAT32)
+            return sym.branch(sym.all_of(map(sym.within, place, sides)), counted, LOWEST_FLOAT32)
 
         return sym.reduce("max", kernel_shape, term)
 
@@ -136,7 +132,7 @@ def word_embedding(
     responses = conv(embedded, weights, bias)
 
     def strongest(n: Expr, f: Expr) -> Expr:
-        term = lambda i: sym.select(i + window <= lengths[n], responses[n, f, i, 0], _LOWEST)
+        term = lambda i: sym.select(i + window <= lengths[n], responses[n, f, i, 0], LOWEST_FLOAT32)
         return sym.select(lengths[n] > 0, sym.reduce("max", responses.shape[2:3], term), 0)
 
     return operate("tanh", compute([count, filters], strongest))

@@ -1,4 +1,4 @@
-"""MRotaryEmbedding: rotary embedding of tokens that have a time, a row and a column."""
+"""Rotary embedding: of tokens in a row, and of those that have a time, a row and a column."""
 
 from __future__ import annotations
 
@@ -7,10 +7,52 @@ from collections.abc import Sequence
 from onnxite import symbolic as sym
 from onnxite.graph import Tensor, compute, require
 from onnxite.ops.microsoft import DOMAIN
-from onnxite.ops.products.attention import merge_heads, rotate, split_heads
+from onnxite.ops.movement.reshaping import view
+from onnxite.ops.products.attention import merge_heads, rotate, rows_at, split_heads
 from onnxite.ops.registry import onnx_op
-from onnxite.ops.support.operands import require_all, require_shape, widened
-from onnxite.symbolic import Expr, as_index
+from onnxite.ops.support.operands import require_all, require_shape, scalar, widened
+from onnxite.symbolic import Dim, Expr, as_index
+
+
+def in_shorter_rows(x: Tensor, length: Dim) -> Tensor:
+    """The start of a matrix's memory, read as if its rows had that length."""
+    flat = view(x, [x.size])
+    return compute((x.shape[0], length), lambda row, i: flat[row * length + i])
+
+
+@onnx_op("RotaryEmbedding", domain=DOMAIN)
+@widened
+def rotary_embedding(
+    x: Tensor,
+    position_ids: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = False,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: bool = False,
+    scale: float = 1.0,
+) -> Tensor:
+    """`position_ids` is [batch, sequence], or just the first position.
+
+    Open in the spec: `scale` has no effect. Tables wider than `rotary_embedding_dim / 2` are read
+    as if their rows were that long.
+    """
+    require(x.rank in (3, 4) and cos.rank == 2, "expected rank 3 or 4, and 2", x, cos)
+    heads = x if x.rank == 4 else split_heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
+    positions = position_ids
+    if position_ids.rank < 2:
+        first = scalar(position_ids)
+        positions = compute((1, heads.shape[2]), lambda _, i: first + i)
+    pairs = rotary_embedding_dim // 2 or cos.shape[1]
+    require_shape(sin, "sin_cache", *cos.shape)
+    require(sym.within(pairs, cos.shape[1] + 1), "the tables are too narrow", cos)
+
+    if rotary_embedding_dim:
+        cos, sin = in_shorter_rows(cos, pairs), in_shorter_rows(sin, pairs)
+    y = rotate(heads, cos, sin, rows_at(positions, heads, cos), pairs, interleaved)
+    return y if x.rank == 4 else merge_heads(y)
 
 
 @onnx_op("MRotaryEmbedding", domain=DOMAIN)

@@ -1,4 +1,4 @@
-"""Matrix products in formats that came before MatMulNBits."""
+"""Matrix products of 16-bit integers, and of 4-bit codes in one blob."""
 
 from __future__ import annotations
 
