@@ -92,3 +92,14 @@ def test_causal_attention_needs_memory_for_no_square(op):
     source, feed = model_and_feed(op, [x, x, x], symbolic=True, opset=23, **options)
     y = onnxite.compile(source, threads=1, max_memory=3000 * 3000 // 3)(**feed)
     assert_matches(y[0, 0], x[0, 0])
+
+
+def test_a_left_operand_with_a_sum_of_integers_is_no_softmax():
+    def f(x, counts, w):
+        scaled = ops.exp(x) * ops.cast(ops.reduce_sum(counts, [1]), "float32")
+        return ops.matmul(scaled, w)
+
+    types = {"x": "f32[8, 16]", "counts": "i32[8, 16]", "w": "f32[16, 16]"}
+    x, counts, w = random(8, 16), np.ones((8, 16), np.int32), random(16, 16)
+    got = onnxite.compile(onnxite.trace(f, **types))(x, counts, w)
+    assert_matches(got, 16 * np.exp(x) @ w, atol=1e-3)

@@ -40,11 +40,10 @@ def _is_over_row(total: Expr, combiner: str, element: Expr, key: Var) -> bool:
 
 def _normalized(share: Expr, key: Var) -> Expr | None:
     """What `share` is the part of, in its row's sum."""
-    for total in find(Reduce, share)[:1]:
-        for element in share.args:
-            is_part = element.dtype is float32 and share in (element / total, element * (1 / total))
-            if is_part and _is_over_row(total, "add", element, key):
-                return element
+    for total, element in product(find(Reduce, share)[:1], share.args):
+        is_its_sum = _is_over_row(total, "add", element, key)
+        if is_its_sum and share in (element / total, element * (1 / total)):
+            return element
     return None
 
 
