@@ -17,6 +17,7 @@ import pytest
 from benchmarks import report
 from benchmarks.chart import FASTER, SLOWER, draw
 from benchmarks.cli import main
+from benchmarks.cliffs.case import Case
 from benchmarks.measure import Result, Row
 from benchmarks.process import EngineError, EngineProcess
 from benchmarks.workloads import Workload, ZooModel
@@ -160,3 +161,21 @@ def test_bad_arguments_are_explained(zoo, capsys, arguments, message):
     with pytest.raises(SystemExit, match="2"):
         main([*arguments, "--dir", str(zoo)])
     assert message in capsys.readouterr().err
+
+
+def test_the_cliff_finder_times_a_case_three_ways(capsys):
+    assert main(["cliffs", "cast-half", "--threads", "2"]) == 0
+    (row,) = (line for line in capsys.readouterr().out.splitlines() if "cast-half" in line)
+    assert all(float(cell) > 0 for cell in row.split("|")[2:5])
+
+
+def test_a_case_leaves_symbolic_only_the_dimensions_that_it_names():
+    case = Case("it", "y = Gather(t, i)", {"t": "const f32[9]", "i": "i64[n=40, 2] < 9"})
+    for symbolic, first in (True, "n"), (False, 40):
+        model, feeds = case.build(symbolic=symbolic)
+        (declared,) = model.graph.input
+        assert [d.dim_param or d.dim_value for d in declared.type.tensor_type.shape.dim] == [
+            first,
+            2,
+        ]
+        assert set(feeds["i"].flat) == set(range(9))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import numpy as np
 
 from onnxite import symbolic as sym
@@ -15,7 +13,7 @@ from onnxite.symbolic import Expr, as_index
 
 _NAN_CODE = -1  # the bits of a NaN, so no other float has them
 _VALUES_PER_TASK = 1024
-_MOST_SPARSE = 8  # entries for each key, in a table that small codes index, as those of strings do
+_MOST_SPARSE = 8  # entries for each key, in a table that keys index, as the codes of strings do
 
 
 class KeySearch:
@@ -25,12 +23,20 @@ class KeySearch:
         distinct, from_end = np.unique(keys[::-1], return_index=True)
         self._count = len(distinct)
         self._keys, self._positions = constant(distinct, int64), constant(len(keys) - 1 - from_end)
+        self._table = None
+        if self._count and distinct[0] >= 0 and distinct[-1] < _MOST_SPARSE * self._count:
+            table = np.full(distinct[-1] + 1, -1)
+            table[distinct] = len(keys) - 1 - from_end
+            self._table = constant(table, int64)
 
     def find(self, b: Builder, key: Expr) -> Expr:
-        """The position, or -1. The search has no branches."""
+        """The position, or -1: from a table if the keys are small, or by a search with no jumps."""
         if not self._count:
             return as_index(-1)
         key, low, span = b.let(key), as_index(0), self._count
+        if self._table is not None:
+            is_inside = (key >= 0) & (key < self._table.size)
+            return b.let_index(sym.branch(is_inside, self._table[key], -1))
         while span > 1:
             half = span // 2
             low = b.let(low + half * as_index(self._keys[low + half] <= key))
@@ -57,21 +63,11 @@ def codes_of(keys: Tensor) -> Array:
     return np.where(np.isnan(values), _NAN_CODE, (values.astype(np.float64) + 0).view(np.int64))
 
 
-def _looked_up(table: Tensor, value: Expr) -> Expr:
-    code = _code(value)
-    return sym.branch((code >= 0) & (code < table.size), table[code], -1)
-
-
 def positions_among(keys: Tensor, x: Tensor) -> Tensor:
     """Where in the constant vector `keys` each element of x is, or -1."""
     kinds = [(t.dtype is string, t.dtype.is_float) for t in (keys, x)]
     require(kinds[0] == kinds[1], f"the keys are of type {keys.dtype}", x)
-    codes = codes_of(keys)
-    if codes.size and codes.min() >= 0 and codes.max() < _MOST_SPARSE * codes.size:
-        table = np.full(codes.max() + 1, -1)
-        table[codes] = np.arange(codes.size)
-        return elementwise(partial(_looked_up, constant(table, int64)), x)
-    index, flat = KeySearch(codes), view(elementwise(_code, x), [x.size])
+    index, flat = KeySearch(codes_of(keys)), view(elementwise(_code, x), [x.size])
 
     def write(b: Builder, task: Expr, out: Writable) -> None:
         first = b.let(task * _VALUES_PER_TASK)
