@@ -90,6 +90,8 @@ class _Nodes:
     def _concat(self, node: nodes.Concat) -> None:
         storage, (joined,) = self._w.storage, node.outputs
         storage.allocate(joined)
+        if 0 in joined.shape:
+            return
         positions = accumulate((part.shape[node.axis] for part in node.operands), initial=0)
         parts = list(zip(node.operands, positions, strict=False))
         for part, position in parts[1:] if joined in storage.extensions else parts:

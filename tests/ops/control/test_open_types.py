@@ -86,3 +86,11 @@ def test_concat_skips_a_first_part_that_data_leaves_empty():
     assert_agrees(model, *[{"x": x, "keep": keep, "z": z} for keep, z in cases])
     with pytest.raises(RunError, match="differ along axis 1"):
         onnxite.compile(model)(x, every, random(4, 5))
+
+
+def test_concat_of_nothing_beside_a_part_that_turns_out_as_empty():
+    model = parse("""g (float[2, n, 0] x, float[3, 2, k] z) => (float[] y) {
+        turned = Transpose<perm = [1, 0, 2]>(z)
+        y = Concat<axis = 1>(x, turned)
+    }""")
+    assert_agrees(model, {"x": random(2, 4, 0), "z": random(3, 2, 0)})
