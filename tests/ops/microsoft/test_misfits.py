@@ -11,7 +11,7 @@ from support.nodes import run
 def test_offsets_whose_differences_wrap():
     offsets = np.array([0, 2**62 + 2**40, -(2**62), 4])
     operands = random(4, 2), random(2, 1, 2), offsets, None, random(3, 2, 1)
-    with pytest.raises(OnnxiteError, match="an offset is out of range"):
+    with pytest.raises(OnnxiteError, match="the offsets are out of range"):
         run("com.microsoft:VarlenCausalConvWithState", *operands, outputs=2)
 
 

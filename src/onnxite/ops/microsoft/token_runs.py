@@ -50,7 +50,9 @@ def ragged_runs(offsets: Tensor, tokens: Dim) -> Runs:
 
     covers = sym.equal(start(0), 0) & sym.equal(start(batch), tokens)
     require(covers, "the offsets must run from 0 to the number of tokens", offsets, tokens)
-    require_all(offsets, lambda n: sym.within(as_index(n), tokens + 1), "an offset is out of range")
+    require_all(
+        offsets, lambda n: sym.within(as_index(n), tokens + 1), "the offsets are out of range"
+    )
     lengths = compute([batch], lambda n: start(n + 1) - start(n))
     require_all(lengths, lambda length: length >= 0, "the offsets decrease", offsets)
 
