@@ -15,31 +15,38 @@ from onnxite.symbolic import Combiner, Dim, Expr, as_dim, as_index
 _DIAGONAL, _UP, _LEFT = range(3)
 
 
-@onnx_op("NGramRepeatBlock", domain=DOMAIN)
-def ban_repeats(tokens: Tensor, scores: Tensor, *, ngram_size: int) -> Tensor:
-    require(ngram_size > 0, "ngram_size must be positive")
-    require(tokens.rank == scores.rank == 2, "expected matrices", tokens, scores)
-    batch = same(tokens.shape[0], scores.shape[0], "the batches differ", tokens, scores)
-    prefix = ngram_size - 1
-    count = as_dim(sym.maximum(tokens.shape[1] - prefix, 0))
+def without_repeats(
+    scores: Tensor, tokens: Tensor, length: Dim, size: int, banned: float
+) -> Tensor:
+    """Ban each token that would repeat `size` in a row, after the first `length` of `tokens`."""
+    (rows, words), prefix = scores.shape, size - 1
+    count = as_dim(sym.maximum(length - prefix, 0))
 
     def repeats(n: Expr, i: Expr) -> Expr:
         return sym.reduce(
             "min", [prefix], lambda k: sym.equal(tokens[n, i + k], tokens[n, count + k])
         )
 
-    is_banned = compute([batch, count], repeats)
+    is_banned = compute([rows, count], repeats)
     last = compute(
-        [batch, count], lambda n, i: sym.select(is_banned[n, i], tokens[n, i + prefix], 0)
+        [rows, count], lambda n, i: sym.select(is_banned[n, i], tokens[n, i + prefix], 0)
     )
-    known = lambda token: sym.within(as_index(token), scores.shape[1])
+    known = lambda token: sym.within(as_index(token), words)
     require_all(last, known, "a token is out of range", scores)
 
     def write(b: Builder, n: Expr, y: Writable) -> None:
         with b.loop(count) as i, b.when(is_banned[n, i]):
-            y[n, as_index(last[n, i])] = float("-inf")
+            y[n, as_index(last[n, i])] = banned
 
-    return handwritten(write, [scores], tasks=batch, work=count)[0]
+    return handwritten(write, [scores], tasks=rows, work=count)[0]
+
+
+@onnx_op("NGramRepeatBlock", domain=DOMAIN)
+def ban_repeats(tokens: Tensor, scores: Tensor, *, ngram_size: int) -> Tensor:
+    require(ngram_size > 0, "ngram_size must be positive")
+    require(tokens.rank == scores.rank == 2, "expected matrices", tokens, scores)
+    same(tokens.shape[0], scores.shape[0], "the batches differ", tokens, scores)
+    return without_repeats(scores, tokens, tokens.shape[1], ngram_size, float("-inf"))
 
 
 def _accepted(source: Tensor, predicted: Tensor, start: Expr) -> Tensor:

@@ -43,6 +43,22 @@ from onnxite.symbolic import Dim, Expr, as_dim, as_index
 _Sees = Callable[[Expr, Expr, Expr], Expr]  # of a batch entry, a query, and a row of the cache
 
 
+def turned_heads(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    positions: Tensor,
+    interleaved: bool,
+) -> tuple[Tensor, Tensor]:
+    """What `do_rotary` does to the queries and the new keys."""
+    require(cos is not None and sin is not None, "do_rotary needs cos_cache and sin_cache")
+    assert cos is not None and sin is not None
+    tables = (converted(cos, q.dtype), converted(sin, q.dtype), rows_at(positions, q, cos))
+    q, k = (rotate(x, *tables, cos.shape[1], interleaved) for x in (q, k))
+    return q, k
+
+
 def grouped_heads(
     query: Tensor, key: Tensor | None, value: Tensor | None, heads: int, kv_heads: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -190,8 +206,6 @@ def group_query_attention(
         epsilon = k_norm_epsilon or qk_norm_epsilon
         k, _ = rms_norm(k, converted(k_norm_weight, k.dtype), epsilon=epsilon)
     if do_rotary:
-        require(cos is not None and sin is not None, "do_rotary needs cos_cache and sin_cache")
-        assert cos is not None and sin is not None
         if position_ids is None:
             position_ids = compute((batch, queries), lengths.position)
         else:
@@ -202,8 +216,7 @@ def group_query_attention(
         require(
             sym.equal(k.shape[2], queries) | sym.equal(k.shape[2], 0), "the lengths differ", q, k
         )
-        tables = (converted(cos, q.dtype), converted(sin, q.dtype), rows_at(position_ids, q, cos))
-        q, k = (rotate(x, *tables, cos.shape[1], rotary_interleaved) for x in (q, k))
+        q, k = turned_heads(q, k, cos, sin, position_ids, rotary_interleaved)
 
     keys = longest if evicting is None else capacity + k.shape[2]
     rows = sym.as_dim(sym.maximum(keys, capacity))

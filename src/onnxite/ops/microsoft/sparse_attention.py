@@ -9,14 +9,12 @@ from onnxite.dtypes import LOWEST_FLOAT32
 from onnxite.graph import Tensor, bind, compute, require
 from onnxite.ops.microsoft import DOMAIN
 from onnxite.ops.microsoft.caches import written
-from onnxite.ops.microsoft.grouped_attention import grouped_heads
+from onnxite.ops.microsoft.grouped_attention import grouped_heads, turned_heads
 from onnxite.ops.products.attention import (
     as_score_bias,
     attention_scores,
     biased,
     merge_heads,
-    rotate,
-    rows_at,
     weighted_values,
 )
 from onnxite.ops.reductions.normalization import softmax
@@ -87,10 +85,8 @@ def sparse_attention(
         return sym.maximum(as_index(lengths[n]) - queries, 0)
 
     if do_rotary:
-        require(cos is not None and sin is not None, "do_rotary needs cos_cache and sin_cache")
-        assert cos is not None and sin is not None
-        rows = rows_at(compute((batch, queries), lambda n, i: start(n) + i), q, cos)
-        q, k = (rotate(x, cos, sin, rows, cos.shape[1], rotary_interleaved) for x in (q, k))
+        positions = compute((batch, queries), lambda n, i: start(n) + i)
+        q, k = turned_heads(q, k, cos, sin, positions, rotary_interleaved)
 
     def cached(past: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
         present = written(past, new, start)

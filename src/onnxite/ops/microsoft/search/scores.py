@@ -8,6 +8,7 @@ from onnxite import symbolic as sym
 from onnxite.dtypes import LOWEST_FLOAT32, float32
 from onnxite.graph import Tensor, Writable, compute, handwritten, require
 from onnxite.loops import Builder
+from onnxite.ops.microsoft.decoding_aids import without_repeats
 from onnxite.ops.microsoft.search.generation import Text
 from onnxite.ops.support.operands import Number, require_shape, scalar
 from onnxite.symbolic import Dim, Expr, as_index
@@ -33,8 +34,10 @@ class Rules:
         words = scores.shape[1]
         require_shape(self.vocab_mask, "vocab_mask", words)
         require_shape(self.prefix_vocab_mask, "prefix_vocab_mask", self.batch, words)
-        if self.repetition_penalty is not None or self.no_repeat_ngram_size > 0:
-            scores = self._against_repeats(scores, text)
+        if self.repetition_penalty is not None:
+            scores = _penalized(scores, text, scalar(self.repetition_penalty, float32))
+        if (size := self.no_repeat_ngram_size) > 0:
+            scores = without_repeats(scores, text.sequences, text.length, size, BANNED)
         shortest = as_index(0 if self.min_length is None else scalar(self.min_length))
         heat = scalar(1.0 if temperature is None else temperature, float32)
 
@@ -49,32 +52,20 @@ class Rules:
 
         return compute(scores.shape, element)
 
-    def _against_repeats(self, scores: Tensor, text: Text) -> Tensor:
-        (rows, words), tokens, length = scores.shape, text.sequences, text.length
-        penalty = scalar(
-            1.0 if self.repetition_penalty is None else self.repetition_penalty, float32
-        )
-        require(penalty > 0, "repetition_penalty must be positive")
-        before = self.no_repeat_ngram_size - 1
 
-        def write(b: Builder, row: Expr, out: Writable) -> None:
-            with b.loop(length) as i:
-                word = b.let_index(tokens[row, i])
-                with b.when(sym.within(word, words)):
-                    score = b.let(scores[row, word])
-                    out[row, word] = sym.select(score < 0, score * penalty, score / penalty)
-            if before < 0:
-                return
-            with b.loop(sym.maximum(length - before, 0)) as i:
-                word = b.let_index(tokens[row, i + before])
-                repeats = b.variable(sym.within(word, words), "repeats")
-                with b.loop(before) as k:
-                    alike = sym.equal(tokens[row, i + k], tokens[row, length - before + k])
-                    b.assign(repeats, repeats & alike)
-                with b.when(repeats):
-                    out[row, word] = BANNED
+def _penalized(scores: Tensor, text: Text, penalty: Expr) -> Tensor:
+    """The tokens of the text become less likely."""
+    require(penalty > 0, "repetition_penalty must be positive")
+    rows, words = scores.shape
 
-        return handwritten(write, [scores], tasks=rows, work=16 * length)[0]
+    def write(b: Builder, row: Expr, out: Writable) -> None:
+        with b.loop(text.length) as i:
+            word = b.let_index(text.sequences[row, i])
+            with b.when(sym.within(word, words)):
+                score = b.let(scores[row, word])
+                out[row, word] = sym.select(score < 0, score * penalty, score / penalty)
+
+    return handwritten(write, [scores], tasks=rows, work=16 * text.length)[0]
 
 
 @dataclass(frozen=True)
