@@ -6,7 +6,7 @@ import numpy as np
 
 from fuzz.judge import need
 from fuzz.program import Dim, Draft, Program
-from fuzz.rules import RULES
+from fuzz.rules import OLD_OPSET, OLD_RULES, RULES
 from onnxite.tools.divergence import reads
 
 _TRIES = 60
@@ -44,15 +44,24 @@ def _filter_raster(g: Draft, dtype: np.dtype) -> None:
     g.op("Conv", x, weights, pads=[g.choice([0, 1, 1])] * 4)
 
 
+def _rule_names(seed: int) -> list[str]:
+    """One graph in fifty is of an old opset, in which most rules would write nothing valid."""
+    if seed % 50 == 49:
+        return [*OLD_RULES, "conv", "matmul", "transpose"]
+    return sorted(RULES.keys() - OLD_RULES)
+
+
 def generate(seed: int, only: tuple[str, ...] = ()) -> Program:
     """Each graph favours a few of the rules, which repeats them and brings them together."""
     g = Draft(seed)
-    (kind,), names = g.choices([*_STARTS], [*_STARTS.values()]), only or sorted(RULES)
+    (kind,), names = g.choices([*_STARTS], [*_STARTS.values()]), only or _rule_names(seed)
     rules = [RULES[name] for name in names]
     favour = lambda name: g.choice([0.2, 0.2, 1, 5]) * (5 if name in _SUITED.get(kind, ()) else 1)
     weights = [RULES[name].weight * favour(name) for name in names]
     dtype = np.dtype(g.choices([*_TYPES], [*_TYPES.values()])[0])
-    if dtype.name == "bfloat16":
+    if set(names) & set(OLD_RULES):
+        g.opset, dtype = OLD_OPSET, np.dtype(np.float32)
+    elif dtype.name == "bfloat16":
         g.opset = 23  # before 22, few operators take it
     if g.has_outliers and not only and g.chance(0.4):
         with g.attempt():

@@ -17,6 +17,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from fuzz import sessions
 from onnxite.dtypes import Array
 from onnxite.tools import peers
 from onnxite.tools.twin import NARROW, twin, wide
@@ -31,7 +32,10 @@ _LONG_SUMS |= {"Upsample": 10, "AttnLSTM": 5}
 _WINOGRAD = {"Conv": 10, "ConvTranspose": 10}
 
 # A sum's error grows as the root of its number of terms, even where they cancel.
-_CANCELLING_SUMS, _MANY_TERMS = {"Einsum", "Gemm", "MatMul", "ReduceSum"}, 4096
+_CANCELLING_SUMS, _MANY_TERMS = (
+    {"Einsum", "Gemm", "MatMul", "ReduceSum", "SparseToDenseMatMul"},
+    4096,
+)
 
 # These subtract a mean and magnify the rest, so they are as noisy as if their input had rounded.
 _CENTRING = {
@@ -267,7 +271,7 @@ def evaluate(
     outputs = [helper.make_empty_tensor_value_info(name) for name in node.output]
     model = twin(model_of(helper.make_graph([node], "node", inputs, outputs), opset))
     try:
-        run = peers.load(peers.Peer.ONNXRUNTIME, model)
+        run = sessions.load(model)
         with np.errstate(all="ignore"):
             trials = [_Trial(node, run, operands, at) for at in range(len(operands[0].arrays))]
             noise = [trial.noise(rng) for trial in trials]

@@ -18,6 +18,7 @@ from onnx import helper, numpy_helper
 
 from fuzz import judge
 from fuzz.judge import MOST_ELEMENTS, Noise, Rejected, need, rounded
+from fuzz.sessions import as_sparse
 from onnxite.dtypes import Array
 from onnxite.tools.divergence import needed_for, reads
 from onnxite.tools.twin import NARROW, wide
@@ -44,6 +45,7 @@ class Value:
     arrays: list[Array]
     noise: list[Noise]
     is_constant: bool = False
+    is_sparse: bool = False  # as declared: its arrays are dense
 
     @property
     def rank(self) -> int:
@@ -73,7 +75,8 @@ class Value:
     def declared(self) -> onnx.ValueInfoProto:
         dims = [d if isinstance(d, int) else "n" + "_".join(map(str, d)) for d in self.shape]
         element = helper.np_dtype_to_tensor_dtype(self.dtype)
-        return helper.make_tensor_value_info(self.name, element, dims)
+        dense = helper.make_tensor_value_info(self.name, element, dims)
+        return as_sparse(dense) if self.is_sparse else dense
 
 
 @dataclass

@@ -158,7 +158,6 @@ def _compare(program: Program, model: Model, threaded: Model) -> Failure | None:
 def warm_up() -> None:
     """Import the compiler and build the runtime, so that no forked worker has to."""
     import onnx.parser
-    import onnxruntime  # noqa: F401
 
     text = '<opset_import: ["": 21]> g (float[2] x) => (float[2] y) { y = Relu(x) }'
     compile_with(onnx.parser.parse_model(text), threads=1, cache=False)

@@ -11,8 +11,10 @@ from fuzz.rules import (  # noqa: F401
     movement,
     networks,
     searches,
+    sparse,
     special,
 )
 from fuzz.rules.registry import RULES
+from fuzz.rules.withdrawn import OLD_OPSET, OLD_RULES
 
-__all__ = ["RULES"]
+__all__ = ["OLD_OPSET", "OLD_RULES", "RULES"]

@@ -14,7 +14,7 @@ from fuzz.rules.registry import as_tokens, divisor, fixed, least, rule
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-def _tokens(g: Draft, x: Value) -> Value:
+def tokens(g: Draft, x: Value) -> Value:
     """Few, not empty, and not so large that a softmax would magnify the rounding of a score."""
     x = as_tokens(g, x)
     need(x.is_single and all(a.size and a.shape[0] * a.shape[1] <= 150 for a in x.arrays))
@@ -22,7 +22,7 @@ def _tokens(g: Draft, x: Value) -> Value:
     return x
 
 
-def _projected(g: Draft, x: Value, width: int) -> Value:
+def projected(g: Draft, x: Value, width: int) -> Value:
     depth = fixed(x.shape[2])
     return g.op("MatMul", x, g.weight([depth, width], x.dtype, 0.5 * depth**-0.5))
 
@@ -66,7 +66,7 @@ def _scoring(g: Draft, heads: int) -> dict[str, Any]:
 
 @rule(0.4)
 def projecting_attention(g: Draft, x: Value) -> Value:
-    x, heads, size = _tokens(g, x), g.randint(1, 3), g.size(17)
+    x, heads, size = tokens(g, x), g.randint(1, 3), g.size(17)
     batch, length, depth = x.shape
     earlier = g.dim(9, 1) if g.chance(0.4) else 0
     widths = [heads * n for n in (size, size, size if earlier else g.size(17))]
@@ -88,7 +88,7 @@ def projecting_attention(g: Draft, x: Value) -> Value:
 
 @rule(0.4)
 def multi_head_attention(g: Draft, x: Value) -> Value:
-    x = _tokens(g, x)
+    x = tokens(g, x)
     batch, length, width = x.shape
     heads = divisor(g, fixed(width))
     need(heads <= 8)
@@ -112,10 +112,10 @@ def multi_head_attention(g: Draft, x: Value) -> Value:
 @rule(0.4)
 def decoder_step(g: Draft, x: Value) -> Value:
     """One token for each beam, over a buffer or over an encoder's keys."""
-    x, beams, heads, size = _tokens(g, x), g.randint(1, 3), g.randint(1, 3), g.size(17)
+    x, beams, heads, size = tokens(g, x), g.randint(1, 3), g.randint(1, 3), g.size(17)
     entries, op = x.shape[0], "com.microsoft.DecoderMaskedMultiHeadAttention"
     first = g.op("Slice", x, *[g.constant([n]) for n in (0, 1, 1)])
-    q = g.op("Tile", _projected(g, first, heads * size), g.constant([beams, 1, 1]))
+    q = g.op("Tile", projected(g, first, heads * size), g.constant([beams, 1, 1]))
     batch, capacity = q.shape[0], g.dim(20, 1)
     buffers = [g.fresh([batch, heads, capacity, size], x.dtype) for _ in range(2)]
     shift = g.weight([3 * heads * size], x.dtype, 0.3) if g.flag() else None
@@ -149,21 +149,26 @@ def _cache_lengths(g: Draft, batch: Dim, length: Dim, total: Dim, *, padded: boo
     return _integers(g, last_keys, batch, length, total)
 
 
+def cached_length(g: Draft, batch: Dim, length: Dim) -> Dim:
+    """ONNX Runtime continues a batch only by one token at a time."""
+    may_continue = [1 in pair for pair in zip(sizes(batch), sizes(length), strict=True)]
+    return as_dim(np.multiply(may_continue, sizes(g.dim(12))))
+
+
 @rule(0.8)
 def group_query_attention(g: Draft, x: Value) -> Value:
-    x, shared, size = _tokens(g, x), g.randint(1, 2), g.choice([8, 16, 16, 32])
+    x, shared, size = tokens(g, x), g.randint(1, 2), g.choice([8, 16, 16, 32])
     if g.chance(0.3):
         x = g.op("Slice", x, *[g.constant([n]) for n in (0, 1, 1)])
     (batch, length, _), heads = x.shape, shared * g.randint(1, 3)
-    may_continue = [1 in pair for pair in zip(sizes(batch), sizes(length), strict=True)]
-    earlier = as_dim(np.multiply(may_continue, sizes(g.dim(12))))
+    earlier = cached_length(g, batch, length)
     total, is_float32 = _plus(earlier, length), x.dtype == np.float32
     bits = g.choice([4, 8]) if is_float32 and g.chance(0.15) else 0
     if bits or g.chance(0.7):
-        new = [_projected(g, x, heads * size)]
+        new = [projected(g, x, heads * size)]
         new += [g.fresh([batch, length, shared * size], x.dtype) for _ in range(2)]
     else:
-        new = [_projected(g, x, (heads + 2 * shared) * size), None, None]
+        new = [projected(g, x, (heads + 2 * shared) * size), None, None]
     past, shape = [None, None], [batch, shared, _plus(earlier, g.choice([0, 0, 3, 20]))]
     if bits:
         code = np.int8 if bits == 8 else np.uint8

@@ -142,9 +142,9 @@ def matmul(g: Draft, x: Value) -> Value:
 
 @rule(2)
 def gemm(g: Draft, x: Value) -> Value:
-    need(x.rank == 2 and x.is_float)
+    need(x.rank in (1, 2) and x.is_float)
     flip_a, flip_b, width = g.flag(), g.flag(), g.dim(70)
-    rows, depth = x.shape[:: -1 if flip_a else 1]
+    rows, depth = [1, *x.shape][-2:][:: -1 if flip_a else 1]
     b = g.weight([depth, width][:: -1 if flip_b else 1], x.dtype, max(*sizes(depth), 1) ** -0.5)
     c = g.like(broadcastable(g, [rows, width], widen=False), x.dtype) if g.flag() else None
     factors = {name: g.choice([1.0, 1.0, 0.5, -2.0]) for name in ("alpha", "beta")}

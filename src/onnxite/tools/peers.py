@@ -54,7 +54,7 @@ def default_judge() -> Peer:
 
 
 @contextmanager
-def _blaming(peer: Peer) -> Iterator[None]:
+def blaming(peer: Peer) -> Iterator[None]:
     try:
         with np.errstate(all="ignore"):
             yield
@@ -66,7 +66,7 @@ def _blaming(peer: Peer) -> Iterator[None]:
 
 def load(peer: Peer, source: Path | ModelProto, *, threads: int | None = None) -> Run:
     """With `threads`, the peer is at its fastest; without, it runs the nodes as written."""
-    with _blaming(peer):
+    with blaming(peer):
         if peer is Peer.REFERENCE:
             import onnx.reference
 
@@ -80,7 +80,7 @@ def load(peer: Peer, source: Path | ModelProto, *, threads: int | None = None) -
             names = [output.name for output in session.get_outputs()]
 
     def run(feeds: Mapping[str, Any]) -> dict[str, Any]:
-        with _blaming(peer):
+        with blaming(peer):
             return dict(zip(names, session.run(None, dict(feeds)), strict=True))
 
     return run
