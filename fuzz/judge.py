@@ -48,6 +48,8 @@ _CENTRING = {
 _ONE_PASS_VARIANCE = {"GroupNormalization", "MeanVarianceNormalization"}
 _OFFSETS = (-0.07, 0.03, 0.1)  # as shares of the largest element
 
+_DRAWS = {"LogSoftmax": 6, "Softmax": 6}  # of moves: two scores that move alike change nothing
+
 _MOVES = {
     "Compress", "Concat", "ConstantOfShape", "DepthToSpace", "Expand", "Flatten", "Gather",
     "GatherElements", "GatherND", "Identity", "OneHot", "Pad", "Reshape", "ReverseSequence",
@@ -192,12 +194,14 @@ class _Trial:
         amounts = {name: noise.each for name, noise in self._noise.items()}
         if self._op in _CENTRING:
             amounts[first] += _ROUNDING * magnitude(feeds[first]) / 4
-        shifts = {
-            name: rng.choice([-1, -0.7, 0.7, 1], feeds[name].shape) * amount
-            for name, amount in amounts.items()
-            if np.any(amount)
-        }
-        moves = [{name: sign * s for name, s in shifts.items()} for sign in (1, -1) if shifts]
+        moves = []
+        for _ in range(_DRAWS.get(self._op, 1)):
+            shifts = {
+                name: rng.choice([-1, -0.7, 0.7, 1], feeds[name].shape) * amount
+                for name, amount in amounts.items()
+                if np.any(amount)
+            }
+            moves += [{n: sign * s for n, s in shifts.items()} for sign in (1, -1) if shifts]
         if self._op in _ONE_PASS_VARIANCE:
             moves += [{first: share * magnitude(feeds[first])} for share in _OFFSETS]
         found = {name: np.zeros(x.shape) for name, x in self.results.items()}
