@@ -25,6 +25,7 @@ class MapCosts:
     most_interleaved: int = 4  # channels that are stored as shuffled vectors, each a shuffle more
     most_unrolled_loads: int = 160  # in a loop's body, beyond which it is only more code
     usual_copies: int = 4  # of a sum, unrolled, which hide the latency of an addition
+    most_shared_copies: int = 4  # of the shorter of two axes, whose sums share their operands
     copies_given_up: int = 2  # the factor by which fewer copies still beat a ragged end
     registers_per_copy: int = 4  # an unrolled copy's total, and its operands
 

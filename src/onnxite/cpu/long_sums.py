@@ -14,9 +14,9 @@ from onnxite.passes.sums import points
 from onnxite.symbolic import (
     Const,
     Expr,
+    Op,
     Reduce,
     Var,
-    as_index,
     axis,
     ceil_div,
     extent_of,
@@ -61,11 +61,12 @@ class _Cutter:
         is_open = not all(isinstance(n, Const) for n in total.args[1:])
         if not own and is_open and total.body.dtype.is_float:
             return True
-        units = points(own)
+        units, terms = points(own), points(total.axes)
+        is_long = terms >= costs.fewest_terms and terms * points(own) >= 2 * costs.part
         if self._by_memory(total, [*own, *total.axes])[-1] in own:
             units //= self._cpu.lanes() * self._cpu.costs.maps.usual_copies
-        terms = points(total.axes)
-        is_long = terms >= costs.fewest_terms and terms * points(own) >= 2 * costs.part
+            # A statistic would make its node walk across memory, however long that turns out.
+            is_long |= is_open and any(isinstance(v, Var) and v not in own for v in node.axes)
         return is_long and units < self._cpu.costs.enough_units
 
     def _flattened(self, total: Reduce) -> tuple[Expr, Var, list[Var]]:
@@ -94,8 +95,8 @@ class _Cutter:
         cut = max(summed, key=lambda v: points([v]))
         return total.body, cut, [v for v in (*summed, *short) if v is not cut]
 
-    def _in_parts(self, total: Reduce, node: nodes.Compute) -> tuple[list[nodes.Compute], Expr]:
-        """The nodes that compute it, and how to read it."""
+    def _in_parts(self, total: Reduce, node: nodes.Compute) -> list[nodes.Compute]:
+        """The nodes that compute it, and then the node that reads it."""
         own = self._by_memory(
             total, [v for v in node.axes if isinstance(v, Var) and v in total.free]
         )
@@ -112,9 +113,10 @@ class _Cutter:
         term = substitute(term, {cut: part * length + step})
         parts = tabulate(reduce_over(total.combiner, term, [step, *others]), [part, *own])
         whole = reduce(total.combiner, [extent_of(part)], lambda i: parts.output[i, *own])
-        joined = tabulate(whole, own)
-        made = [replace(n, origins=node.origins) for n in (parts, joined)]
-        return made, joined.output[[as_index(v) for v in own]]
+        statistic = _statistic_of(total, node.body)
+        joined = tabulate(replace_in(statistic, {total: whole}), own)
+        reader = replace(node, body=replace_in(node.body, {statistic: joined.output[own]}))
+        return [replace(n, origins=node.origins) for n in (parts, joined, reader)]
 
     def region(self, region: nodes.Region) -> nodes.Region:
         body: list[nodes.Node] = []
@@ -124,11 +126,21 @@ class _Cutter:
                 totals = (e for e in always if isinstance(e, Reduce) and _is_closed(e, node))
                 if (total := next((e for e in totals if self._is_too_long(e, node)), None)) is None:
                     break
-                made, read = self._in_parts(total, node)
+                *made, node = self._in_parts(total, node)
                 body += made
-                node = replace(node, body=replace_in(node.body, {total: read}))
             body.append(node)
         return nodes.Region(tuple(body), region.results)
+
+
+def _statistic_of(value: Expr, body: Expr) -> Expr:
+    """All that follows from `value` and sizes alone, such as the inverse of a deviation."""
+    users = [e for e in walk(body) if value in e.args]
+    if len(users) != 1 or not isinstance(user := users[0], Op) or user is body:
+        return value
+    others = [arg for arg in user.args if arg is not value]
+    if any(arg.reads or any(v.extent is not None for v in arg.free) for arg in others):
+        return value
+    return _statistic_of(user, body) if user.dtype is value.dtype else value
 
 
 def _is_closed(total: Reduce, node: nodes.Compute) -> bool:

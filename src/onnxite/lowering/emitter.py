@@ -50,6 +50,7 @@ class Emitter:
     def __init__(self, builder: Builder, lanes: int, costs: Costs) -> None:
         self.b, self.lanes, self.costs = builder, lanes, costs
         self.tail: Expr = TRUE  # the lanes in use
+        self.partial_sums = costs.reductions.partial_sums
         self._scopes: list[dict[tuple[Expr, Expr], Expr]] = [{}]
 
     @contextmanager
@@ -220,7 +221,7 @@ class _ReductionLoops:
         self._row = [{own[v]: i for v, i in point.items()} for point in row or [{}]]
         self._lanes, self._chains = first.lanes if along is None else emitter.lanes, 1
         if along is not None and size_of(*self._bodies) <= costs.small_body:
-            self._chains = min(costs.partial_sums, max(extent_of(along).hi // self._lanes, 1))
+            self._chains = min(emitter.partial_sums, max(extent_of(along).hi // self._lanes, 1))
         self._sums = [
             [self._b.variable(start, "total", self._lanes) for _ in range(self._chains)]
             for start in (identity(node.combiner, node.dtype) for node in group)

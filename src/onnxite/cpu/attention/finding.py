@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from itertools import permutations, product
+from itertools import product
 
 from onnxite.cpu.attention.nodes import Attention
-from onnxite.cpu.products.nodes import PackedProduct
+from onnxite.cpu.products.nodes import PackedProduct, axes_at
 from onnxite.dtypes import float32
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.symbolic import (
@@ -24,8 +24,6 @@ from onnxite.symbolic import (
     substitute,
     substituter,
 )
-
-_MOST_PERMUTED = 4  # axes of a batch, or of rows
 
 
 def _is_over_row(total: Expr, combiner: str, element: Expr, key: Var) -> bool:
@@ -69,23 +67,17 @@ def _is_plain(node: nodes.Node | None) -> bool:
     )
 
 
-def _renamings(own: Sequence[Var], others: Sequence[Var]) -> list[dict[Var, Var]]:
-    if len(own) != len(others) or len(own) > _MOST_PERMUTED:
-        return []
-    pairings = (dict(zip(own, order, strict=True)) for order in permutations(others))
-    return [p for p in pairings if all(a.extent is b.extent for a, b in p.items())]
-
-
 def _aligned(scores: PackedProduct, values: PackedProduct, read: Read) -> PackedProduct | None:
     """`scores` in the axes of `values`, if `read` is its element for their row and run."""
-    if scores.column.extent is not values.run.extent:
+    pairs = zip(scores.at, read.args, strict=True)
+    keys = [(own, at) for own, at in pairs if scores.column in own.free or values.run in at.free]
+    if keys != [(scores.column, values.run)] or scores.column.extent is not values.run.extent:
         return None
-    options = _renamings(scores.batch, values.batch), _renamings(scores.rows, values.rows)
-    for batch, rows in product(*options):
-        renamed = scores.map(substituter(batch | rows))
-        if read.args == tuple(substitute(i, {scores.column: values.run}) for i in renamed.at):
-            return replace(renamed, batch=values.batch, rows=values.rows)
-    return None
+    axes = axes_at(scores.at, read.args)
+    del axes[scores.column]
+    if any(not axes[v].free.isdisjoint(values.rows) for v in scores.batch if v in axes):
+        return None
+    return replace(scores.map(substituter(axes)), batch=values.batch, rows=values.rows)
 
 
 def _ending_in(

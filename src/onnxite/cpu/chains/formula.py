@@ -10,7 +10,7 @@ from onnxite.cpu.chains.schedule import ChainFormula, Cut, needed_rows
 from onnxite.cpu.description import Cpu
 from onnxite.cpu.maps.formula import MapFormula
 from onnxite.cpu.products.formula import flattened
-from onnxite.cpu.products.nodes import PackedProduct
+from onnxite.cpu.products.nodes import PackedProduct, axes_at
 from onnxite.cpu.products.schedule import ProductFormula
 from onnxite.cpu.schedule import Formula
 from onnxite.loops import Buffer
@@ -24,10 +24,8 @@ from onnxite.symbolic import (
     clamp,
     dense_strides,
     estimate,
-    extent_of,
     maximum,
     product,
-    stride,
     substituter,
     symbol,
 )
@@ -38,13 +36,7 @@ def _stage(link: Link, pins: Sequence[Var], cut: Cut, operands: Operands) -> For
     node, place = link.node, place_of(link.node)
     along, local = place[link.sliding], axis("r", cut.count)
     assert isinstance(along, Var)
-    moved: dict[Var, Expr] = {along: cut.start + local}
-    for dimension, pin in zip(link.pinned, pins, strict=True):
-        index = place[dimension]
-        for v in (v for v in index.free if v.extent is not None):
-            step = stride(index, v)
-            assert step is not None, "a dimension is its axes in row-major order"
-            moved[v] = pin if index is v else pin // step % extent_of(v)
+    moved = {along: cut.start + local} | axes_at([place[d] for d in link.pinned], pins)
 
     def keep(axes: Sequence[Expr]) -> tuple[Var, ...]:
         kept = (v for v in axes if isinstance(v, Var) and (v is along or v not in moved))
@@ -93,7 +85,8 @@ def _cut(number: int, link: Link, height: Expr, operands: Operands, *, is_last: 
     x, row = link.node.output, _row(link, operands)
     size, elements = as_index(x.shape[link.sliding]), as_index(product(row.values()))
     window = None if is_last else Buffer(symbol(f"local{number}", 1), x.dtype, height * elements)
-    origin, count = symbol(f"origin{number}", 1), symbol(f"count{number}", estimate(height))
+    # A guess of 1 would let the run choose a schedule by this count, which follows the threads.
+    origin, count = symbol(f"origin{number}", 1), symbol(f"count{number}", max(estimate(height), 2))
     if window is not None:
         strides = dict(zip(row, dense_strides([*row.values()]), strict=True))
         strides[link.sliding] = elements

@@ -140,9 +140,17 @@ def cycles_per_element(nest: Nest, vector: Var | None, cpu: Cpu) -> float:
     def is_outside(node: Expr, v: Var) -> bool:
         return node.free.isdisjoint(nest.axes[nest.axes.index(v) :])
 
+    def is_hoisted(total: Expr) -> bool:
+        """Out of any sum around it, as a mean is out of a variance."""
+        return isinstance(total, Reduce) and total.free.isdisjoint(summed)
+
+    summed = {v for total in find(Reduce, nest.body) for v in total.axes}
+
     def cost(root: Expr, v: Var | None, top: bool) -> float:
-        total = 0.0
-        for node in walk(root, into=lambda n: not isinstance(n, Reduce)):
+        total, hoisted = 0.0, filter(is_hoisted, find(Reduce, root) if top else ())
+        for node in walk(root, *hoisted, into=lambda n: not isinstance(n, Reduce)):
+            if not top and is_hoisted(node):
+                continue
             wide = v if v is not None and v in node.free else None
             if isinstance(node, Reduce):
                 terms = math.prod(estimate(extent) for extent in node.args[1:])

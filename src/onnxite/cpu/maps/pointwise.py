@@ -17,7 +17,7 @@ from onnxite.cpu.maps.nests import Nest, count_flops, cycles_per_element, open_s
 from onnxite.cpu.schedule import Schedule
 from onnxite.loops import Builder, Load, lane, shuffle
 from onnxite.lowering.emitter import conjuncts
-from onnxite.lowering.unrolling import unrolled_points, unrolled_row
+from onnxite.lowering.unrolling import size_of, summed_vector_axis, unrolled_points, unrolled_row
 from onnxite.symbolic import (
     TRUE,
     Dim,
@@ -68,9 +68,9 @@ def _with_rows_across(node: Expr, vector: Var, cpu: Cpu) -> Expr | None:
     return None
 
 
-def _unrolling(nest: Nest, vector: Var | None, cpu: Cpu) -> dict[Var, int]:
+def _unrolling(nest: Nest, vector: Var, cpu: Cpu) -> dict[Var, int]:
     sums = [s for s in find(Reduce, nest.body) if vector in s.free]
-    if vector is None or not sums or any(not set(nest.axes) <= s.free for s in sums):
+    if not sums or any(not set(nest.axes) <= s.free for s in sums):
         return {}
     ragged = {v for s in sums for extent in s.args[1:] for v in extent.free}
     if vector in ragged:
@@ -95,11 +95,34 @@ def _unrolling(nest: Nest, vector: Var | None, cpu: Cpu) -> dict[Var, int]:
     return {vector: max(min(costs.usual_copies, estimate(extent_of(vector)) // cpu.lanes()), 1)}
 
 
+def _sharing(nest: Nest, cpu: Cpu) -> dict[Var, int]:
+    """Where vectors run along a sum: copies of up to two axes, each of which shares an operand."""
+    sums, costs = find(Reduce, nest.body), cpu.costs.maps
+    if len(sums) != 1 or not set(nest.axes) <= (total := sums[0]).free:
+        return {}
+    along = summed_vector_axis(total, cpu.lanes(), cpu.costs)
+    if along is None or any(n.reads or not n.free.isdisjoint(nest.axes) for n in total.args[1:]):
+        return {}
+    if size_of(total.body) > cpu.costs.reductions.small_body:
+        return {}
+    loads = [x for x in find(Load, total.body) if along in x.free]
+    lacking = ([v for v in nest.axes if v not in x.free] for x in loads)
+    shared = {v: estimate(extent_of(v)) for axes in lacking for v in axes[-1:]}
+    *others, longest = [None, *sorted((v for v in shared if shared[v] > 1), key=shared.__getitem__)]
+    if longest is None:
+        return {}
+    copies = {v: min(shared[v], costs.most_shared_copies) for v in others[-1:] if v is not None}
+    room = cpu.target.vector_registers // 2 // math.prod(copies.values())
+    return {longest: min(room, cpu.costs.sums_in_flight, shared[longest]), **copies}
+
+
 class _Loops:
     def __init__(
         self, b: Builder, nest: Nest, vector: Var | None, unroll: dict[Var, int], cpu: Cpu
     ) -> None:
         self.b, self.cpu, self.emitter = b, cpu, cpu.emitter(b)
+        if vector is None and unroll:  # the copies hide one another's latency
+            self.emitter.partial_sums = 1
         self.axes, self.vector, self.unroll, self.lanes = nest.axes, vector, unroll, cpu.lanes()
 
     def nest(self, level: int, exprs: list[Expr], span: tuple[Expr, Expr] | None = None) -> None:
@@ -212,9 +235,12 @@ class Plan(NamedTuple):
 
 def plan_of(nest: Nest, cpu: Cpu) -> Plan:
     vector = min([*reversed(nest.axes), None], key=lambda v: cycles_per_element(nest, v, cpu))
-    if vector is not None:
-        turned = rewriter(partial(_with_rows_across, vector=vector, cpu=cpu))
-        nest = replace(nest, body=turned(nest.body))
+    if vector is None:
+        copies = _sharing(nest, cpu)
+        axes = (*[v for v in nest.axes if v not in copies], *copies)
+        return Plan(replace(nest, axes=axes), None, copies)
+    turned = rewriter(partial(_with_rows_across, vector=vector, cpu=cpu))
+    nest = replace(nest, body=turned(nest.body))
     return Plan(nest, vector, _unrolling(nest, vector, cpu))
 
 

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from onnxite.cpu.microkernels import Microkernel
 from onnxite.graph.nodes import BackEndNode, ExprMap
-from onnxite.symbolic import Expr, Var
+from onnxite.symbolic import Expr, Var, extent_of, stride
+
+
+def axes_at(place: Sequence[Expr], position: Sequence[Expr]) -> dict[Var, Expr]:
+    """The values of a node's axes, when the `place` that it writes is that `position`."""
+    values: dict[Var, Expr] = {}
+    for index, given in zip(place, position, strict=True):
+        for v in (v for v in index.free if v.extent is not None):
+            step = stride(index, v)
+            assert step is not None, "a dimension is its axes in row-major order"
+            values[v] = given if index is v else given // step % extent_of(v)
+    return values
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
