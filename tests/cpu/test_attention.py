@@ -103,3 +103,16 @@ def test_a_left_operand_with_a_sum_of_integers_is_no_softmax():
     x, counts, w = random(8, 16), np.ones((8, 16), np.int32), random(16, 16)
     got = onnxite.compile(onnxite.trace(f, **types))(x, counts, w)
     assert_matches(got, 16 * np.exp(x) @ w, atol=1e-3)
+
+
+def test_windows_that_share_their_masks_are_attention_too():
+    def windows(q, k, v, mask):
+        scores = ops.matmul(q, ops.transpose(k, [0, 2, 1]))
+        masked = ops.reshape(ops.reshape(scores, [-1, 3, 20, 20]) + mask, [-1, 20, 20])
+        return ops.matmul(ops.softmax(masked), v)
+
+    (q, k, v), mask = (random(6, 20, 8, seed=seed) for seed in range(3)), random(3, 20, 20)
+    types = dict.fromkeys("qkv", "f32[6, 20, 8]")
+    ours = compile_with(onnxite.trace(windows, **types, mask="f32[3, 20, 20]"), checked=True)
+    assert any("attention" in kernel.schedule for kernel in ours._program.plan.kernels)
+    assert_matches(ours(q, k, v, mask), by_definition(q, k, v, np.tile(mask, (2, 1, 1))))

@@ -19,8 +19,9 @@ def schedules_run(model, *arrays):
 
 def test_the_rows_that_arrive_choose_a_product():
     model = compiled(lambda a, b: ops.matmul(a, ops.transpose(b)), a="f32[m, 40]", b="f32[n, 40]")
-    for rows, columns, way in (1, 90, "pointwise"), (3, 90, "m columns"), (70, 90, "n columns"):
-        a, b = random(rows, 40), random(columns, 40, seed=1)
+    ways = {1: "pointwise", 3: "unrolled", 5: "m columns", 70: "n columns"}
+    for rows, way in ways.items():
+        a, b = random(rows, 40), random(90, 40, seed=1)
         assert_matches(model(a, b), a @ b.T)
         assert any(way in schedule for schedule, _ in schedules_run(model, a, b))
 

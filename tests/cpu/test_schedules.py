@@ -10,6 +10,7 @@ import onnxite
 from onnxite import ops
 from onnxite.driver.compiler import build, stage_text
 from onnxite.driver.options import Options
+from onnxite.ops.reductions.normalization import instance_norm
 from onnxite.runtime.executable import Executable
 from onnxite.target import TARGETS, host
 from support import assert_matches, random
@@ -213,3 +214,40 @@ def test_transposing_map(target, dtype):
     for m, n in [(1, 1), (0, 4), (16, 32), (17, 15), (50, 67)]:
         x, y = (np.abs(random(2, *shape) * 30).astype(dtype) for shape in ((m, n), (n, m)))
         assert_matches(run(x, y), x.transpose(0, 2, 1) + y)
+
+
+def test_the_size_of_an_image_chooses_for_or_against_winograd():
+    w = random(128, 128, 3, 3) / np.float32((128 * 9) ** 0.5)
+    shrunk = lambda x: ops.conv(
+        x, ops.constant(np.eye(128, dtype="f")[..., None, None]), strides=[32] * 2
+    )
+    run = runner(
+        lambda x: ops.conv(shrunk(x), ops.constant(w), pads=[1] * 4), host(), x="f32[1, 128, h, w]"
+    )
+    assert "winograd" in run.schedules and "or if" in run.schedules
+    for height, width in [(33, 1), (290, 260)]:
+        x = random(1, 128, height, width)
+        assert_matches(run(x), convolve(x[..., ::32, ::32], w, 1), rtol=0, atol=1e-4)
+
+
+@every_target
+def test_a_few_filters_share_each_pixel(target):
+    w = random(3, 40, 5, 5) / 30
+    widened = lambda x: ops.conv(x, ops.constant(np.ones((40, 1, 1, 1), "f")))  # channels-last
+    run = runner(lambda x: ops.conv(widened(x), ops.constant(w)), target, x="f32[n, 1, h, w]")
+    for shape in [(1, 1, 5, 5), (2, 1, 9, 27)]:
+        x = random(*shape)
+        assert_matches(run(x), convolve(x.repeat(40, 1), w), atol=1e-4)
+
+
+def test_a_statistic_of_each_channel_never_walks_across_memory():
+    w, ones = random(128, 2, 1, 1), ops.constant(np.ones(128, "f"))
+    norm = lambda x: instance_norm(ops.conv(x, ops.constant(w), strides=[4, 4]), ones, ones)
+    run = runner(
+        lambda x: ops.conv(norm(x), ops.constant(w[None, :, 0])), host(), x="f32[n, 2, h, w]"
+    )
+    assert "128 x" in run.schedules and ") x" not in run.schedules
+    for shape in [(1, 2, 9, 30), (2, 2, 170, 90)]:
+        y = convolve(x := random(*shape), w, stride=4)
+        y = (y - y.mean((2, 3), keepdims=True)) / np.sqrt(y.var((2, 3), keepdims=True) + 1e-5) + 1
+        assert_matches(run(x), convolve(y, w[None, :, 0]), atol=1e-3)

@@ -96,3 +96,11 @@ def test_masked_logits_give_exactly_zero():
 def test_no_call_to_the_math_library(kind):
     graph = onnxite.trace(lambda x: operate(kind, x), x="f32[n]")
     assert f"@{kind}f" not in stage_text(graph, Options(host()), "llvm")
+
+
+@pytest.mark.parametrize("divisor", [3, 0.1, 2**0.5, 255, 1.9999999, 1e-7])
+def test_division_by_a_constant_is_rounded_as_division_is(divisor):
+    quotient = compiled_for(host(), lambda x: x / divisor, x="f32[n]")
+    assert_within(quotient(EVERYWHERE), lambda x: x / np.float32(divisor), [EVERYWHERE], 1)
+    every_fraction = np.arange(0x3F80_0000, 0x4000_0000, dtype=np.uint32).view(np.float32)
+    assert np.array_equal(quotient(every_fraction), every_fraction / np.float32(divisor))

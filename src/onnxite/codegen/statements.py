@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from onnxite.codegen import externs, float_mode
+from onnxite.codegen import externs, float_mode, matrices
 from onnxite.codegen.expressions import ZEROS, ZEROS_BYTES, Expressions
 from onnxite.codegen.writer import Scope, Value, Writer, literal, scalar_type, vector_of
 from onnxite.loops import ir
@@ -160,6 +160,8 @@ class _FunctionWriter:
             if w.target.arch == "x86_64":
                 return w.call("llvm.x86.sse2.pause", [], "void")
             return w.call("llvm.aarch64.hint", [literal(1, "i32")], "void")
+        if name.startswith("matrix."):
+            return matrices.instruction(w, name.removeprefix("matrix."), args)
         if name == "float_mode.enter":
             return float_mode.enter(w, args[0])
         if name == "float_mode.restore":

@@ -46,9 +46,14 @@ class ProductCosts:
     most_block_rows: int = 256  # other weights must serve many rows once they are fetched
     enough_panels: int = 16  # for each thread, so that one more or less does not matter
     fewest_part_tiles: int = 2  # in a thread's part of a panel, or it would fetch it for too few
+    prefetched_lines: int = 2  # in each step: so two tiles fetch all of the usual next slice
+    streaming_rows: int = 2  # a tile of so few waits for memory, and prefetches every line
     stream_ahead: int = 4096  # bytes: a lone tile streams its weights, best a page ahead
-    largest_unrolled_epilogue: int = 40  # nodes; a larger one hides its loop's cost anyway
+    largest_unrolled_epilogue: int = 64  # nodes; a larger one hides its loop's cost anyway
     uncached_bytes: int  # of a tensor that an epilogue should prefetch
+    fewest_matrix_rows: int = 8  # fewer leave matrix registers too empty to beat vectors
+    matrix_speedup: int = 4  # of those over vectors, in practice
+    most_matrix_lines: int = 16  # prefetched for each chunk; more would wait for one another
     registers_per_sum: int = 4  # while codes are unpacked, each sum needs room for the steps
 
 
@@ -60,6 +65,7 @@ class WinogradCosts:
     unhidden: float = 1 / 4  # of the shorter of fetching and computing, which mostly overlap
     taps_worth: int = 3  # it takes about as long as so many of the direct sum's nine
     worth_it: float = 0.85  # of the direct time: it also rounds more, and stores more
+    large_image: int = 4  # times the likely side: if it pays there, the real size chooses
     patches_ahead: int = 3  # far enough for a prefetch to arrive
     cache_bytes: int
     weights_share: float = 2 / 3  # of the cache, up to which weights stay there between groups

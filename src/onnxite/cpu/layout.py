@@ -64,6 +64,11 @@ class _Layouts:
                 self._dense.update(node.operands)
             if isinstance(node, Product) and (runs := possible_runs(node)):
                 self._wishes.setdefault(_left_read(node).tensor, runs[0].dimensions)
+        # An epilogue would gather from a table of indices that lies across its columns.
+        for user in (node for node in graph.body.walk() if isinstance(node, Product)):
+            for read in find(Read, user.epilogue):
+                if read.dtype.is_integer and (column := user.columns[-1]) in read.args:
+                    self._wishes.setdefault(read.tensor, (read.args.index(column),))
 
     def order(self, x: Tensor) -> Order:
         return self.orders.get(x, tuple(range(x.rank)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxite.dtypes import DType, float32, float64, int8, int16, int32, uint8
 from onnxite.loops.vector import Dot, dot
@@ -48,8 +48,9 @@ class Microkernel:
     scales: Blocks | None = None  # along the sum, where `right` is decoded from blocks of codes
     instruction: str = ""  # LLVM's name for the dot product; without one, plain arithmetic
     adds: bool = True  # whether the instruction takes the total too, and so needs no register
-    needs: str = ""  # the CPU's feature that has it
+    needs: str = ""  # the CPU's feature that has them
     vector_bytes: int = 0  # the instruction's width
+    matrix: str = ""  # the intrinsic that multiplies whole matrix registers, for many rows
 
     def __str__(self) -> str:
         return f"{self.total}_{self.left}_{self.scales or self.right}"
@@ -88,11 +89,14 @@ def _pairs(instruction: str = "", needs: str = "", vector_bytes: int = 0) -> Mic
     return Microkernel(int16, int8, int32, None, instruction, False, needs, vector_bytes)
 
 
+_VNNI = _bytes(uint8, "llvm.x86.avx512.vpdpbusd.512", "avx512vnni", 64)
+
 # For each `right` and `total`, a CPU uses the first that it can run.
 MICROKERNELS = (
     Microkernel(float32, float32, float32),
     Microkernel(float64, float64, float64),
-    _bytes(uint8, "llvm.x86.avx512.vpdpbusd.512", "avx512vnni", 64),
+    replace(_VNNI, needs="amx-int8", matrix="matrix.dot_u8_i8"),  # every such CPU has VNNI
+    _VNNI,
     _bytes(uint8, "llvm.x86.avx512.vpdpbusd.256", "avxvnni", 32),
     _bytes(int8, "llvm.aarch64.neon.sdot.v4i32.v16i8", "dotprod", 16),
     _pairs("llvm.x86.avx512.pmaddw.d.512", "avx512bw", 64),

@@ -8,10 +8,11 @@ from typing import Protocol
 
 from onnxite.cpu.description import Cpu
 from onnxite.loops import Builder, Function
-from onnxite.symbolic import Dim, Expr, Var
+from onnxite.symbolic import Dim, Expr, Var, as_dim, as_index, select
 
 # It may shape units, never arithmetic.
 THREADS = Var("threads", bounds=(1, 2**31), estimate=1, standard=True)
+HAS_MATRICES = Var("has_matrices", bounds=(0, 1), estimate=1, standard=True)  # for a task alone
 
 
 class Routine(Protocol):
@@ -45,6 +46,23 @@ class Schedule:
     note: str
     emit: Callable[[TaskBuilder, Expr, Expr, Expr], None]  # (builder, begin, end, scratch address)
     scratch: Dim = 0  # bytes for each thread
+
+
+def either(condition: Expr, then: Schedule, otherwise: Schedule) -> Schedule:
+    def emit(b: TaskBuilder, begin: Expr, end: Expr, scratch: Expr) -> None:
+        with b.when(condition):
+            then.emit(b, begin, end, scratch)
+        with b.otherwise():
+            otherwise.emit(b, begin, end, scratch)
+
+    return Schedule(
+        units=as_index(select(condition, then.units, otherwise.units)),
+        cycles=as_index(select(condition, then.cycles, otherwise.cycles)),
+        flops=otherwise.flops,
+        note=f"{otherwise.note}\nor if {condition}, {then.note}",
+        emit=emit,
+        scratch=as_dim(select(condition, then.scratch, otherwise.scratch)),
+    )
 
 
 class Formula(Protocol):

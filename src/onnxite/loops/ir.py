@@ -123,7 +123,15 @@ INTRINSICS = (
     "float_mode.enter",  # (whether to flush denormals): the thread's mode before
     "float_mode.restore",  # (what `float_mode.enter` gave)
     "reach",  # (loads): not evaluated; a checked build tests them, for code that gets an address
+    # A thread has matrix registers, which are numbered, between the first two of these.
+    "matrix.enter",
+    "matrix.leave",
+    "matrix.zero",  # (register)
+    "matrix.load",  # (register, address, bytes from row to row)
+    "matrix.store",  # likewise
+    "matrix.dot_u8_i8",  # (total, left, right), which adds the product of two to the int32 total
 )
+MATRIX_REGISTERS, MATRIX_ROWS, MATRIX_BYTES = 8, 16, 64
 
 
 @dataclass(slots=True)

@@ -105,6 +105,7 @@ class SystemCalls(NamedTuple):
     clock_ns: Callable[[Builder], None]  # the clock of Python's `time.monotonic_ns`
     fill_random: Callable[[Builder, Expr, Expr], None]  # (address, size): 1 if it could
     process_id: Callable[[Builder], None]
+    request_matrices: Callable[[Builder], None]  # 1 if all threads may now use matrix registers
 
 
 class Linking(Protocol):

@@ -64,7 +64,8 @@ class Table(IntEnum):
     RECORD = 4  # (context, kernel, start, flops, bytes)
     STOP = 5  # (): end the pool's idle threads
     RESEED = 6  # (context): a new `Context.SEED`, from the kernel
-    WORDS = 7
+    ALLOW_MATRICES = 7  # (): 1 if the system lets this process use matrix registers
+    WORDS = 8
 
 
 class Event(IntEnum):

@@ -13,7 +13,7 @@ from onnxite import platforms
 from onnxite.platforms.interface import Processor
 
 _EAX, _EBX, _ECX, _EDX = range(4)
-_YMM, _ZMM = 0x06, 0xE6
+_YMM, _ZMM, _TMM = 0x06, 0xE6, 0x60000
 
 
 class Cpuid(NamedTuple):
@@ -53,6 +53,7 @@ FEATURES: dict[str, Cpuid | Hwcap] = {
     "avx512bw": Cpuid(7, 0, _EBX, 30, _ZMM),
     "avx512vl": Cpuid(7, 0, _EBX, 31, _ZMM),
     "avx512vnni": Cpuid(7, 0, _ECX, 11, _ZMM),
+    "amx-int8": Cpuid(7, 0, _EDX, 25, _TMM),
     "avxvnni": Cpuid(7, 1, _EAX, 4, _YMM),
     "lzcnt": Cpuid(0x8000_0001, 0, _ECX, 5),
     "neon": Hwcap(1),

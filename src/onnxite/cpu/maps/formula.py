@@ -10,7 +10,7 @@ from onnxite.cpu.description import Cpu
 from onnxite.cpu.maps.nests import Nest, normalize
 from onnxite.cpu.maps.pointwise import plan_of, pointwise
 from onnxite.cpu.maps.transposing import transposing
-from onnxite.cpu.schedule import Schedule, TaskBuilder
+from onnxite.cpu.schedule import Schedule, TaskBuilder, either
 from onnxite.loops import Load
 from onnxite.symbolic import (
     Dim,
@@ -24,7 +24,6 @@ from onnxite.symbolic import (
     extent_of,
     find,
     is_doubtful,
-    select,
     substitute,
     substituter,
     symbol,
@@ -54,7 +53,7 @@ class MapFormula:
         if choice == guess:
             return guessed
         is_ample = any_of(n >= cpu.lanes() for n in doubts)
-        return _either(is_ample, _in_terms_of(ample, twins), guessed)
+        return either(is_ample, _in_terms_of(ample, twins), guessed)
 
 
 _order = attrgetter("order")
@@ -84,19 +83,3 @@ def _in_terms_of(schedule: Schedule, twins: Mapping[Var, Var]) -> Schedule:
     back = substituter({twin: original for original, twin in twins.items()})
     units, cycles = (back(as_index(n)) for n in (schedule.units, schedule.cycles))
     return replace(schedule, units=units, cycles=cycles, emit=emit)
-
-
-def _either(condition: Expr, then: Schedule, otherwise: Schedule) -> Schedule:
-    def emit(b: TaskBuilder, begin: Expr, end: Expr, scratch: Expr) -> None:
-        with b.when(condition):
-            then.emit(b, begin, end, scratch)
-        with b.otherwise():
-            otherwise.emit(b, begin, end, scratch)
-
-    return Schedule(
-        units=as_index(select(condition, then.units, otherwise.units)),
-        cycles=as_index(select(condition, then.cycles, otherwise.cycles)),
-        flops=otherwise.flops,
-        note=f"{otherwise.note}\nor if {condition}, {then.note}",
-        emit=emit,
-    )

@@ -107,13 +107,13 @@ def _sharing(nest: Nest, cpu: Cpu) -> dict[Var, int]:
         return {}
     loads = [x for x in find(Load, total.body) if along in x.free]
     lacking = ([v for v in nest.axes if v not in x.free] for x in loads)
-    shared = {v: estimate(extent_of(v)) for axes in lacking for v in axes[-1:]}
-    *others, longest = [None, *sorted((v for v in shared if shared[v] > 1), key=shared.__getitem__)]
-    if longest is None:
-        return {}
-    copies = {v: min(shared[v], costs.most_shared_copies) for v in others[-1:] if v is not None}
-    room = cpu.target.vector_registers // 2 // math.prod(copies.values())
-    return {longest: min(room, cpu.costs.sums_in_flight, shared[longest]), **copies}
+    shared = {v: estimate(extent_of(v), ample=True) for axes in lacking for v in axes[-1:]}
+    ranked = sorted((v for v in shared if shared[v] > 1), key=lambda v: estimate(extent_of(v)))
+    copies = {v: min(shared[v], costs.most_shared_copies) for v in ranked[-2:-1]}
+    room = min(
+        cpu.target.vector_registers // 2 // math.prod(copies.values()), cpu.costs.sums_in_flight
+    )
+    return {v: min(room, shared[v]) for v in ranked[-1:]} | copies
 
 
 class _Loops:

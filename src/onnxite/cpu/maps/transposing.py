@@ -110,6 +110,10 @@ def transposing(nest: Nest, cpu: Cpu) -> Schedule | None:
         rows_left = lanes if whole else minimum(height - top, lanes)
         with b.over(row, 0, rows_left), emitter.scope(TRUE if whole else across < width):
             b.store(nest.destination.buffer, index, emitter.value(value), emitter.tail)
+            if whole:  # no hardware prefetcher follows writes to so many rows
+                below = {read: top + row + lanes, written: left + lanes - 1}
+                line = nest.destination.buffer.address_of(substitute(nest.destination.index, below))
+                b.call("prefetch", line)
 
     def emit(b: Builder, begin: Expr, end: Expr, _: Expr) -> None:
         with b.loop(end, start=begin, name="unit") as unit:

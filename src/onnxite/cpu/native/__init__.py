@@ -14,7 +14,7 @@ from onnxite.target import Target
 
 def _table(b: Builder) -> None:
     names = "parallel", "reserve", "release", "clock_ns", "record", "stop_workers", "reseed"
-    for position, name in enumerate(names):
+    for position, name in enumerate((*names, "allow_matrices")):
         b.store(words(address_of("table")), position, address_of(name))
     b.return_if(True, address_of("table"))
 
@@ -28,7 +28,8 @@ def runtime_module(target: Target) -> Module:
         *map(define, (*pool.FUNCTIONS, *services.FUNCTIONS)),
         define(_table, abi.RUNTIME_TABLE, exported=True),
     ]
-    return Module(functions, {**pool.GLOBALS, "table": abi.Table.WORDS * abi.WORD}, externs)
+    sizes = {**pool.GLOBALS, **services.GLOBALS, "table": abi.Table.WORDS * abi.WORD}
+    return Module(functions, sizes, externs)
 
 
 def bridge_module() -> Module:

@@ -1,15 +1,17 @@
-"""The native runtime's working memory, profile and seeds."""
+"""The native runtime's working memory, profile, seeds and permissions."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from onnxite.loops import Builder
+from onnxite.loops import Builder, address_of
 from onnxite.lowering.records import field, slot_record, words
-from onnxite.runtime.abi import ALIGNMENT, Context, Event, Slot
+from onnxite.runtime.abi import ALIGNMENT, WORD, Context, Event, Slot
 from onnxite.symbolic import Expr, equal, maximum, select
 
 _SEED_BYTES = 7  # so that counting on from it cannot overflow
+
+GLOBALS = {"matrix_answer": WORD}  # 0 until the system is asked, and then 1 more than its answer
 
 
 def _drop(b: Builder, context: Expr, slot: Expr) -> None:
@@ -67,4 +69,12 @@ def reseed(b: Builder, context: Expr) -> None:
         b.store(words(context), Context.SEED, stirred % 256**_SEED_BYTES)
 
 
-FUNCTIONS: tuple[Callable[..., None], ...] = (reserve, release, record, reseed)
+def allow_matrices(b: Builder) -> None:
+    """Only a model that uses them asks, since they enlarge every signal's frame in the process."""
+    answer = address_of("matrix_answer")
+    with b.when(equal(b.call("atomic.load", answer), 0)):
+        b.call("atomic.swap", answer, 1 + b.call("request_matrices"))
+    b.return_if(True, b.call("atomic.load", answer) - 1)
+
+
+FUNCTIONS: tuple[Callable[..., None], ...] = (reserve, release, record, reseed, allow_matrices)

@@ -21,18 +21,18 @@ def _exact(axes: Sequence[Var]) -> Dim:
     return product(map(extent_of, axes))
 
 
-def _suits_turning(turned: Product, size: Size, cpu: Cpu) -> Expr:
-    """A few queries against many rows that lie as tiles read them: packing those would cost more
-    than the product.
-    """
-    runs, costs = possible_runs(turned), cpu.costs.products
+def _has_long_rows(turned: Product) -> bool:
+    """Whether its left operand is no constant, and lies as tiles read it."""
+    runs = possible_runs(turned)
     if turned.batch or not runs or not isinstance(turned.left, Read) or is_fixed(turned.left):
-        return FALSE
-    if runs[0].dimensions[-1] != turned.left.tensor.rank - 1:
-        return FALSE
+        return False
+    return runs[0].dimensions[-1] == turned.left.tensor.rank - 1
+
+
+def _few_against_many(turned: Product, size: Size, most: int, cpu: Cpu) -> Expr:
+    """A few queries against many rows: packing those would cost more than the product."""
     few, many = size(turned.columns), size(turned.rows)
-    is_narrow = few <= costs.most_turned_vectors * cpu.lanes(turned.total.dtype)
-    return all_of((few > 1, is_narrow, many >= costs.turned_rows_per_column * few))
+    return all_of((few <= most, many >= cpu.costs.products.turned_rows_per_column * few))
 
 
 def _may_be_attention(node: Product) -> bool:
@@ -59,9 +59,16 @@ def _chosen(node: nodes.Node, cpu: Cpu) -> nodes.Node:
     best, *others = (replace(p, outputs=node.outputs, origins=node.origins) for p in options)
     is_settled = suits_tiles(best, points, cpu) is TRUE or _may_be_attention(best)
     size: Size = partial(points, ample=True) if is_settled else _exact
-    chosen = _either(suits_tiles(best, size, cpu), best, node)
-    for turned in others:
-        chosen = _either(_suits_turning(turned, size, cpu), turned, chosen)
+    suits, turnings = suits_tiles(best, size, cpu), []
+    for turned in filter(_has_long_rows, others):
+        # The fewest need no tiles at all: their sums share each row as it passes.
+        are_dots = _few_against_many(turned, size, cpu.costs.maps.most_shared_copies, cpu)
+        most = cpu.costs.products.most_turned_vectors * cpu.lanes(turned.total.dtype)
+        suits &= ~are_dots
+        turnings.append((_few_against_many(turned, size, most, cpu) & ~are_dots, turned))
+    chosen = _either(suits, best, node)
+    for condition, turned in turnings:
+        chosen = _either(condition, turned, chosen)
     return chosen
 
 

@@ -13,7 +13,6 @@ from onnxite.loops import Buffer, Builder, Load, lane
 from onnxite.lowering.unrolling import size_of
 from onnxite.symbolic import (
     TRUE,
-    Dim,
     Expr,
     Var,
     as_index,
@@ -30,6 +29,22 @@ from onnxite.symbolic import (
 )
 
 
+def _is_straight(p: FlatProduct) -> bool:
+    """Whether the epilogue has no branch, and touches only adjacent columns."""
+    nodes = walk(*map(rewriter(simplify_address), (p.destination, p.epilogue)))
+    return not any(
+        is_op(x, "branch")
+        or (
+            isinstance(x, Load) and not x.free.isdisjoint((p.column, p.total)) and not _is_row(x, p)
+        )
+        for x in nodes
+    )
+
+
+def _is_row(x: Load, p: FlatProduct) -> bool:
+    return p.total not in x.free and stride(x.index, p.column) == 1
+
+
 def finish(
     b: Builder,
     p: FlatProduct,
@@ -44,8 +59,7 @@ def finish(
     lanes, emitter = cpu.lanes(p.total.dtype), cpu.emitter(b, p.total.dtype)
     columns, vectors = extent_of(p.column), p.panel // lanes
 
-    def store(sums: Buffer, vector: Dim, masked: bool) -> None:
-        within = vector * lanes + lane(lanes)
+    def store(sums: Buffer, within: Expr, masked: bool) -> None:
         column = panel * p.panel + within
         place = substituter({p.column: column, p.total: sums[within]})
         destination, value = (
@@ -59,14 +73,15 @@ def finish(
         with rows() as sums, emitter.scope():
             emitter.hoist([p.epilogue], (p.column, p.total))
             if whole and size_of(p.epilogue) <= cpu.costs.products.largest_unrolled_epilogue:
-                for number in range(vectors):
-                    store(sums, number, False)
+                width = p.panel if _is_straight(p) else lanes  # a long vector's parts interleave
+                for start in range(0, p.panel, width):
+                    store(sums, start + lane(width), False)
                 return
             vector = Var("v", extent=as_index(vectors))
             with b.over(
                 vector, 0, vectors if whole else ceil_div(columns - panel * p.panel, lanes)
             ):
-                store(sums, vector, not whole and columns % lanes != 0)
+                store(sums, vector * lanes + lane(lanes), not whole and columns % lanes != 0)
 
     if columns % p.panel == 0 or columns.hi < p.panel:
         each_row(whole=columns % p.panel == 0)
@@ -107,7 +122,7 @@ def prefetch_epilogue(
     for x in walk(*exprs, into=lambda node: not is_op(node, "branch")):
         if not isinstance(x, Load) or x.buffer.extent is None or x.index.reads:
             continue
-        if flat not in x.index.free or p.total in x.index.free or stride(x.index, p.column) != 1:
+        if flat not in x.index.free or not _is_row(x, p):
             continue
         is_large = x.buffer.extent * x.dtype.itemsize > cpu.costs.products.uncached_bytes
         with b.when(is_large), b.loop(count, name="r") as row:

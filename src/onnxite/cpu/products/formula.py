@@ -49,6 +49,7 @@ class FlatProduct:
     zeros: Expr  # the address of a run of them, which stands in for padding
     right: Buffer
     is_constant: bool  # the right operand
+    stays_cached: bool  # likewise
     matrix: Expr
     first_step: Expr  # of the right operand, for this matrix
     panel_steps: Expr  # from one panel to the next
@@ -78,6 +79,7 @@ def flattened(node: PackedProduct, operands: Operands, *, overshoots: bool = Fal
         zeros=zeros,
         right=right,
         is_constant=node.operands[0].constant is not None,
+        stays_cached=node.stays_cached,
         matrix=matrix,
         first_step=matrix * ceil_div(extent_of(node.column), node.panel) * steps,
         panel_steps=steps,

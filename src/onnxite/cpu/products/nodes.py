@@ -81,6 +81,7 @@ class PackedProduct(_SumOfProducts):
     guard: Expr
     matrix: Expr  # which of the operand's batch, counted flat
     panel: int  # columns
+    stays_cached: bool  # the operand, from one trip of a loop to the next
 
     @property
     def loop_axes(self) -> tuple[Var, ...]:

@@ -100,9 +100,21 @@ def _with_narrow_right(node: Product) -> Product:
     return replace(node, right=narrow, microkernel=replace(node.microkernel, right=narrow.dtype))
 
 
+def _in_small_loops(graph: Graph, cpu: Cpu) -> set[Tensor]:
+    """The results of the products in those loops whose weights all fit in the cache."""
+    found: set[Tensor] = set()
+    for loop in (node for node in graph.body.walk() if isinstance(node, nodes.Loop)):
+        inside = [n for region in loop.regions for n in region.walk() if isinstance(n, Product)]
+        sizes = (points([*n.batch, *n.columns, *n.summed]) * n.right.dtype.itemsize for n in inside)
+        if sum(sizes) <= cpu.costs.products.cached_weights:
+            found.update(n.output for n in inside)
+    return found
+
+
 class _Packer:
-    def __init__(self, cpu: Cpu, allowance: Allowance) -> None:
-        self._cpu, self._allowance = cpu, allowance
+    def __init__(self, cpu: Cpu, graph: Graph) -> None:
+        self._cpu, self._allowance = cpu, Allowance(graph.weight_bytes)
+        self._recurrent = _in_small_loops(graph, cpu)
         self._constants: dict[object, tuple[Tensor, Blocks | None]] = {}
 
     def region(self, region: nodes.Region) -> nodes.Region:
@@ -146,6 +158,7 @@ class _Packer:
             guard=guard,
             matrix=matrix,
             panel=panel,
+            stays_cached=node.output in self._recurrent,
             total=node.total,
             epilogue=node.epilogue,
             at=node.at,
@@ -154,4 +167,4 @@ class _Packer:
 
 
 def pack_products(graph: Graph, cpu: Cpu) -> Graph:
-    return graph.with_regions(_Packer(cpu, Allowance(graph.weight_bytes)).region)
+    return graph.with_regions(_Packer(cpu, graph).region)

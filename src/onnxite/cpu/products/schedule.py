@@ -1,47 +1,24 @@
-"""The schedule of a product: blocks of rows against panels of packed columns.
-
-A block's left rows are found once, as a table of addresses with one entry for each row and tap.
-So a convolution needs no patch matrix, and its padding is the address of a row of zeros.
-"""
+"""The schedule of a product."""
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from onnxite.cpu.description import Cpu
-from onnxite.cpu.maps.nests import are_adjacent, count_flops
-from onnxite.cpu.products.block_tiles import Unpacking
-from onnxite.cpu.products.epilogues import finish_tile, prefetch_epilogue
-from onnxite.cpu.products.formula import FlatProduct, RowTiles, call_tile, extents
-from onnxite.cpu.products.tile_calls import TileCall
-from onnxite.cpu.schedule import Schedule, TaskBuilder
-from onnxite.dtypes import int64
-from onnxite.loops import Buffer, Builder, Load, lane
-from onnxite.lowering.unrolling import size_of
-from onnxite.runtime.abi import ALIGNMENT, WORD
+from onnxite.cpu.maps.nests import are_adjacent
+from onnxite.cpu.products.blocking import Blocking
+from onnxite.cpu.products.formula import FlatProduct
+from onnxite.cpu.products.matrix_blocking import MatrixBlocking, suits_matrices
+from onnxite.cpu.schedule import Schedule
+from onnxite.loops import Load
 from onnxite.symbolic import (
+    FALSE,
     TRUE,
     Dim,
-    Expr,
-    Var,
-    all_of,
-    as_dim,
     as_index,
     axis,
-    ceil_div,
-    clamp,
-    equal,
-    estimate,
     extent_of,
-    maximum,
-    minimum,
-    product,
-    ravel,
-    select,
     substitute,
-    substituter,
-    unravel,
 )
 
 
@@ -54,209 +31,11 @@ def _with_longest_run(p: FlatProduct) -> FlatProduct:
     return p
 
 
-def _fill_table(
-    b: Builder, p: FlatProduct, table: Buffer, stride: int, first: Expr, count: Expr, lanes: int
-) -> None:
-    """Along the innermost row axis a vector at a time; a later store mends any overshoot."""
-    *outer, inner = p.rows or (axis("row", 1),)
-    width, done = extent_of(inner), b.variable(0, "done")
-    with b.forever():
-        b.break_if(done >= count)
-        row = b.let(done)
-        *at, start = (b.let(i) for i in unravel(first + row, [*extents(tuple(outer)), width]))
-        length = b.let(minimum(width - start, count - row), "length")
-        with b.loop(ceil_div(length, lanes)) as vector, ExitStack() as loops:
-            offset = vector * lanes + lane(lanes)
-            place = substituter(
-                {**dict(zip(outer, at, strict=True)), inner: start + offset, p.run: as_index(0)}
-            )
-            for tap in p.taps:
-                loops.enter_context(b.over(tap, 0, extent_of(tap)))
-            index = place(p.left.index)
-            b.reach(p.left.buffer, index, extent_of(p.run), place(p.guard) & (offset < length))
-            address = p.left.buffer.address_of(index)
-            entry = ravel(p.taps, extents(p.taps)) * stride + row + offset
-            b.store(table, entry, select(place(p.guard), address, p.zeros))
-        b.assign(done, row + length)
-
-
-class _Products:
-    """A unit is one panel of one block of rows, or a part of it. A *step* is one row of packed
-    weights: one summed position for floats, and several for integers and quantized blocks.
-    """
-
-    def __init__(self, p: FlatProduct, cpu: Cpu, threads: Dim) -> None:
-        self.p, self.cpu, self.scales = p, cpu, p.microkernel.scales
-        dtype, costs = p.total.dtype, cpu.costs.products
-        self.lanes = cpu.lanes(dtype)
-        self.height = cpu.tile_rows(p.panel // self.lanes)
-        self.group = p.microkernel.step
-        self.rows, self.taps = (as_index(product(extents(axes))) for axes in (p.rows, p.taps))
-        self.run = extent_of(p.run) // self.group
-        self.depth = self.taps * self.run
-        self.panels = as_index(ceil_div(extent_of(p.column), p.panel))
-        self.step_bytes = (
-            p.panel * p.right.dtype.itemsize * (self.scales.rows if self.scales else 1)
-        )
-        unpacked_step = p.panel * dtype.itemsize * self.group if self.scales else self.step_bytes
-
-        # Weights that stay in cache allow small blocks; others must serve many rows once fetched.
-        cached = all_of(
-            (self.depth * self.panels * self.step_bytes <= costs.cached_weights, not self.scales)
-        )
-        self.most_rows = as_index(
-            select(cached, self.height * costs.fewest_block_tiles, costs.most_block_rows)
-        )
-        self.blocks = as_index(ceil_div(self.rows, self.most_rows))
-
-        # A slice of a panel shares the cache with the next, which is fetched meanwhile.
-        self.along_taps = estimate(self.taps, ample=True) > 1
-        self.sliced, self.steps_each = (
-            (self.taps, self.run) if self.along_taps else (self.run, self.taps)
-        )
-        wanted = maximum(ceil_div(self.depth * unpacked_step, costs.slice_bytes), 1)
-        self.slice_size = as_index(ceil_div(self.sliced, wanted))
-        self.slices = (
-            1 if wanted == 1 else as_dim(maximum(ceil_div(self.sliced, self.slice_size), 1))
-        )
-
-        # Where threads would get unequal numbers of panels, each panel's rows are shared out too.
-        whole = as_index(product(extents(p.batch))) * self.blocks * self.panels
-        uneven = (whole % threads > 0) & (whole < costs.enough_panels * threads)
-        parts = clamp(self.rows // (costs.fewest_part_tiles * self.height), 1, threads)
-        self.parts = as_index(select(uneven, parts, 1))
-        self.grid = [*extents(p.batch), self.blocks, self.panels, self.parts]
-
-        # Scratch memory holds the sums, then any unpacked weights, then the table.
-        self.sums_bytes = (
-            (self.height if self.slices == 1 else self.most_rows.hi) * p.panel * dtype.itemsize
-        )
-        self.table_at = self.sums_bytes + (
-            self.slice_size * self.steps_each * unpacked_step if self.scales else 0
-        )
-        self.table_stride = self.most_rows.hi + self.lanes
-
-    def emit(self, b: TaskBuilder, begin: Expr, end: Expr, scratch: Expr) -> None:
-        p = self.p
-        table = Buffer(
-            b.let(scratch + self.table_at, "table"), int64, self.taps * self.table_stride
-        )
-        tabled = b.variable(-1, "tabled")
-        with b.loop(end, start=begin, name="unit") as number:
-            *batch, block, position, part = unravel(number, self.grid)
-            for var, value in zip(p.batch, batch, strict=True):
-                b.define(var, value)
-            panel: Expr = as_index(0)
-            if self.panels != 1:
-                b.define(panel := Var("panel", extent=self.panels), position)
-            first = b.let(self.rows * block // self.blocks, "first")
-            count = b.let(self.rows * (block + 1) // self.blocks - first, "count")
-            with b.when(~equal(tabled, number // self.parts // self.panels)):
-                _fill_table(b, p, table, self.table_stride, first, count, self.cpu.lanes(int64))
-                b.assign(tabled, number // self.parts // self.panels)
-            self._panel(b, scratch, table, panel, part, first, count)
-
-    def _panel(
-        self,
-        b: TaskBuilder,
-        scratch: Expr,
-        table: Buffer,
-        panel: Expr,
-        part: Expr,
-        first: Expr,
-        count: Expr,
-    ) -> None:
-        p, dtype, slices = self.p, self.p.total.dtype, self.slices
-        held = Buffer(scratch, dtype, as_index(self.sums_bytes // dtype.itemsize))
-        split = RowTiles(b, count, self.height)
-        tiles = split.count
-        mine, stop = (b.let(tiles * edge // self.parts) for edge in (part, part + 1))
-        with b.loop(slices, name="slice") as piece, b.loop(stop, start=mine, name="tile") as tile:
-            start = as_index(0) if slices == 1 else piece * self.slice_size
-            size = minimum(self.slice_size, self.sliced - start)
-            steps, width = size * self.steps_each, self.step_bytes // p.right.dtype.itemsize
-            skipped = p.first_step + panel * p.panel_steps + start * self.steps_each
-            b.reach(p.right, skipped * width, steps * width)
-            weights = p.right.address_of(skipped * width)
-
-            row, tall = split.span(tile)
-            own = 0 if slices == 1 else select(slices > 1, row * p.panel, 0)
-            b.reach(held, own, tall * p.panel)
-            sums = Buffer(b.let(held.address_of(own)), dtype)
-            entry = table.address_of(row + (start * self.table_stride if self.along_taps else 0))
-            ahead, pace = self._prefetching(weights, steps, tile, tiles)
-
-            def multiply(source: FlatProduct, address: Expr, scale: int = 1) -> None:
-                """`scale` is how many of this source's steps make one of ours."""
-                call = TileCall(
-                    rows=tall,
-                    table=entry,
-                    table_stride=self.table_stride,
-                    taps=size if self.along_taps else self.taps,
-                    first=0 if self.along_taps else start * scale,
-                    run=(self.run if self.along_taps else size) * scale,
-                    weights=address,
-                    sums=sums.address,
-                    resume=piece,
-                    ahead=ahead,
-                    ahead_step=ceil_div(pace, scale),
-                )
-                call_tile(b, source, self.cpu, panel, call, self.depth * scale)
-
-            with b.when(equal(piece, slices - 1)):
-                prefetch_epilogue(b, p, first + row, tall, panel, self.cpu)
-            with b.when(equal(tiles, 1) if self.scales else TRUE):
-                multiply(p, weights)
-            if self.scales:  # several tiles share one unpacking
-                with b.otherwise():
-                    floats = Buffer(scratch + self.sums_bytes, dtype)
-                    with b.when(equal(tile, mine)):
-                        unpacking = Unpacking(self.scales, p.panel)
-                        b.call_routine(unpacking, weights, steps, floats.address)
-                    plain = replace(p.microkernel, scales=None)
-                    multiply(
-                        replace(p, right=floats, microkernel=plain), floats.address, self.group
-                    )
-            with b.when(equal(piece, slices - 1)):
-                finish_tile(b, p, sums, first + row, tall, panel, self.cpu)
-
-    def _prefetching(
-        self, weights: Expr, steps: Expr, tile: Expr, tiles: Expr
-    ) -> tuple[Expr, Expr]:
-        """Where a tile starts to prefetch, and its bytes a step: between them, the next slice."""
-        most = self.cpu.target.cache_line * (self.group if self.scales else 1)
-        pace = minimum(ceil_div(self.step_bytes, tiles), most)
-        ahead = weights + steps * (self.step_bytes + tile * pace)
-        if self.scales:
-            return ahead, pace
-        # A lone tile, as in decoding, streams its weights, and does best to look a page ahead.
-        ahead = as_index(select(tiles > 1, ahead, weights + self.cpu.costs.products.stream_ahead))
-        return ahead, as_index(select(tiles > 1, pace, self.step_bytes))
-
-    def schedule(self) -> Schedule:
-        p, columns = self.p, extent_of(self.p.column)
-        matrices = product(extents(p.batch))
-        outputs = matrices * self.rows * columns
-        each = self.depth * (self.group if self.scales else 1) + size_of(p.epilogue)
-        lines = matrices * self.depth * self.panels * self.step_bytes // self.cpu.target.cache_line
-        table_bytes = ceil_div(self.taps * self.table_stride * WORD, ALIGNMENT) * ALIGNMENT
-        return Schedule(
-            units=product(self.grid),
-            cycles=outputs * each // (self.cpu.costs.multiply_adds * self.lanes) + lines,
-            flops=outputs * (2 * self.depth * self.group + count_flops((), p.epilogue)),
-            note=(
-                f"tiles of {self.height}x{p.panel}: {self.rows} rows in blocks of "
-                f"{estimate(self.most_rows)}, {columns} columns, {self.taps} taps of {self.run} in "
-                f"{estimate(self.slices)} slice(s)"
-            ),
-            emit=self.emit,
-            scratch=self.table_at + table_bytes,
-        )
-
-
 @dataclass(frozen=True)
 class ProductFormula:
     product: FlatProduct
 
     def schedule(self, cpu: Cpu, threads: Dim) -> Schedule:
-        return _Products(_with_longest_run(self.product), cpu, threads).schedule()
+        p = _with_longest_run(self.product)
+        blocking = Blocking if suits_matrices(p, cpu) is FALSE else MatrixBlocking
+        return blocking(p, cpu, threads).schedule()

@@ -63,8 +63,13 @@ class Tile:
         starts = [field(call.table, tap * call.table_stride + r) + skip for r in rows]
         lefts = [Buffer(b.let(start, "row"), kernel.total) for start in starts]
         packed = Buffer(b.let(call.weights + done * self.panel * kernel.word.itemsize), kernel.word)
+        costs, step_bytes = cpu.costs.products, self.panel * kernel.word.itemsize
+        lines = max(step_bytes // cpu.target.cache_line, 1)
+        lines = lines if len(rows) <= costs.streaming_rows else min(lines, costs.prefetched_lines)
         with b.loop(call.run, name="k") as k:
-            b.call("prefetch", call.ahead + (done + k) * call.ahead_step)
+            for i in range(lines):
+                skipped = (done + k) * call.ahead_step + i * call.ahead_step // lines
+                b.call("prefetch", call.ahead + skipped)
             words = (packed[k * self.panel + place] for place in places)
             rights = [
                 b.let(expanded(cast(w, kernel.left)) if w.dtype.is_float else w) for w in words

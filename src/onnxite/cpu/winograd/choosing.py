@@ -39,11 +39,10 @@ def _slides(node: PackedProduct, row: Var, tap: Var) -> bool:
     )
 
 
-def _best_block(node: PackedProduct, cpu: Cpu) -> int | None:
+def _best_block(node: PackedProduct, height: int, width: int, cpu: Cpu) -> int | None:
     costs, rate = cpu.costs.winograd, cpu.costs.multiply_adds
     lanes, depth = cpu.lanes(), points([node.run])
     vectors = math.ceil(points([node.column]) / lanes)
-    height, width = (estimate(extent_of(v)) for v in node.rows[-2:])
     images, panels = points(node.rows[:-2]), math.ceil(vectors * lanes / node.panel)
 
     def with_weights(compute: float, taps: int) -> float:
@@ -60,6 +59,19 @@ def _best_block(node: PackedProduct, cpu: Cpu) -> int | None:
     block = min(_FILTER, key=cycles)
     direct = with_weights(images * height * width * 9 * depth * vectors / rate, 9)
     return block if cycles(block) < costs.worth_it * direct else None
+
+
+def _choice(node: PackedProduct, cpu: Cpu) -> tuple[int | None, int]:
+    """The block, and the fewest pixels for which it pays. An image of open size may be large."""
+    sides = [extent_of(v) for v in node.rows[-2:]]
+    growth = cpu.costs.winograd.large_image
+    likely_height, likely_width = map(estimate, sides)
+    height, width = (estimate(n) * (1 if isinstance(n, Const) else growth) for n in sides)
+    block = _best_block(node, height, width, cpu)
+    if block is None or block == _best_block(node, likely_height, likely_width, cpu):
+        return block, 0
+    pays = (n * n for n in range(block, max(height, width)) if _best_block(node, n, n, cpu))
+    return block, next(pays, height * width)
 
 
 def _transformed(packed: Array, block: int) -> Array:
@@ -103,14 +115,14 @@ def _rewritten(node: nodes.Node, cpu: Cpu) -> nodes.Node:
         return node
     if not all(_slides(node, *pair) for pair in zip(node.rows[-2:], node.taps, strict=True)):
         return node
-    block = _best_block(node, cpu)
+    block, fewest_pixels = _choice(node, cpu)
     if block is None or not np.abs(weights).max() < _LARGEST_WEIGHT:
         return node
     if (importance := _importance(weights)) is None:
         return node
     parts = {field.name: getattr(node, field.name) for field in fields(node)}
     parts["operands"] += (stored(_transformed(weights, block)), stored(importance))
-    return Winograd(**parts, block=block)
+    return Winograd(**parts, block=block, fewest_pixels=fewest_pixels)
 
 
 def use_winograd(graph: Graph, cpu: Cpu) -> Graph:

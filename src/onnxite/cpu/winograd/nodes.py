@@ -16,6 +16,7 @@ class Winograd(PackedProduct):
     importance of each position of `run`, in a patch and in a core, by which outliers are found.
     """
 
+    fewest_pixels: int  # of all images, below which the direct sum is faster
     block: int
 
     def describe(self, text: Callable[[Expr], str], operands: str) -> str:

@@ -18,8 +18,9 @@ from onnxite.cpu.description import Cpu
 from onnxite.cpu.maps.nests import count_flops
 from onnxite.cpu.products.epilogues import finish
 from onnxite.cpu.products.formula import FlatProduct, RowTiles, call_tile, flattened
+from onnxite.cpu.products.schedule import ProductFormula
 from onnxite.cpu.products.tile_calls import TileCall
-from onnxite.cpu.schedule import Schedule, TaskBuilder
+from onnxite.cpu.schedule import Schedule, TaskBuilder, either
 from onnxite.cpu.winograd.nodes import Winograd
 from onnxite.cpu.winograd.transforms import InputTransform, OutputTransform
 from onnxite.dtypes import float32, int64
@@ -55,14 +56,22 @@ class WinogradFormula:
     weights: Buffer
     importance: Buffer
     block: int
+    fewest_pixels: int
 
     @classmethod
     def of(cls, node: Winograd, operands: Operands) -> WinogradFormula:
         direct = flattened(node, operands, overshoots=True)
         weights, importance = map(operands.buffer, node.operands[1:])
-        return cls(direct, weights, importance, node.block)
+        return cls(direct, weights, importance, node.block, node.fewest_pixels)
 
     def schedule(self, cpu: Cpu, threads: Dim) -> Schedule:
+        transformed = self._transformed(cpu, threads)
+        if not self.fewest_pixels:
+            return transformed
+        is_small = as_index(product(map(extent_of, self.direct.rows))) < self.fewest_pixels
+        return either(is_small, ProductFormula(self.direct).schedule(cpu, threads), transformed)
+
+    def _transformed(self, cpu: Cpu, threads: Dim) -> Schedule:
         plan = _Plan(self, cpu, threads)
         p, depth, columns = self.direct, plan.depth, extent_of(self.direct.column)
         elements = product(map(extent_of, (*p.batch, *p.rows))) * columns

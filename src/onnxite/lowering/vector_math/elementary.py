@@ -20,6 +20,7 @@ from onnxite.symbolic import (
     cast,
     clamp,
     equal,
+    is_nan,
     maximum,
     minimum,
     select,
@@ -176,6 +177,17 @@ def erf(x: Expr, target: Target) -> Expr:
     for _ in range(3):
         root *= root
     return select(square > 4, _flip_sign(_fma(-root, root, 1), x), middle)
+
+
+def divide_by(x: Expr, divisor: float) -> Expr:
+    """By a fused multiply-add, which mends the product with the reciprocal.
+
+    It is the rounded quotient itself, and within 1 ULP where that or `x` is below 2^-100.
+    """
+    inverse = as_expr(1 / divisor, float32)
+    near = x * inverse
+    mended = _fma(-_fma(near, divisor, -x), inverse, near)
+    return select(is_nan(mended), near, mended)
 
 
 def _turns(x: Expr) -> Expr:

@@ -44,6 +44,7 @@ _MADV_DONTNEED, _MADV_HUGEPAGE = 4, 14
 _CLOCK_MONOTONIC = 1
 _GETRANDOM = {"x86_64": 318, "aarch64": 278}  # by number, since glibc before 2.25 has no wrapper
 _GRND_NONBLOCK = 1
+_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 
 
 def _start_thread(b: Builder, handle: Expr, function: Expr, argument: Expr) -> None:
@@ -141,6 +142,11 @@ def for_arch(arch: str) -> SystemCalls:
         got = b.call("syscall", _GETRANDOM[arch], address, size, _GRND_NONBLOCK)
         b.return_if(equal(got, size), 1)
 
+    def request_matrices(b: Builder) -> None:
+        if arch == "x86_64":
+            error = b.call("syscall", _ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA)
+            b.return_if(equal(error, 0), 1)
+
     return SystemCalls(
         externs=_LIBC,
         start_thread=_start_thread,
@@ -157,4 +163,5 @@ def for_arch(arch: str) -> SystemCalls:
         clock_ns=_clock_ns,
         fill_random=fill_random,
         process_id=_process_id,
+        request_matrices=request_matrices,
     )
