@@ -1,14 +1,15 @@
-"""The time from a new Python process to a model's first result."""
+"""The time from a new Python process to a model's first result, and its memory after that."""
 
 import os
 import pickle
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks.workloads import ZooModel
 
@@ -21,7 +22,11 @@ with open(sys.argv[2], "rb") as file:
     feeds = pickle.load(file)
 outputs = {run}
 now = time.monotonic()
-pickle.dump((now, outputs), sys.stdout.buffer)
+for _ in range(2):
+    {run}
+with open("/proc/self/status") as status:
+    (resident,) = [int(line.split()[1]) * 1024 for line in status if line.startswith("VmRSS")]
+pickle.dump((now, resident, outputs), sys.stdout.buffer)
 """
 _OURS = "list(model.run(feeds).values())"
 _WAYS = {
@@ -40,7 +45,8 @@ class StartError(Exception):
     pass
 
 
-def _medians(model: ZooModel, folder: Path, threads: int, rounds: int) -> list[float]:
+def _medians(model: ZooModel, folder: Path, threads: int, rounds: int) -> list[list[float]]:
+    """The seconds of each way, and the bytes that it has resident after three runs."""
     workload, artifact, feeds = model.workload(0), folder / "model.oxt", folder / "feeds.pickle"
     feeds.write_bytes(pickle.dumps(workload.feeds))
     # Bytecode is kept, as it is for an installed package.
@@ -54,33 +60,36 @@ def _medians(model: ZooModel, folder: Path, threads: int, rounds: int) -> list[f
             raise StartError(done.stderr.decode().strip().rpartition("\n")[2])
         return done.stdout
 
-    def first_result(way: str) -> float:
+    def first_result(way: str) -> tuple[float, int]:
         load, run = _WAYS[way]
         path = artifact if way == "artifact" else model.path
         start = time.monotonic()
         said = python("-c", _PROGRAM.format(load=load, run=run), path, feeds, threads)
-        end, outputs = pickle.loads(said)
+        end, resident, outputs = pickle.loads(said)
         if not workload.error(outputs) <= workload.tolerance:
             raise StartError(f"{way}: a wrong answer")
-        return end - start
+        return end - start, resident
 
     python("-m", "onnxite", "compile", model.path, "-o", artifact)
     # The first round is not counted: it fills the caches, ours and the kernel's.
-    times = [[first_result(way) for way in _WAYS] for _ in range(1 + rounds)]
-    return [statistics.median(column) for column in zip(*times[1:], strict=True)]
+    figures = [[first_result(way) for way in _WAYS] for _ in range(1 + rounds)]
+    return np.median(figures[1:], axis=0).T.tolist()
 
 
 def startup(models: Sequence[ZooModel], threads: int, rounds: int) -> bool:
     """Print a table, and return whether every model started and gave the right answer."""
     print(f"Milliseconds, the median of {rounds} starts on {threads} thread(s).\n")
-    print(f"| Model | MB | {' | '.join(_WAYS)} | artifact / ORT | warm cache / ORT |")
-    print("|---" + "|--:" * (len(_WAYS) + 3) + "|")
+    ratios = "artifact / ORT | warm cache / ORT"
+    print(f"| Model | MB | {' | '.join(_WAYS)} | {ratios} | Resident MB, warm cache | ORT |")
+    print("|---" + "|--:" * (len(_WAYS) + 5) + "|")
     all_right = True
     for model in models:
         try:
             with tempfile.TemporaryDirectory() as folder:
-                *ours, theirs = times = _medians(model, Path(folder), threads, rounds)
+                times, (_, *memory) = _medians(model, Path(folder), threads, rounds)
+            *ours, theirs = times
             cells = [f"{t * 1e3:.0f}" for t in times] + [f"{t / theirs:.2f}" for t in ours]
+            cells += [f"{size / 1e6:.0f}" for size in memory]
         except StartError as error:
             cells, all_right = [f"FAILED: {error}"], False
         size = model.path.stat().st_size / 1e6
