@@ -56,10 +56,10 @@ def _uses(body: Expr) -> dict[Tensor, list[_Use]]:
         if not node.reads or item in seen:
             continue
         seen.add(item)
-        if isinstance(node, Read):
+        if isinstance(node, (Read, Reduce)):  # it is computed outside the others
             sums = tuple(s for s in sums if not node.free.isdisjoint(s.axes))
-            if (use := _Use(node, sums, guarded)) not in found[node.tensor]:
-                found[node.tensor].append(use)
+        if isinstance(node, Read) and (use := _Use(node, sums, guarded)) not in found[node.tensor]:
+            found[node.tensor].append(use)
         inner = (*sums, node) if isinstance(node, Reduce) else sums
         lazy = is_op(node, "branch")
         stack += [(arg, inner, guarded or (lazy and i > 0)) for i, arg in enumerate(node.args)]

@@ -111,7 +111,17 @@ def normalize(axes: Sequence[Expr], destination: Expr, body: Expr, cpu: Cpu) -> 
     own.sort(key=lambda v: (-sum(v in s.free for s in sums), -_distance(index, v)))
     own, (destination, body) = merge_adjacent(own, [destination, body])
     assert isinstance(destination, Load)
-    return Nest(tuple(own), destination, body)
+    return Nest(tuple(own if sums else _with_phases_inside(own, body, cpu)), destination, body)
+
+
+def _with_phases_inside(axes: list[Var], body: Expr, cpu: Cpu) -> list[Var]:
+    """Short axes that deal out the same rows, as a space-to-depth's do, share one pass."""
+    if len(axes) < 3 or len(loads := find(Load, body)) != 1:
+        return axes
+    *outer, row, last = axes
+    is_near = lambda v: 0 < _distance(loads[0].index, v) < _distance(loads[0].index, row)
+    phases = [v for v in outer if extent_of(v).hi <= cpu.costs.maps.most_interleaved and is_near(v)]
+    return [*[v for v in outer if v not in phases], row, *phases, last]
 
 
 def cycles_per_element(nest: Nest, vector: Var | None, cpu: Cpu) -> float:

@@ -243,8 +243,9 @@ class _Units:
 
     def _multiply(self, panel: Expr, place: Expr, count: Expr) -> None:
         b, p, plan, weights = self.b, self.p, self.plan, self.plan.formula.weights
-        split, line = RowTiles(b, count, plan.height), self.cpu.target.cache_line
-        pace = b.let(minimum(ceil_div(plan.step_bytes, split.count), line), "pace")
+        split = RowTiles(b, count, plan.height)
+        most = self.cpu.target.cache_line * self.cpu.costs.products.prefetched_lines
+        pace = b.let(minimum(ceil_div(plan.step_bytes, split.count), most), "pace")
         with b.loop(plan.area, name="point") as point, b.loop(split.count, name="tile") as tile:
             row, tall = split.span(tile)
             skipped = (place * plan.area + point) * plan.depth * p.panel
