@@ -159,6 +159,8 @@ for rows in (4, 256):
         a=f"f32[m={rows}, 768]",
         b="f32[n=2048, 768]",
     )
+case("gemm-deep", "y = Gemm<transA = 1>(a, a)", a="f32[m=200000, 16]")
+case("matmul-deep-8-rows", "y = MatMul(a, b)", a="f32[8, k=100000]", b="f32[k=100000, 32]")
 case("gemm-turned-left", "y = Gemm<transA = 1>(a, a)", a="f32[m=4096, 256]")
 case(
     "einsum-three",

@@ -251,3 +251,14 @@ def test_a_statistic_of_each_channel_never_walks_across_memory():
         y = convolve(x := random(*shape), w, stride=4)
         y = (y - y.mean((2, 3), keepdims=True)) / np.sqrt(y.var((2, 3), keepdims=True) + 1e-5) + 1
         assert_matches(run(x), convolve(y, w[None, :, 0]), atol=1e-3)
+
+
+def test_threads_share_the_depth_of_a_product_with_few_results():
+    bias = random(70)
+    run = runner(
+        lambda a, b: ops.matmul(a, b) + ops.constant(bias), host(), a="f32[9, k]", b="f32[k, 70]"
+    )
+    assert run.schedules.count("tiles") == 2
+    for depth in (0, 1, 2048, 2049, 9000):
+        a, b = random(9, depth), random(depth, 70, seed=1)
+        assert_matches(run(a, b), a @ b + bias, atol=1e-3)

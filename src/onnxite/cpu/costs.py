@@ -51,6 +51,10 @@ class ProductCosts:
     stream_ahead: int = 4096  # bytes: a lone tile streams its weights, best a page ahead
     largest_unrolled_epilogue: int = 64  # nodes; a larger one hides its loop's cost anyway
     uncached_bytes: int  # of a tensor that an epilogue should prefetch
+    deep_part: int  # terms, for each thread that shares a deep product with few results
+    fewest_deep_parts: int = 4  # of such a product
+    unit_rows: int = 64  # about so many, with one panel, make a unit
+    most_deep_units: int = 2  # with more, threads share the results and not the sum
     fewest_matrix_rows: int = 8  # fewer leave matrix registers too empty to beat vectors
     matrix_speedup: int = 4  # of those over vectors, in practice
     most_matrix_lines: int = 16  # prefetched for each chunk; more would wait for one another
@@ -124,7 +128,10 @@ def costs_of(target: Target) -> CpuCosts:
     return CpuCosts(
         long_sums=LongSumCosts(part=part, fewest_terms=part // 16),
         products=ProductCosts(
-            cached_weights=cache // 2, slice_bytes=cache // 4, uncached_bytes=2 * cache
+            cached_weights=cache // 2,
+            slice_bytes=cache // 4,
+            uncached_bytes=2 * cache,
+            deep_part=min(cache // 256, 2048),
         ),
         winograd=WinogradCosts(cache_bytes=cache),
         attention=AttentionCosts(keys=min(cache // 1024, 512), block_bytes=cache // 4),

@@ -14,6 +14,7 @@ from onnxite.cpu.long_sums import cut_long_sums
 from onnxite.cpu.products.choosing import find_products
 from onnxite.cpu.products.integers import keep_integer
 from onnxite.cpu.products.packing import pack_products
+from onnxite.cpu.products.splitting import split_deep_products
 from onnxite.cpu.winograd.choosing import use_winograd
 from onnxite.driver.options import Options
 from onnxite.graph import Graph
@@ -53,6 +54,7 @@ PASSES = (
     Pass("prune-folded", _alone(remove_unused)),
     Pass("winograd", use_winograd, applies=lambda options: options.optimize and options.fast_conv),
     Pass("attention", _alone(find_attention)),
+    Pass("deep-products", split_deep_products),
     Pass("long-sums", cut_long_sums),
     Pass("chains", form_chains),
     Pass("nans", _alone(settle_nans)),

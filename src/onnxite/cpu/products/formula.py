@@ -29,7 +29,6 @@ from onnxite.symbolic import (
     extent_of,
     maximum,
     minimum,
-    product,
     select,
 )
 
@@ -61,12 +60,11 @@ class FlatProduct:
 
 def flattened(node: PackedProduct, operands: Operands, *, overshoots: bool = False) -> FlatProduct:
     """A schedule that `overshoots` the left operand needs zeros, even where nothing is padded."""
-    left, guard, matrix, epilogue, *at = map(operands.lower, node.expressions)
+    left, guard, matrix, start, steps, epilogue, *at = map(operands.lower, node.expressions)
     assert isinstance(left, Load)
     right, zeros = operands.buffer(node.operands[0]), as_index(0)
     if guard is not TRUE or overshoots:
         zeros = operands.zeros(estimate(extent_of(node.run)) * left.dtype.itemsize)
-    steps = product(extents(node.taps)) * (extent_of(node.run) // node.microkernel.step)
     return FlatProduct(
         microkernel=node.microkernel,
         batch=node.batch,
@@ -81,7 +79,7 @@ def flattened(node: PackedProduct, operands: Operands, *, overshoots: bool = Fal
         is_constant=node.operands[0].constant is not None,
         stays_cached=node.stays_cached,
         matrix=matrix,
-        first_step=matrix * ceil_div(extent_of(node.column), node.panel) * steps,
+        first_step=matrix * ceil_div(extent_of(node.column), node.panel) * steps + start,
         panel_steps=steps,
         panel=node.panel,
         total=node.total,

@@ -80,6 +80,8 @@ class PackedProduct(_SumOfProducts):
     run: Var
     guard: Expr
     matrix: Expr  # which of the operand's batch, counted flat
+    start: Expr  # the step of the operand at which `run` begins
+    steps: Expr  # in each of the operand's panels
     panel: int  # columns
     stays_cached: bool  # the operand, from one trip of a loop to the next
 
@@ -89,15 +91,16 @@ class PackedProduct(_SumOfProducts):
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
-        return (self.left, self.guard, self.matrix, self.epilogue, *self.at)
+        return (self.left, self.guard, self.matrix, self.start, self.steps, self.epilogue, *self.at)
 
     @property
     def symbols_used(self) -> frozenset[Var]:
         return super().symbols_used - {*self.loop_axes, self.total}
 
     def map(self, change: ExprMap) -> Self:
-        left, guard, matrix, epilogue, *at = map(change, self.expressions)
-        return replace(self, left=left, guard=guard, matrix=matrix, epilogue=epilogue, at=tuple(at))
+        left, guard, matrix, start, steps, epilogue, *at = map(change, self.expressions)
+        moved = replace(self, left=left, guard=guard, epilogue=epilogue, at=tuple(at))
+        return replace(moved, matrix=matrix, start=start, steps=steps)
 
     def describe(self, text: Callable[[Expr], str], operands: str) -> str:
         term = f"{text(self.left)} if {text(self.guard)}, by {operands} in panels of {self.panel}"

@@ -20,6 +20,7 @@ from onnxite.passes.sums import points
 from onnxite.symbolic import (
     Expr,
     Var,
+    as_index,
     axis,
     bitcast,
     branch,
@@ -144,19 +145,22 @@ class _Packer:
         pack = replace(_packing(node, column, panel), origins=node.origins)
         operand, scales = found or (pack.output, None)
         left, guard = unguarded(node.left)
+        kernel, (*taps, run) = replace(node.microkernel, scales=scales), node.summed
         packed = PackedProduct(
             outputs=node.outputs,
             operands=(operand,),
             origins=node.origins,
-            microkernel=replace(node.microkernel, scales=scales),
+            microkernel=kernel,
             batch=node.batch,
             rows=node.rows,
             column=column,
-            taps=node.summed[:-1],
-            run=node.summed[-1],
+            taps=tuple(taps),
+            run=run,
             left=left,
             guard=guard,
             matrix=matrix,
+            start=as_index(0),
+            steps=as_index(product(map(extent_of, taps)) * (extent_of(run) // kernel.step)),
             panel=panel,
             stays_cached=node.output in self._recurrent,
             total=node.total,
