@@ -83,3 +83,16 @@ def test_a_chain_may_hold_a_sum_whose_length_follows_its_position():
 
     x = random(1, 16, 9)
     assert_matches(compiled(f, x="f32[1, 16, n]")(x), np.full((1, 16, 9), x.max(2).sum()))
+
+
+def test_a_signal_that_strides_shrink_is_guessed_to_be_long():
+    w = random(8, 1, 400) / 20
+
+    def likeness(x):
+        frames = ops.conv(x, ops.constant(w), strides=[320])
+        return ops.matmul(ops.transpose(frames, [0, 2, 1]), frames)
+
+    model, x = compiled(likeness, x="f32[b, 1, n]"), random(1, 1, 9000)
+    frames = np.lib.stride_tricks.sliding_window_view(x[0, 0], 400)[::320] @ w[:, 0].T
+    assert_matches(model(x), (frames @ frames.T)[None], atol=1e-4)
+    assert sum("tiles" in schedule for schedule, _ in schedules_run(model, x)) == 2

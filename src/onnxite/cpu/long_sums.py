@@ -56,7 +56,7 @@ class _Cutter:
         )
         if not find(Read, total.body) or find(Reduce, total.body):
             return False
-        if any(n.reads or n.lo < 0 or not n.free.isdisjoint(own) for n in total.args[1:]):
+        if any(n.reads or not n.free.isdisjoint(own) for n in total.args[1:]):
             return False
         is_open = not all(isinstance(n, Const) for n in total.args[1:])
         if not own and is_open and total.body.dtype.is_float:
@@ -78,7 +78,7 @@ class _Cutter:
             and extent_of(summed[-1]).hi * points(short) <= self._cpu.costs.long_sums.part
         ):
             short.insert(0, summed.pop())
-        sizes = [extent_of(v) for v in summed]
+        sizes = [maximum(extent_of(v), 0) for v in summed]
         flat = axis("flat", product(sizes))
         term = substitute(total.body, dict(zip(summed, unravel(flat, sizes), strict=True)))
 
@@ -105,11 +105,10 @@ class _Cutter:
         row = product(map(extent_of, [*others, *beside]))
         costs = self._cpu.costs.long_sums
         most_parts = maximum(costs.most_partial_sums // maximum(product(map(extent_of, own)), 1), 1)
-        length = maximum(
-            costs.part // maximum(row, 1), maximum(ceil_div(extent_of(cut), most_parts), 1)
-        )
-        part = axis("part", ceil_div(extent_of(cut), length))
-        step = Var("k", extent=maximum(minimum(length, extent_of(cut) - part * length), 0))
+        size = maximum(extent_of(cut), 0)
+        length = maximum(costs.part // maximum(row, 1), maximum(ceil_div(size, most_parts), 1))
+        part = axis("part", ceil_div(size, length))
+        step = Var("k", extent=maximum(minimum(length, size - part * length), 0))
         term = substitute(term, {cut: part * length + step})
         parts = tabulate(reduce_over(total.combiner, term, [step, *others]), [part, *own])
         whole = reduce(total.combiner, [extent_of(part)], lambda i: parts.output[i, *own])

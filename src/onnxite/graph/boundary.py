@@ -9,6 +9,7 @@ from onnxite.dtypes import DType
 from onnxite.graph import nodes
 from onnxite.graph.elementwise import operate
 from onnxite.graph.graph import Graph
+from onnxite.graph.guesses import revise_guesses
 from onnxite.graph.primitives import rounded
 from onnxite.graph.tensor import ARITHMETIC, Tensor
 from onnxite.graph.tracer import TRACER, Tracer, current
@@ -63,4 +64,5 @@ class Boundary:
         )
         results = tuple(rounded(tensor) for _, tensor in outputs)
         body = nodes.Region(tuple(tracer.blocks[0].nodes), results)
+        revise_guesses([*self.inputs.values()], body)
         return Graph(tuple(self.inputs.values()), body, signature, tuple(tracer.strings))
