@@ -262,3 +262,12 @@ def test_threads_share_the_depth_of_a_product_with_few_results():
     for depth in (0, 1, 2048, 2049, 9000):
         a, b = random(9, depth), random(depth, 70, seed=1)
         assert_matches(run(a, b), a @ b + bias, atol=1e-3)
+
+
+def test_the_gate_of_each_channel_is_not_computed_for_each_pixel():
+    w = random(20, 32)
+    gated = lambda x, z: x * ops.reshape(ops.sigmoid(ops.matmul(z, ops.constant(w))), [1, 32, 1, 1])
+    run = runner(gated, host(), x="f32[1, 32, 9, 9]", z="f32[1, 20]")
+    assert ": 1 rows" in run.schedules
+    x, z = random(1, 32, 9, 9), random(1, 20)
+    assert_matches(run(x, z), x / (1 + np.exp(-z @ w))[..., None, None])

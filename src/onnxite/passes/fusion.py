@@ -154,9 +154,16 @@ class _Fuser:
         self._readers = Counter(x for node in graph.body.walk() for x in node.inputs())
         self._fixed: set[Tensor] = set()  # derived from constants alone
         self._masks: dict[Tensor, float] = {}
+        self._from_products: set[Tensor] = set()  # products, and maps of them
         for node in graph.body.walk():
-            if isinstance(node, nodes.Compute) and not find(Reduce, node.body):
+            if not isinstance(node, nodes.Compute):
+                continue
+            if find(Reduce, node.body):
+                self._from_products.update([node.output] if self._as_product(node) else [])
+            else:
                 sources = node.inputs()
+                if any(x in self._from_products and x.size == node.output.size for x in sources):
+                    self._from_products.add(node.output)
                 if sources and all(x.constant is not None or x in self._fixed for x in sources):
                     self._fixed.add(node.output)
                 elif (cost := self._cost_as_mask(node)) <= self._costs.largest_mask:
@@ -264,7 +271,9 @@ class _Fuser:
             summed = [v for s in sums for v in s.axes]
             # A value is computed outside the trailing loops that it does not depend on.
             depth = max((i + 1 for i, v in enumerate(axes) if v in read.free), default=0)
+            # But a product has no such loops, and its layout makes its columns the innermost.
             is_row_statistic = depth < len(axes) and not guarded
+            is_row_statistic &= producer.output not in self._from_products
             loops = axes[:depth] if is_row_statistic else axes
             if points([*loops, *summed]) > producer.output.likely_size:
                 return False

@@ -123,7 +123,8 @@ def test_before_opset_17_a_layer_norm_has_the_type_of_its_scale():
 
 
 @pytest.mark.parametrize("symbolic", [(), ("x",)])
-def test_group_norm_as_pytorch_exports_it(symbolic):
+@pytest.mark.parametrize("positions", [(5, 7), (35,)])
+def test_group_norm_as_pytorch_exports_it(symbolic, positions):
     nodes = [
         make_node("Reshape", ["x", "groups"], ["grouped"]),
         make_node("InstanceNormalization", ["grouped", "gain", "shift"], ["normal"]),
@@ -131,7 +132,7 @@ def test_group_norm_as_pytorch_exports_it(symbolic):
         make_node("Reshape", ["normal", "shape"], ["y"]),
     ]
     constants = {"groups": np.array([0, 4, -1]), "gain": random(4), "shift": random(4, seed=1)}
-    feed = {"x": random(2, 12, 5, 7) + random(12, 1, 1)}
+    feed = {"x": random(2, 12, *positions) + random(12, *[1] * len(positions))}
     model = make_model(nodes, feed, ["y"], constants, 21, symbolic)
     if symbolic:
         model.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 12

@@ -64,18 +64,14 @@ class _Chainer:
         return [d for d in self._layouts.get(x, range(x.rank)) if x.shape[d] != 1]
 
     def _last_link(self, node: Stage) -> Link | None:
-        """Slide along the slowest dimension that gives enough steps, a product's batch aside."""
+        """Slide along the slowest dimension that is long, and no batch axis of a product."""
         batch = set(node.batch) if isinstance(node, PackedProduct) else set()
         order = self._order(node.output)
         pinned = [d for d in order if place_of(node)[d].free & batch]
         for d in order:
             if d in pinned:
                 continue
-            size, fewest = estimate(node.output.shape[d]), self._cpu.costs.chains.fewest_steps
-            if (
-                size > 1
-                and size * estimate(product(node.output.shape[p] for p in pinned)) >= fewest
-            ):
+            if estimate(node.output.shape[d]) > 1:
                 link = Link(node, tuple(pinned), d)
                 usable = _can_slide(node, d) and all(_can_pin(node, p) for p in pinned)
                 return link if usable and _is_whole_row(link) else None
@@ -129,7 +125,7 @@ class _Chainer:
     def _pays(self, links: list[Link]) -> bool:
         """`links` runs backwards, and its last is the newcomer."""
         costs, new = self._cpu.costs.chains, links[-1]
-        x = new.node.output
+        x, result = new.node.output, links[0].node.output
         constants = {c for link in links for c in link.node.inputs() if c.constant is not None}
         if sum(c.likely_size * c.dtype.itemsize for c in constants) > costs.cached_bytes:
             return False
@@ -140,13 +136,14 @@ class _Chainer:
         last: Expr = FIRST - 1  # an empty step, which leaves the halo
         for link in links:
             first, last = (substitute(e, {FIRST: first, LAST: last}) for e in link.needed)
+        steps = estimate(product(result.shape[d] for d in (*links[0].pinned, links[0].sliding)))
         halo = (last - first + 1).hi
         repeated = halo / estimate(x.shape[new.sliding])
         cycles = 1.0
         if isinstance(new.node, PackedProduct):
             each_cycle = self._cpu.costs.multiply_adds * self._cpu.lanes(x.dtype)
             cycles += points([*new.node.taps, new.node.run]) / each_cycle
-        return repeated * cycles <= costs.most_repeated_cycles
+        return steps >= costs.fewest_steps and repeated * cycles <= costs.most_repeated_cycles
 
     def region(self, region: nodes.Region) -> nodes.Region:
         makers = {x: node for node in region.nodes for x in node.outputs}

@@ -17,7 +17,7 @@ from onnxite.cpu.maps.nests import Nest, count_flops, cycles_per_element, open_s
 from onnxite.cpu.schedule import Schedule
 from onnxite.loops import Builder, Load, lane, shuffle
 from onnxite.lowering.emitter import conjuncts
-from onnxite.lowering.unrolling import size_of, summed_vector_axis, unrolled_points, unrolled_row
+from onnxite.lowering.unrolling import summed_vector_axis, unrolled_points, unrolled_row
 from onnxite.symbolic import (
     TRUE,
     Dim,
@@ -103,7 +103,7 @@ def _sharing(nest: Nest, cpu: Cpu) -> dict[Var, int]:
     along = summed_vector_axis(total, cpu.lanes(), cpu.costs)
     if along is None or any(n.reads or not n.free.isdisjoint(nest.axes) for n in total.args[1:]):
         return {}
-    if size_of(total.body) > cpu.costs.reductions.small_body:
+    if sum(node.reads for node in walk(total.body)) > cpu.costs.reductions.small_body:
         return {}
     loads = [x for x in find(Load, total.body) if along in x.free]
     lacking = ([v for v in nest.axes if v not in x.free] for x in loads)

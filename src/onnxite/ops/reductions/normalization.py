@@ -216,7 +216,8 @@ def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e
     require(x.rank >= 2, "expected batch and channel axes", x)
     image, groups = viewed(x), x.shape[1]
     is_group_norm = (  # as PyTorch exports it
-        x.rank == 3 < image.rank
+        image is not x
+        and x.rank == 3 <= image.rank
         and image.shape[0] == x.shape[0]
         and isinstance(groups, int)
         and groups > 0
