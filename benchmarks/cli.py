@@ -9,7 +9,7 @@ from benchmarks import cliffs, report
 from benchmarks.check import check
 from benchmarks.cliffs.catalog import CASES
 from benchmarks.cliffs.finder import find_cliffs
-from benchmarks.engines import ENGINES, OURS
+from benchmarks.engines import ENGINES, OURS, hold_to_avx2
 from benchmarks.measure import Effort, measure
 from benchmarks.startup import startup
 from benchmarks.workloads import HEADLINE_SETS, Workload, ZooModel
@@ -128,12 +128,15 @@ def _benchmark(argv: Sequence[str]) -> int:
     add("--engines", choices=ENGINES, nargs="+", default=list(ENGINES), help="default: all")
     add("--sets", type=int, nargs="+", metavar="K", help="default: 0, and a decoder's decode step")
     add("--batch", type=_positive, metavar="N", help="set 0 repeated to a batch of N")
+    add("--avx2", action="store_true", help="hold to AVX2, without ONNX Runtime, which cannot be")
     add("--quick", action="store_true", help="fewer and shorter rounds")
     add("--json", type=_output_file, metavar="FILE", help="also write every figure")
     add("--chart", type=_chart_file, metavar="FILE", help="also draw the speedups: .svg or .png")
     args = parser.parse_intermixed_args(argv)
 
-    engines = [engine for engine in ENGINES if engine in args.engines]
+    engines = [
+        engine for engine in (hold_to_avx2() if args.avx2 else ENGINES) if engine in args.engines
+    ]
     rows = []
     for model in _models(parser, args):
         workloads = _workloads(model, args.sets, args.batch)

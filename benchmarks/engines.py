@@ -1,5 +1,6 @@
 """How each engine loads and runs a model. An engine is imported only in its own process."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
@@ -12,6 +13,17 @@ from benchmarks.borrowed import open_session
 Run = Callable[[dict[str, NDArray[Any]]], list[NDArray[Any]]]
 
 OURS = "onnxite"
+_ISA_LIMIT = "ONEDNN_MAX_CPU_ISA"  # OpenVINO reads it, and each engine's process inherits it
+
+
+def hold_to_avx2() -> list[str]:
+    """Gives the engines that can be held to it."""
+    os.environ[_ISA_LIMIT] = "AVX2"
+    return [OURS, "openvino"]
+
+
+def is_held_to_avx2() -> bool:
+    return os.environ.get(_ISA_LIMIT) == "AVX2"
 
 
 @dataclass(frozen=True)
@@ -21,7 +33,8 @@ class Engine:
 
 
 def _load_onnxite(onnxite: ModuleType, path: str, threads: int) -> Run:
-    model = onnxite.compile(path, threads=threads, cache=False)
+    target = "x86-64-v3" if is_held_to_avx2() else "host"
+    model = onnxite.compile(path, threads=threads, target=target, cache=False)
     return lambda feeds: list(model.run(feeds).values())
 
 

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.engines import ENGINES
+from benchmarks.engines import ENGINES, is_held_to_avx2
 from benchmarks.measure import Result, Row
 
 NO_RESULT = "-"
@@ -26,6 +26,7 @@ def machine() -> str:
     name = fields.get("model name", platform.machine())
     flags = fields.get("flags", "").split()
     name += " (AVX-512)" if "avx512f" in flags else " (AVX2)" if "avx2" in flags else ""
+    name += ", held to AVX2" if is_held_to_avx2() else ""
     return f"{name}, {os.cpu_count()} CPUs, {platform.system()}"
 
 

@@ -91,6 +91,11 @@ WITNESSES = {
     "prune-folded": (with_arm_that_folds_away, "f32[m, n]", has_nodes(1)),
     "winograd": (convolution, "f32[1, 64, 28, 28]", shows("winograd")),
     "attention": (attention, "f32[b, s, 16]", shows("attention")),
+    "deep-products": (
+        lambda x: ops.matmul(x, weights(9000, 16)),
+        "f32[8, 9000]",
+        shows("product(", 2),
+    ),
     "long-sums": (lambda x: ops.reduce_sum(x, [0]), "f32[100000]", has_nodes(3)),
     "chains": (two_products, "f32[b, s, 64]", shows("chain along")),
     "nans": (two_products, "f32[b, s, 64]", shows("nan")),
