@@ -116,3 +116,14 @@ def test_windows_that_share_their_masks_are_attention_too():
     ours = compile_with(onnxite.trace(windows, **types, mask="f32[3, 20, 20]"), checked=True)
     assert any("attention" in kernel.schedule for kernel in ours._program.plan.kernels)
     assert_matches(ours(q, k, v, mask), by_definition(q, k, v, np.tile(mask, (2, 1, 1))))
+
+
+def test_rows_of_scores_may_be_picked_by_data():
+    def picking(q, k, v, rows):
+        scores = ops.matmul(q, ops.transpose(k, [0, 2, 1]))
+        return ops.matmul(ops.softmax(ops.gather(scores, rows, axis=1)), v)
+
+    (q, k, v), rows = operands(50, 17), np.array([49, 0, 7, 7, 20])
+    types = {"q": "f32[2, 50, 8]", "k": "f32[2, 17, 8]", "v": "f32[2, 17, 21]", "rows": "i64[5]"}
+    ours = compile_with(onnxite.trace(picking, **types), checked=True)
+    assert_matches(ours(q, k, v, rows), by_definition(q[:, rows], k, v, 0))

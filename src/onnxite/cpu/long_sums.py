@@ -139,7 +139,7 @@ def _statistic_of(value: Expr, body: Expr) -> Expr:
     others = [arg for arg in user.args if arg is not value]
     if any(arg.reads or any(v.extent is not None for v in arg.free) for arg in others):
         return value
-    return _statistic_of(user, body) if user.dtype is value.dtype else value
+    return _statistic_of(user, body) if user.dtype.is_float else value
 
 
 def _is_closed(total: Reduce, node: nodes.Compute) -> bool:

@@ -69,6 +69,8 @@ def _is_plain(node: nodes.Node | None) -> bool:
 
 def _aligned(scores: PackedProduct, values: PackedProduct, read: Read) -> PackedProduct | None:
     """`scores` in the axes of `values`, if `read` is its element for their row and run."""
+    if any(index.reads for index in read.args):  # a table of rows can hold no gather
+        return None
     pairs = zip(scores.at, read.args, strict=True)
     keys = [(own, at) for own, at in pairs if scores.column in own.free or values.run in at.free]
     if keys != [(scores.column, values.run)] or scores.column.extent is not values.run.extent:
