@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 
@@ -37,12 +37,16 @@ class Timing(NamedTuple):
 
 def _timed(case: Case, processes: Sequence[EngineProcess], threads: int, effort: Effort) -> Timing:
     with tempfile.TemporaryDirectory() as folder:
-        for process, (engine, symbolic) in zip(processes, _WAYS, strict=True):
+
+        def start(process: EngineProcess, engine: str, symbolic: bool, threads: int) -> Any:
             model, feeds = case.build(symbolic=symbolic)
             onnx.save(model, path := Path(folder) / "model.onnx")
             process.call("load", engine, str(path), threads)
             process.call("feed", feeds)
-    *ours, expected = (process.call("outputs") for process in processes)
+            return process.call("outputs")
+
+        expected = start(processes[-1], *_WAYS[-1], 1)  # its threads race in a scatter that adds
+        *ours, _ = (start(p, *way, threads) for p, way in zip(processes, _WAYS, strict=True))
     if not (error := max(deviation(expected, got) for got in ours)) <= TOLERANCE:
         raise EngineError(f"wrong: error {error:.1e}")
     samples: list[list[float]] = [[] for _ in processes]

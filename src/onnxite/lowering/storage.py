@@ -20,7 +20,8 @@ class Storage:
     def __init__(self, b: Builder, context: Expr, graph: Graph, costs: Costs) -> None:
         self._b, self._context = b, context
         self.views, self.weights = Views(graph), Weights()
-        self.slots = Slots(len(graph.outputs), costs.memory)
+        self._outputs = len(graph.outputs)
+        self.slots = Slots(self._outputs, costs.memory)
         self.addresses: dict[Tensor, Expr] = {}
         # A loop's next states that grow in place: the state that each extends, and its slot.
         self.extensions: dict[Tensor, tuple[Tensor, int]] = {}
@@ -96,7 +97,8 @@ class Storage:
         earlier, b = self._reserved.get(slot), self._b
         if earlier is not None and keep == 0 and (size <= earlier[0]) is TRUE:
             return earlier[1]
-        address = call_runtime(b, self._context, Table.RESERVE, self._context, slot, size, keep)
+        function = Table.RESERVE_OUTPUT if slot < self._outputs else Table.RESERVE
+        address = call_runtime(b, self._context, function, self._context, slot, size, keep)
         b.return_if(equal(address, 0), Status.OUT_OF_MEMORY)
         self._reserved[slot] = size, address
         return address

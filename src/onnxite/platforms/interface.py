@@ -100,7 +100,8 @@ class SystemCalls(NamedTuple):
     unlock: Callable[[Builder, Expr], None]  # (mutex)
     await_notice: Callable[[Builder, Expr, Expr], None]  # (condition, mutex)
     notify: Callable[[Builder, Expr], None]  # (condition)
-    allocate: Callable[[Builder, Expr, Expr], None]  # (size, alignment): a block for `free`, or 0
+    # (size, alignment, whether it stays from run to run): a block for `free`, or 0
+    allocate: Callable[[Builder, Expr, Expr, Expr], None]
     deallocate: Callable[[Builder, Expr, Expr], None]  # (block, size)
     clock_ns: Callable[[Builder], None]  # the clock of Python's `time.monotonic_ns`
     fill_random: Callable[[Builder, Expr, Expr], None]  # (address, size): 1 if it could

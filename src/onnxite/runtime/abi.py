@@ -65,7 +65,8 @@ class Table(IntEnum):
     STOP = 5  # (): end the pool's idle threads
     RESEED = 6  # (context): a new `Context.SEED`, from the kernel
     ALLOW_MATRICES = 7  # (): 1 if the system lets this process use matrix registers
-    WORDS = 8
+    RESERVE_OUTPUT = 8  # as `RESERVE`, for a block that the caller takes after each run
+    WORDS = 9
 
 
 class Event(IntEnum):

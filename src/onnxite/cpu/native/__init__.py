@@ -14,7 +14,7 @@ from onnxite.target import Target
 
 def _table(b: Builder) -> None:
     names = "parallel", "reserve", "release", "clock_ns", "record", "stop_workers", "reseed"
-    for position, name in enumerate((*names, "allow_matrices")):
+    for position, name in enumerate((*names, "allow_matrices", "reserve_output")):
         b.store(words(address_of("table")), position, address_of(name))
     b.return_if(True, address_of("table"))
 

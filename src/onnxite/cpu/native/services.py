@@ -23,6 +23,16 @@ def _drop(b: Builder, context: Expr, slot: Expr) -> None:
 
 
 def reserve(b: Builder, context: Expr, slot: Expr, wanted: Expr, keep: Expr) -> None:
+    _reserve(b, context, slot, wanted, keep, stays=True)
+
+
+def reserve_output(b: Builder, context: Expr, slot: Expr, wanted: Expr, keep: Expr) -> None:
+    _reserve(b, context, slot, wanted, keep, stays=False)
+
+
+def _reserve(
+    b: Builder, context: Expr, slot: Expr, wanted: Expr, keep: Expr, *, stays: bool
+) -> None:
     record = slot_record(context, slot)
     needed = b.let(maximum(wanted, 1))
     b.return_if(needed <= record[Slot.CAPACITY], record[Slot.ADDRESS])
@@ -34,7 +44,7 @@ def reserve(b: Builder, context: Expr, slot: Expr, wanted: Expr, keep: Expr) -> 
         _drop(b, context, slot)
     # A block that keeps its contents is being appended to, so it doubles.
     size = b.let(select((keep > 0) & (needed <= room // 2), needed * 2, needed))
-    block = b.call("allocate", size, ALIGNMENT)
+    block = b.call("allocate", size, ALIGNMENT, int(stays))
     b.return_if(equal(block, 0), 0)
     with b.when(keep > 0):
         b.call("memcpy", block, record[Slot.ADDRESS], keep)
@@ -77,4 +87,11 @@ def allow_matrices(b: Builder) -> None:
     b.return_if(True, b.call("atomic.load", answer) - 1)
 
 
-FUNCTIONS: tuple[Callable[..., None], ...] = (reserve, release, record, reseed, allow_matrices)
+FUNCTIONS: tuple[Callable[..., None], ...] = (
+    reserve,
+    reserve_output,
+    release,
+    record,
+    reseed,
+    allow_matrices,
+)

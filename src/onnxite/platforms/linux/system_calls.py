@@ -6,7 +6,7 @@ from onnxite.dtypes import int64
 from onnxite.loops import Builder
 from onnxite.loops.externs import INT, POINTER, SIZE, Prototype
 from onnxite.platforms.interface import SystemCalls
-from onnxite.symbolic import Expr, equal, select
+from onnxite.symbolic import Expr, as_index, equal, select
 
 _LONG = _THREAD = SIZE  # `long` and `pthread_t` are as wide as a pointer
 _LIBC = {
@@ -112,18 +112,22 @@ def _notify(b: Builder, condition: Expr) -> None:
     b.call("pthread_cond_signal", condition)
 
 
-def _allocate(b: Builder, size: Expr, alignment: Expr) -> None:
+def _allocate(b: Builder, size: Expr, alignment: Expr, stays: Expr) -> None:
+    """glibc maps a block that is aligned to a huge page afresh each time, and reuses any other."""
     block, is_huge = b.stack(int64, 1), size >= _HUGE_PAGE
-    failed = b.call("posix_memalign", block.address, select(is_huge, _HUGE_PAGE, alignment), size)
-    b.return_if(~equal(failed, 0), 0)
-    with b.when(is_huge):
-        b.call("madvise", block[0], size, _MADV_HUGEPAGE)
+    alignment = select(is_huge & (stays > 0), _HUGE_PAGE, alignment)
+    b.return_if(~equal(b.call("posix_memalign", block.address, alignment, size), 0), 0)
+    skipped = b.let(-as_index(block[0]) % _HUGE_PAGE)
+    with b.when(size - skipped >= _HUGE_PAGE):
+        b.call("madvise", as_index(block[0]) + skipped, size - skipped, _MADV_HUGEPAGE)
     b.return_if(True, block[0])
 
 
 def _deallocate(b: Builder, block: Expr, size: Expr) -> None:
-    with b.when(size >= _HUGE_PAGE):  # `free` alone may leave the pages resident
-        b.call("madvise", block, size - size % _HUGE_PAGE, _MADV_DONTNEED)
+    skipped = b.let(-block % _HUGE_PAGE)
+    whole = b.let((size - skipped) // _HUGE_PAGE * _HUGE_PAGE)
+    with b.when(whole > 0):  # `free` alone may leave the pages resident
+        b.call("madvise", block + skipped, whole, _MADV_DONTNEED)
     b.call("free", block)
 
 
