@@ -119,8 +119,9 @@ def _with_phases_inside(axes: list[Var], body: Expr, cpu: Cpu) -> list[Var]:
     if len(axes) < 3 or len(loads := find(Load, body)) != 1:
         return axes
     *outer, row, last = axes
-    is_near = lambda v: 0 < _distance(loads[0].index, v) < _distance(loads[0].index, row)
-    phases = [v for v in outer if extent_of(v).hi <= cpu.costs.maps.most_interleaved and is_near(v)]
+    steps = {v: _distance(loads[0].index, v) for v in axes}
+    short = (v for v in outer if extent_of(v).hi <= cpu.costs.maps.most_interleaved)
+    phases = [v for v in short if 0 < steps[v] < steps[row]]
     return [*[v for v in outer if v not in phases], row, *phases, last]
 
 

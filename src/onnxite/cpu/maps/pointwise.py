@@ -108,7 +108,7 @@ def _sharing(nest: Nest, cpu: Cpu) -> dict[Var, int]:
     loads = [x for x in find(Load, total.body) if along in x.free]
     lacking = ([v for v in nest.axes if v not in x.free] for x in loads)
     shared = {v: estimate(extent_of(v), ample=True) for axes in lacking for v in axes[-1:]}
-    ranked = sorted((v for v in shared if shared[v] > 1), key=lambda v: estimate(extent_of(v)))
+    ranked = sorted((v for v in nest.axes if shared.get(v, 1) > 1), key=shared.__getitem__)
     copies = {v: min(shared[v], costs.most_shared_copies) for v in ranked[-2:-1]}
     room = min(
         cpu.target.vector_registers // 2 // math.prod(copies.values()), cpu.costs.sums_in_flight
@@ -271,7 +271,9 @@ def pointwise(plan: Plan, cpu: Cpu) -> Schedule:
     if sizes:
         step = unroll.get(nest.axes[cut], 1) * (lanes if nest.axes[cut] is vector else 1)
     blocks = as_index(ceil_div(sizes[cut], step) if sizes else 1)
-    chunk = max(int(costs.grain / (inner_cycles[cut] * step)), 1)
+    # A sum that is only guessed to be short must not put all the work in one unit.
+    doubt = max((estimate(n, ample=True) / estimate(n) for n in sum_extents), default=1)
+    chunk = max(int(costs.grain / (inner_cycles[cut] * step * doubt)), 1)
     grid = [*sizes[:cut], ceil_div(blocks, chunk)]
 
     def emit(b: Builder, begin: Expr, end: Expr, _: Expr) -> None:
