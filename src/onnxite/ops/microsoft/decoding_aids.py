@@ -15,30 +15,30 @@ from onnxite.symbolic import Combiner, Dim, Expr, as_dim, as_index
 _DIAGONAL, _UP, _LEFT = range(3)
 
 
+def _repeating(tokens: Tensor, length: Dim, size: int) -> Tensor:
+    """Whether each n-gram in the first `length` of `tokens` begins as those end."""
+    count = as_dim(sym.maximum(length - size + 1, 0))
+
+    def repeats(n: Expr, i: Expr) -> Expr:
+        alike = lambda k: sym.equal(tokens[n, i + k], tokens[n, count + k])
+        return sym.reduce("min", [size - 1], alike)
+
+    return compute([tokens.shape[0], count], repeats)
+
+
 def without_repeats(
     scores: Tensor, tokens: Tensor, length: Dim, size: int, banned: float
 ) -> Tensor:
     """Ban each token that would repeat `size` in a row, after the first `length` of `tokens`."""
-    (rows, words), prefix = scores.shape, size - 1
-    count = as_dim(sym.maximum(length - prefix, 0))
-
-    def repeats(n: Expr, i: Expr) -> Expr:
-        return sym.reduce(
-            "min", [prefix], lambda k: sym.equal(tokens[n, i + k], tokens[n, count + k])
-        )
-
-    is_banned = compute([rows, count], repeats)
-    last = compute(
-        [rows, count], lambda n, i: sym.select(is_banned[n, i], tokens[n, i + prefix], 0)
-    )
-    known = lambda token: sym.within(as_index(token), words)
-    require_all(last, known, "a token is out of range", scores)
+    (rows, words), repeating = scores.shape, _repeating(tokens, length, size)
 
     def write(b: Builder, n: Expr, y: Writable) -> None:
-        with b.loop(count) as i, b.when(is_banned[n, i]):
-            y[n, as_index(last[n, i])] = banned
+        with b.loop(repeating.shape[1]) as i, b.when(repeating[n, i]):
+            word = b.let_index(tokens[n, i + size - 1])
+            with b.when(sym.within(word, words)):
+                y[n, word] = banned
 
-    return handwritten(write, [scores], tasks=rows, work=count)[0]
+    return handwritten(write, [scores], tasks=rows, work=repeating.shape[1])[0]
 
 
 @onnx_op("NGramRepeatBlock", domain=DOMAIN)
@@ -46,6 +46,10 @@ def ban_repeats(tokens: Tensor, scores: Tensor, *, ngram_size: int) -> Tensor:
     require(ngram_size > 0, "ngram_size must be positive")
     require(tokens.rank == scores.rank == 2, "expected matrices", tokens, scores)
     same(tokens.shape[0], scores.shape[0], "the batches differ", tokens, scores)
+    repeating = _repeating(tokens, tokens.shape[1], ngram_size)
+    last = lambda n, i: sym.select(repeating[n, i], tokens[n, i + ngram_size - 1], 0)
+    known = lambda token: sym.within(as_index(token), scores.shape[1])
+    require_all(compute(repeating.shape, last), known, "a token is out of range", scores)
     return without_repeats(scores, tokens, tokens.shape[1], ngram_size, float("-inf"))
 
 
