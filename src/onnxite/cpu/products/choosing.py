@@ -29,6 +29,13 @@ def _has_long_rows(turned: Product) -> bool:
     return runs[0].dimensions[-1] == turned.left.tensor.rank - 1
 
 
+def _most_dots(turned: Product, cpu: Cpu) -> int:
+    """Queries that lie across the sum are gathered, which tiles beat as soon as they may run."""
+    is_along = isinstance(turned.right, Read) and turned.summed[-1] is turned.right.args[-1]
+    costs = cpu.costs
+    return costs.maps.most_shared_copies if is_along else costs.products.fewest_rows_to_pack - 1
+
+
 def _few_against_many(turned: Product, size: Size, most: int, cpu: Cpu) -> Expr:
     """A few queries against many rows: packing those would cost more than the product."""
     few, many = size(turned.columns), size(turned.rows)
@@ -62,7 +69,7 @@ def _chosen(node: nodes.Node, cpu: Cpu) -> nodes.Node:
     suits, turnings = suits_tiles(best, size, cpu), []
     for turned in filter(_has_long_rows, others):
         # The fewest need no tiles at all: their sums share each row as it passes.
-        are_dots = _few_against_many(turned, size, cpu.costs.maps.most_shared_copies, cpu)
+        are_dots = _few_against_many(turned, size, _most_dots(turned, cpu), cpu)
         most = cpu.costs.products.most_turned_vectors * cpu.lanes(turned.total.dtype)
         suits &= ~are_dots
         turnings.append((_few_against_many(turned, size, most, cpu) & ~are_dots, turned))

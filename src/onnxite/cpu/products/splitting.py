@@ -32,6 +32,8 @@ def _is_too_deep(node: PackedProduct, cpu: Cpu) -> bool:
     costs, depth = cpu.costs.products, extent_of(node.run)
     if type(node) is not PackedProduct or node.taps or node.microkernel.step != 1:
         return False
+    if extent_of(node.column).free:  # with many of them, the parts' sums would outgrow the operands
+        return False
     is_open = bool(depth.free) and static(node.output.shape) is not None
     is_deep = is_open or estimate(depth) >= costs.fewest_deep_parts * costs.deep_part
     blocks, panels = (

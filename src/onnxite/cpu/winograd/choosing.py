@@ -70,8 +70,9 @@ def _choice(node: PackedProduct, cpu: Cpu) -> tuple[int | None, int]:
     block = _best_block(node, height, width, cpu)
     if block is None or block == _best_block(node, likely_height, likely_width, cpu):
         return block, 0
-    pays = (n * n for n in range(block, max(height, width)) if _best_block(node, n, n, cpu))
-    return block, next(pays, height * width)
+    tried = range(block, max(height, width))
+    pays = (n * n for n in tried if _best_block(node, n, n, cpu) == block)
+    return block, points(node.rows[:-2]) * next(pays, height * width)
 
 
 def _transformed(packed: Array, block: int) -> Array:
