@@ -16,7 +16,10 @@ class Cpu:
         self.microkernels: dict[tuple[DType, DType], Microkernel] = {}  # by `right` and `total`
         for kernel in MICROKERNELS:
             # LLVM cannot split an instruction that is too wide, so the widths must agree.
-            runs = kernel.needs in target.features and kernel.vector_bytes == target.vector_bytes
+            runs = (
+                target.features.issuperset(kernel.needs)
+                and kernel.vector_bytes == target.vector_bytes
+            )
             if runs or not kernel.instruction:
                 self.microkernels.setdefault((kernel.right, kernel.total), kernel)
 

@@ -48,7 +48,7 @@ class Microkernel:
     scales: Blocks | None = None  # along the sum, where `right` is decoded from blocks of codes
     instruction: str = ""  # LLVM's name for the dot product; without one, plain arithmetic
     adds: bool = True  # whether the instruction takes the total too, and so needs no register
-    needs: str = ""  # the CPU's feature that has them
+    needs: tuple[str, ...] = ()  # the CPU's features
     vector_bytes: int = 0  # the instruction's width
     matrix: str = ""  # the intrinsic that multiplies whole matrix registers, for many rows
 
@@ -82,11 +82,11 @@ class Microkernel:
 
 
 def _bytes(left: DType, instruction: str, needs: str, vector_bytes: int) -> Microkernel:
-    return Microkernel(left, int8, int32, None, instruction, True, needs, vector_bytes)
+    return Microkernel(left, int8, int32, None, instruction, True, (needs,), vector_bytes)
 
 
 def _pairs(instruction: str = "", needs: str = "", vector_bytes: int = 0) -> Microkernel:
-    return Microkernel(int16, int8, int32, None, instruction, False, needs, vector_bytes)
+    return Microkernel(int16, int8, int32, None, instruction, False, (needs,), vector_bytes)
 
 
 _VNNI = _bytes(uint8, "llvm.x86.avx512.vpdpbusd.512", "avx512vnni", 64)
@@ -95,7 +95,7 @@ _VNNI = _bytes(uint8, "llvm.x86.avx512.vpdpbusd.512", "avx512vnni", 64)
 MICROKERNELS = (
     Microkernel(float32, float32, float32),
     Microkernel(float64, float64, float64),
-    replace(_VNNI, needs="amx-int8", matrix="matrix.dot_u8_i8"),  # every such CPU has VNNI
+    replace(_VNNI, needs=(*_VNNI.needs, "amx-int8"), matrix="matrix.dot_u8_i8"),
     _VNNI,
     _bytes(uint8, "llvm.x86.avx512.vpdpbusd.256", "avxvnni", 32),
     _bytes(int8, "llvm.aarch64.neon.sdot.v4i32.v16i8", "dotprod", 16),

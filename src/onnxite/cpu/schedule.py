@@ -12,7 +12,8 @@ from onnxite.symbolic import Dim, Expr, Var, as_dim, as_index, select
 
 # It may shape units, never arithmetic.
 THREADS = Var("threads", bounds=(1, 2**31), estimate=1, standard=True)
-HAS_MATRICES = Var("has_matrices", bounds=(0, 1), estimate=1, standard=True)  # for a task alone
+# The launcher defines it for a task that mentions it, so no count of units or bytes may use it.
+HAS_MATRICES = Var("has_matrices", bounds=(0, 1), estimate=1, standard=True)
 
 
 class Routine(Protocol):

@@ -1,7 +1,7 @@
 """The schedule of any loop nest: maps, windows, reductions and row statistics.
 
 One axis is vectorized. One more may be unrolled, so that neighbouring outputs share loads and
-their sums interleave.
+their sums interleave. Where the vectors run along a sum instead, two axes may be unrolled.
 """
 
 from __future__ import annotations

@@ -11,10 +11,21 @@ from onnxite.lowering.records import define, words
 from onnxite.runtime import abi
 from onnxite.target import Target
 
+_FUNCTIONS = {
+    abi.Table.PARALLEL: "parallel",
+    abi.Table.RESERVE: "reserve",
+    abi.Table.RELEASE: "release",
+    abi.Table.CLOCK: "clock_ns",
+    abi.Table.RECORD: "record",
+    abi.Table.STOP: "stop_workers",
+    abi.Table.RESEED: "reseed",
+    abi.Table.ALLOW_MATRICES: "allow_matrices",
+    abi.Table.RESERVE_OUTPUT: "reserve_output",
+}
+
 
 def _table(b: Builder) -> None:
-    names = "parallel", "reserve", "release", "clock_ns", "record", "stop_workers", "reseed"
-    for position, name in enumerate((*names, "allow_matrices", "reserve_output")):
+    for position, name in _FUNCTIONS.items():
         b.store(words(address_of("table")), position, address_of(name))
     b.return_if(True, address_of("table"))
 
