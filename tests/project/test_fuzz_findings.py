@@ -133,3 +133,12 @@ def test_a_group_of_close_values_keeps_its_variance():
     got = onnxite.compile(make_model([node], feeds, ["y"])).run(feeds)["y"]
     centred = x - x.mean(dtype=float)
     np.testing.assert_allclose(got, centred / np.sqrt(centred.var() + 1e-5), rtol=5e-5)
+
+
+def test_a_product_of_at_most_one_row_has_nothing_to_turn_into_columns():
+    feed = {"x": random(1, 13), "keep": np.array([True]), "w": random(16, 13)}
+    nodes = [
+        make_node("Compress", ["x", "keep"], ["kept"], axis=0),
+        make_node("Gemm", ["kept", "w"], ["y"], transB=1),
+    ]
+    assert_agrees(make_model(nodes, feed, ["y"]), feed)

@@ -23,8 +23,8 @@ def _exact(axes: Sequence[Var]) -> Dim:
 
 def _has_long_rows(turned: Product) -> bool:
     """Whether its left operand is no constant, and lies as tiles read it."""
-    runs = possible_runs(turned)
-    if turned.batch or not runs or not isinstance(turned.left, Read) or is_fixed(turned.left):
+    runs = possible_runs(turned) if turned.columns and not turned.batch else []
+    if not runs or not isinstance(turned.left, Read) or is_fixed(turned.left):
         return False
     return runs[0].dimensions[-1] == turned.left.tensor.rank - 1
 
