@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import cliffs, report
+from benchmarks import cliffs, precisions, report
 from benchmarks.check import check
 from benchmarks.cliffs.catalog import CASES
 from benchmarks.cliffs.finder import find_cliffs
@@ -17,6 +17,7 @@ from benchmarks.zoo.catalog import ENTRIES
 from benchmarks.zoo.core import DEFAULT_DIR, INFO_FILE
 
 FULL = Effort(rounds=5, seconds=0.25)
+THOROUGH = Effort(rounds=8, seconds=0.2)
 QUICK = Effort(rounds=2, seconds=0.1)
 BRIEF = Effort(rounds=4, seconds=0.03)
 
@@ -24,6 +25,7 @@ BRIEF = Effort(rounds=4, seconds=0.03)
 def main(argv: Sequence[str]) -> int:
     commands = {"check": _check, "startup": _startup, "export": _export}
     commands |= {"scaling": _scaling, "soak": _soak, "cliffs": _cliffs, "units": _units}
+    commands |= {"precision": _precision}
     if argv and argv[0] in commands:
         return commands[argv[0]](argv[1:])
     return _benchmark(argv)
@@ -118,10 +120,23 @@ def _units(argv: Sequence[str]) -> int:
     return 0
 
 
+def _precision(argv: Sequence[str]) -> int:
+    parser = _parser("python -m benchmarks precision", precisions.__doc__)
+    add = parser.add_argument
+    add("--way", choices=precisions.WAYS, required=True)
+    add("--threads", type=_positive, nargs="+", default=[1, 2], metavar="N", help="default: 1 2")
+    add("--set", type=int, default=0, metavar="K", help="the one to time; default: %(default)s")
+    args = parser.parse_intermixed_args(argv)
+    way = precisions.WAYS[args.way]
+    args.models = args.models or list(way.models)
+    precisions.report(way, _models(parser, args), args.threads, args.set, THOROUGH)
+    return 0
+
+
 def _benchmark(argv: Sequence[str]) -> int:
     parser = _parser("python -m benchmarks", "Latency, compile time and memory beside the peers.")
     parser.epilog = (
-        "Each with its own --help: check, startup, export, scaling, soak, cliffs, units."
+        "Each with its own --help: check, startup, export, scaling, soak, cliffs, units, precision."
     )
     add = parser.add_argument
     add("--threads", type=_positive, nargs="+", default=[1, 2], metavar="N", help="default: 1 2")

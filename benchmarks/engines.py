@@ -29,12 +29,12 @@ def is_held_to_avx2() -> bool:
 @dataclass(frozen=True)
 class Engine:
     title: str
-    load: Callable[[ModuleType, str, int], Run]
+    load: Callable[..., Run]  # (module, path, threads, **options)
 
 
-def _load_onnxite(onnxite: ModuleType, path: str, threads: int) -> Run:
+def _load_onnxite(onnxite: ModuleType, path: str, threads: int, **options: Any) -> Run:
     target = "x86-64-v3" if is_held_to_avx2() else "host"
-    model = onnxite.compile(path, threads=threads, target=target, cache=False)
+    model = onnxite.compile(path, threads=threads, target=target, cache=False, **options)
     return lambda feeds: list(model.run(feeds).values())
 
 
@@ -43,11 +43,11 @@ def _load_onnxruntime(onnxruntime: ModuleType, path: str, threads: int) -> Run:
     return lambda feeds: session.run(None, feeds)
 
 
-def _load_openvino(openvino: ModuleType, path: str, threads: int) -> Run:
-    config = {
+def _load_openvino(openvino: ModuleType, path: str, threads: int, exact: bool = True) -> Run:
+    """Unless `exact`, it chooses its own precision: bfloat16, on a CPU that has it."""
+    config = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"} if exact else {}
+    config |= {
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",
-        "KV_CACHE_PRECISION": "f32",
         "INFERENCE_NUM_THREADS": threads,
         # Latency mode otherwise uses fewer threads than asked for when CPUs share a core.
         "ENABLE_HYPER_THREADING": True,

@@ -16,11 +16,13 @@ from benchmarks.engines import ENGINES
 class Worker:
     """Each public method is a request that `EngineProcess` can send."""
 
-    def load(self, engine: str, path: str, threads: int) -> float:
+    def load(
+        self, engine: str, path: str, threads: int, options: dict[str, Any] | None = None
+    ) -> float:
         """Return the seconds from a model file to something that runs."""
         module = importlib.import_module(engine)
         start = time.perf_counter()
-        self._run = ENGINES[engine].load(module, path, threads)
+        self._run = ENGINES[engine].load(module, path, threads, **options or {})
         return time.perf_counter() - start
 
     def feed(self, feeds: dict[str, NDArray[Any]]) -> None:

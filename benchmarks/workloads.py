@@ -31,7 +31,7 @@ class Workload:
         expected = list(self.expected.values())
         if _types(outputs) != _types(expected):
             return float("inf")
-        error = (_relative_rms if self.by_rms else deviation)(expected, outputs)
+        error = (relative_rms if self.by_rms else deviation)(expected, outputs)
         return float("inf") if np.isnan(error) else error
 
 
@@ -76,7 +76,7 @@ def _types(arrays: Sequence[Array]) -> list[tuple[object, ...]]:
     return [(array.dtype, array.shape) for array in arrays]
 
 
-def _relative_rms(expected: Sequence[Array], actual: Sequence[Array]) -> float:
+def relative_rms(expected: Sequence[Array], actual: Sequence[Array]) -> float:
     errors = [
         np.linalg.norm(want.astype(np.float64) - got) / max(np.linalg.norm(want), 1e-30)
         for want, got in zip(expected, actual, strict=True)

@@ -17,6 +17,13 @@ def _feeds(source: Path) -> list[Feed]:
     return [read_tensors(folder, "input") for folder in sorted(source.glob("test_data_set_*"))]
 
 
+def calibration_pictures(source: Path) -> list[Feed]:
+    """For an ImageNet classifier. None of them is in its data sets."""
+    (name,) = _feeds(source)[0]
+    pictures = inputs.imagenet_scaled(inputs.pictures(100, _CALIBRATION_PICTURES, 224, 224))
+    return [{name: picture[None]} for picture in pictures]
+
+
 def static_int8(source: Path, path: Path) -> list[Feed]:
     """An ImageNet classifier in QDQ form, with int8 weights by channel.
 
@@ -24,10 +31,7 @@ def static_int8(source: Path, path: Path) -> list[Feed]:
     """
     from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
-    feeds = _feeds(source)
-    (name,) = feeds[0]
-    pictures = inputs.imagenet_scaled(inputs.pictures(100, _CALIBRATION_PICTURES, 224, 224))
-    batches = ({name: picture[None]} for picture in pictures)
+    batches = iter(calibration_pictures(source))
 
     class Pictures(CalibrationDataReader):  # type: ignore[misc]
         def get_next(self) -> Feed | None:
@@ -36,7 +40,16 @@ def static_int8(source: Path, path: Path) -> list[Feed]:
     quantize_static(
         source / "model.onnx", path, Pictures(), per_channel=True, activation_type=QuantType.QUInt8
     )
-    return feeds
+    return _feeds(source)
+
+
+def dynamic_int8(source: Path, path: Path) -> None:
+    """With the quantizer's defaults."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    model = onnx.load(source / "model.onnx")
+    del model.graph.value_info[:]  # the quantizer transposes Gemm's weights, and not their types
+    quantize_dynamic(model, path)
 
 
 def four_bit_weights(source: Path, path: Path) -> list[Feed]:

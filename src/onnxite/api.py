@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from onnxite.calibration import Feeds, calibrated
 from onnxite.driver.recipe import Recipe
 from onnxite.driver.settings import RunSettings
 from onnxite.driver.source import Source, Uncompiled
@@ -34,6 +35,8 @@ def compile_with(
     max_memory: int | None = None,
     flush_denormals: bool = False,
     keep_recipe: bool = False,
+    calibration: Iterable[Feeds] | None = None,
+    max_error: float | None = None,
     **options: Any,
 ) -> Model:
     """`compile`, taking the private fields of `Options` too, such as `optimize` and `checked`.
@@ -41,7 +44,7 @@ def compile_with(
     With `keep_recipe`, the model holds on to its source even if no input of its own can need that.
     """
     settings = RunSettings.of(threads, max_memory, flush_denormals)
-    recipe = Recipe.of(source, **options)
+    recipe = calibrated(Recipe.of(source, **options), settings, calibration, max_error)
     first = recipe.first_form()
     kept = recipe.kept() if keep_recipe or not _serves_all_inputs(first) else None
     return Model(Variants(first, kept, settings), recipe.version.paths)
@@ -57,6 +60,9 @@ def compile(
     max_memory: int | None = None,
     cache: bool = True,
     fast_conv: bool = True,
+    precision: str = "f32",
+    calibration: Iterable[Feeds] | None = None,
+    max_error: float | None = None,
 ) -> Model:
     """Compile a path, bytes, a ModelProto or a traced graph.
 
@@ -64,6 +70,10 @@ def compile(
     run may hold, to the machine's. `shapes` replaces the declared shapes of inputs; a name in one
     stands for a size known only at run time. `outputs` names the tensors to compute, in place of
     the model's outputs. Without `fast_conv`, convolutions are always direct, and round less.
+
+    `precision` is that of the products: "f32", "bf16", "int8" or "int4". `calibration` gives typical
+    feeds, from which "int8" fixes its scales. With them, `max_error` keeps the most sensitive layers
+    wider until the outputs' relative error is within it; `Model.widened` says which.
     """
     return compile_with(
         model,
@@ -74,6 +84,9 @@ def compile(
         max_memory=max_memory,
         cache=cache,
         fast_conv=bool(fast_conv),
+        precision=precision,
+        calibration=calibration,
+        max_error=max_error,
     )
 
 

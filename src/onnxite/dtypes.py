@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from onnxite.errors import UnsupportedError
 
 Array: TypeAlias = NDArray[Any]
+Precision: TypeAlias = Literal["f32", "bf16", "int8", "int4"]  # of a model's products
 
+PRECISIONS: tuple[Precision, ...] = ("f32", "bf16", "int8", "int4")  # from the widest
 
 LOWEST_FLOAT32 = float(np.finfo(np.float32).min)  # the least that is finite
 

@@ -62,6 +62,9 @@ class Model:
         self._required = {info.name for info in self.inputs if not info.optional}
         self._folded = optional - {info.name for info in signature.inputs}
         self.threads = variants.threads
+        tuning = first.plan if isinstance(first, Program) else variants.tuning
+        self.precision: str = tuning.precision
+        self.widened: dict[str, str] = dict(tuning.widened)
         executable = variants.first
         self._shortcut: Callable[[tuple[Any, ...]], tuple[Array, ...] | None] = _no_shortcut
         is_plain = all(info.is_plain for info in (*signature.inputs, *self.outputs))

@@ -17,6 +17,7 @@ _NAMES = {
     "load": "tileloadd64",
     "store": "tilestored64",
     "dot_u8_i8": "tdpbusd",
+    "dot_bf16": "tdpbf16ps",
 }
 
 

@@ -190,15 +190,24 @@ def _tree(w: Writer, combiner: str, dtype: DType, x: Value) -> Value:
 
 def _dot(w: Writer, form: Dot, total: Value, a: Value, b: Value) -> Value:
     lanes, depth = total.lanes, 32 // form.left.bits
-    a = w.convert("bitcast", a, scalar_type(form.left), lanes * depth)
-    b = w.convert("bitcast", b, scalar_type(form.right), lanes * depth)
-    if form.instruction:
-        operands = [a, _cast(w, b, form.right, form.left)]
-        if form.adds:
-            return w.call(form.instruction, [total, *operands], total.element, lanes)
-        return w.binary("add", total, w.call(form.instruction, operands, total.element, lanes))
-    products = w.binary("mul", _cast(w, a, form.left, int32), _cast(w, b, form.right, int32))
-    for start in range(depth):
-        picks = list(range(start, lanes * depth, depth))
-        total = w.binary("add", total, w.shuffle(products, products, picks))
-    return total
+    a, b = (
+        w.convert("bitcast", x, "bfloat" if dtype.is_float else scalar_type(dtype), lanes * depth)
+        for x, dtype in ((a, form.left), (b, form.right))
+    )
+    if not form.instruction:
+        products = w.binary("mul", _cast(w, a, form.left, int32), _cast(w, b, form.right, int32))
+        for start in range(depth):
+            picks = list(range(start, lanes * depth, depth))
+            total = w.binary("add", total, w.shuffle(products, products, picks))
+        return total
+    b = b if form.right.bits == form.left.bits else _cast(w, b, form.right, form.left)
+    operands = [b, a] if form.right.kind == "uint" else [a, b]  # the unsigned one goes first
+    if form.adds:
+        return w.call(form.instruction, [total, *operands], total.element, lanes)
+    sums = w.convert("bitcast", total, "i16", 2 * lanes) if form.in_halves else total
+    sums = w.binary("add", sums, w.call(form.instruction, operands, sums.element, sums.lanes))
+    if not form.in_halves:
+        return sums
+    # LLVM would regroup a chain of these sums, for which there are no registers to spare.
+    sums = w.emit(f'call {sums.type} asm sideeffect "", "=v,0"({sums})', sums.element, sums.lanes)
+    return w.convert("bitcast", sums, total.element, lanes)

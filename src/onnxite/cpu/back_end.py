@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Sequence
 from functools import partial
 
@@ -12,6 +13,8 @@ from onnxite.cpu.chains.nodes import Chain
 from onnxite.cpu.description import Cpu
 from onnxite.cpu.maps.formula import MapFormula
 from onnxite.cpu.maps.handwritten import HandwrittenFormula
+from onnxite.cpu.narrow.nodes import Rounding
+from onnxite.cpu.narrow.schedule import RoundingFormula
 from onnxite.cpu.products.finding import as_product, possible_runs, unguarded
 from onnxite.cpu.products.formula import flattened
 from onnxite.cpu.products.nodes import PackedProduct
@@ -29,6 +32,11 @@ from onnxite.symbolic import Expr
 
 
 class CpuBackEnd(Cpu):
+    @property
+    def weight_spread(self) -> float:
+        kernel = self.microkernels.get("bytes")
+        return self.costs.products.short_sum_spread if kernel and kernel.widening else math.inf
+
     def fast_product(
         self, axes: Sequence[Expr], body: Expr, derived: Container[Tensor] = ()
     ) -> FastProduct | None:
@@ -57,6 +65,8 @@ class CpuBackEnd(Cpu):
                 return WinogradFormula.of(node, operands)
             case PackedProduct():
                 return ProductFormula(flattened(node, operands))
+            case Rounding():
+                return RoundingFormula.of(node, operands)
             case nodes.Handwritten():
                 return HandwrittenFormula.of(node, operands)
         assert isinstance(node, nodes.Compute), f"no schedule takes a {type(node).__name__}"

@@ -47,6 +47,7 @@ class ProductCosts:
     enough_panels: int = 16  # for each thread, so that one more or less does not matter
     fewest_part_tiles: int = 2  # in a thread's part of a panel, or it would fetch it for too few
     prefetched_lines: int = 2  # in each step: so two tiles fetch all of the usual next slice
+    fetching_tiles: int = 3  # so many fetch all of it, where a step is many lines
     streaming_rows: int = 2  # a tile of so few waits for memory, and prefetches every line
     stream_ahead: int = 4096  # bytes: a lone tile streams its weights, best a page ahead
     largest_unrolled_epilogue: int = 64  # nodes; a larger one hides its loop's cost anyway
@@ -59,6 +60,27 @@ class ProductCosts:
     matrix_speedup: int = 4  # of those over vectors, in practice
     most_matrix_lines: int = 16  # prefetched for each chunk; more would wait for one another
     registers_per_sum: int = 4  # while codes are unpacked, each sum needs room for the steps
+    most_held_words: int = 2  # of a short sum whose operands all fit in registers, by the totals
+    # Cycles for a word of bytes and a vector of sums: in short sums of so many words; as two
+    # words of 16-bit pairs; and as a remainder that the short sums have no room for.
+    short_sum_cycles: tuple[tuple[int, float], ...] = ((1, 1.0), (2, 0.83), (4, 0.75), (8, 0.69))
+    pairs_cycles: float = 1.3
+    remainder_cycles: float = 1.3
+    short_sum_spread: float = 14  # of codes, at which sums of four words leave few remainders
+    sampled_columns: int = 64  # of the weights, which tell how many remainders all have
+
+
+@dataclass(frozen=True)
+class RoundingCosts:
+    """Of products whose operands are rounded to fewer bits."""
+
+    fewest_weights: int = 2048  # or the kernel that rounds would take longer to start
+    operations: int = 8  # to round a vector of activations
+    integer_share: float = 0.32  # of the time of float32 sums
+    terms_to_scale: int = 2  # that time again, for each block's scales
+    worth_it: float = 0.8  # of the float32 time, since it also errs more
+    block_sizes: tuple[int, ...] = (64, 32)  # for 8 bits; 4 bits take the last
+    most_widening_rows: int = 128  # more share each weight so well that its size is nothing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +137,7 @@ class CpuCosts(Costs):
     longest_unit: int = 4000  # cycles, beyond which threads could end far apart
     enough_units: int = 32  # for the threads of a large machine
     maps: MapCosts = MapCosts()
+    rounding: RoundingCosts = RoundingCosts()
     long_sums: LongSumCosts
     products: ProductCosts
     winograd: WinogradCosts

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxite.cpu.costs import costs_of
-from onnxite.cpu.microkernels import MICROKERNELS, Microkernel
+from onnxite.cpu.microkernels import MICROKERNELS, Format, Microkernel
 from onnxite.dtypes import DType, float32
 from onnxite.loops import Builder
 from onnxite.lowering.emitter import Emitter
@@ -13,24 +13,30 @@ from onnxite.target import Target
 class Cpu:
     def __init__(self, target: Target) -> None:
         self.target, self.costs = target, costs_of(target)
-        self.microkernels: dict[tuple[DType, DType], Microkernel] = {}  # by `right` and `total`
-        for kernel in MICROKERNELS:
-            # LLVM cannot split an instruction that is too wide, so the widths must agree.
-            runs = (
-                target.features.issuperset(kernel.needs)
-                and kernel.vector_bytes == target.vector_bytes
-            )
-            if runs or not kernel.instruction:
-                self.microkernels.setdefault((kernel.right, kernel.total), kernel)
+        self.microkernels: dict[Format, Microkernel] = {}
+        for name, kernels in MICROKERNELS.items():
+            for kernel in kernels:
+                # LLVM cannot split an instruction that is too wide, so the widths must agree.
+                fits = kernel.vector_bytes in (0, target.vector_bytes)
+                if fits and target.features.issuperset(kernel.needs):
+                    self.microkernels.setdefault(name, kernel)
 
     def lanes(self, dtype: DType = float32) -> int:
         return self.target.lanes(dtype)
 
-    def tile_rows(self, vectors: int) -> int:
-        """The most rows in a tile this wide, with its sums and one step's operands in registers."""
-        target = self.target
-        spare = 1 if target.has_fma else 2
-        return min((target.vector_registers - vectors - spare) // vectors, target.address_registers)
+    def tile_rows(self, kernel: Microkernel, panel: int) -> int:
+        """The most rows in a tile, with its sums and one step's operands in registers."""
+        target, vectors = self.target, panel // self.lanes(kernel.total)
+        weights, spare, together = vectors, 1 if target.has_fma else 2, 1
+        if kernel.rounded or kernel.words > self.costs.products.most_held_words:
+            # A product on its way to its sum, and the mask that picks narrow codes.
+            spare = 1 + (not kernel.adds) + (kernel.scales is not None and kernel.scales.bits < 8)
+        elif kernel.widening:  # a short sum for each vector, and the ones that widen it
+            weights, spare = vectors * kernel.words, 2 + min(vectors, kernel.words)
+        elif kernel.words > 1:
+            weights, together = vectors * kernel.words, kernel.words
+        rows = min((target.vector_registers - weights - spare) // vectors, target.address_registers)
+        return max(rows // together, 1) * together
 
     def emitter(self, b: Builder, dtype: DType = float32) -> Emitter:
         return Emitter(b, self.lanes(dtype), self.costs)

@@ -59,6 +59,7 @@ def _build(graph: Graph, options: Options, report: Callable[[str], None]) -> Pro
     graph = optimize(graph, options)
     report("scheduling kernels")
     module, plan, constants = lower(graph, CpuBackEnd(target))
+    plan = replace(plan, precision=options.tuning.precision, widened=options.tuning.widened)
     report("generating machine code")
     module = checked(module) if options.checked else module
     with in_background(constants.block) as weights:  # LLVM and NumPy's copies release the GIL

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from onnxite.target import Target
+from onnxite.tuning import Tuning
 
 if TYPE_CHECKING:
     from onnxite.frontend.inputs import Shapes
@@ -17,6 +18,7 @@ class Options:
     shapes: Shapes = field(default_factory=dict)
     outputs: tuple[str, ...] | None = None
     dimensions: dict[str, int] = field(default_factory=dict)  # sizes for the model's own names
+    tuning: Tuning = field(default_factory=Tuning)
     fast_conv: bool = True  # convolutions may use a faster algorithm, which rounds more
     optimize: bool = True  # off, every operator is a kernel of its own: a judge of the passes
     checked: bool = False  # every load and store is tested against its buffer

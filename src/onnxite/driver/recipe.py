@@ -20,6 +20,7 @@ from onnxite.driver.tracing import Traceable
 from onnxite.errors import InputError, ModelError
 from onnxite.runtime.program import Program
 from onnxite.target import TARGETS, Target, resolve
+from onnxite.tuning import Tuning, precision_named
 
 if TYPE_CHECKING:
     from onnxite.frontend.inputs import Shapes
@@ -76,6 +77,7 @@ class Recipe:
         outputs: Sequence[str] | None = None,
         target: str | Target = "host",
         cache: bool = True,
+        precision: str = "f32",
         **flags: Any,
     ) -> Recipe:
         """From the user's arguments, which are checked. `flags` are other fields of `Options`."""
@@ -85,13 +87,17 @@ class Recipe:
             raise InputError(f"shapes must be a dict of shapes by input name, got {shapes!r}")
         names = None if outputs is None else _output_names(outputs)
         fixed = {name: _shape(name, shape) for name, shape in (shapes or {}).items()}
-        options = Options(resolve(target), shapes=fixed, outputs=names, **flags)
+        tuning = Tuning(precision_named(precision))
+        options = Options(resolve(target), shapes=fixed, outputs=names, tuning=tuning, **flags)
         return cls(SourceVersion(source), options, cache)
 
     def with_shapes(self, shapes: Shapes) -> Recipe:
         """The same version, with these shapes over those in the options."""
         options = replace(self.options, shapes={**self.options.shapes, **shapes})
         return replace(self, options=options)
+
+    def with_tuning(self, tuning: Tuning) -> Recipe:
+        return replace(self, options=replace(self.options, tuning=tuning))
 
     def kept(self) -> Recipe | None:
         """The recipe for later builds, if its source can serve them."""
@@ -139,6 +145,7 @@ class Recipe:
         if (version := self.version.to_plain()) is None:
             return None
         options = vars(self.options) | {"target": dict(vars(self.options.target))}
+        options["tuning"] = self.options.tuning.to_plain()
         return version | {"options": options, "use_cache": self.use_cache}
 
     @classmethod
@@ -146,6 +153,8 @@ class Recipe:
         cpu = plain["options"]["target"]
         nearest = next(known for known in TARGETS.values() if known.features <= cpu["features"])
         options = plain["options"] | {"target": _overlaid(nearest, cpu)}
+        if "tuning" in options:
+            options["tuning"] = Tuning.from_plain(options["tuning"])
         version = SourceVersion.from_plain(plain)
         return cls(version, _overlaid(Options(nearest), options), plain["use_cache"])
 

@@ -24,6 +24,7 @@ from onnxite.runtime.encoding import decode, encode
 from onnxite.runtime.executable import AssumptionError, Control, Executable
 from onnxite.runtime.program import Program
 from onnxite.runtime.signature import TensorInfo
+from onnxite.tuning import Tuning
 
 Overrides: TypeAlias = dict[str, tuple[int | str | None, ...]]
 Functions: TypeAlias = Mapping[str, Callable[..., Any]]
@@ -75,6 +76,11 @@ class Variants:
             except UnsupportedError:
                 return  # a model for another CPU can still be saved
             self.first = self._load(first_form)
+
+    @property
+    def tuning(self) -> Tuning:
+        """That of later builds."""
+        return self.recipe.options.tuning if self.recipe else Tuning()
 
     def with_shapes(self, shapes: Overrides) -> Variants:
         """The same version of the model, for other shapes. It must have kept its recipe."""

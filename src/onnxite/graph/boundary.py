@@ -65,4 +65,5 @@ class Boundary:
         results = tuple(rounded(tensor) for _, tensor in outputs)
         body = nodes.Region(tuple(tracer.blocks[0].nodes), results)
         revise_guesses([*self.inputs.values()], body)
-        return Graph(tuple(self.inputs.values()), body, signature, tuple(tracer.strings))
+        inputs, strings = tuple(self.inputs.values()), tuple(tracer.strings)
+        return Graph(inputs, body, signature, strings, may_round=tracer.may_round)

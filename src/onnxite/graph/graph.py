@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from onnxite.dtypes import Precision
 from onnxite.graph.nodes import Node, Region
 from onnxite.graph.printer import format_graph
 from onnxite.graph.tensor import Tensor
@@ -23,6 +24,10 @@ class Graph:
     # The axes of a tensor from slowest to fastest in memory, where that is not row-major.
     layouts: Mapping[Tensor, tuple[int, ...]] = field(default_factory=dict)
     weight_bytes: int = 0  # of its constants before any pass
+    # By origin: how narrow a product may be; and whether the model itself lets one that has
+    # quantized weights round its activations to 8 bits.
+    precisions: Mapping[str, Precision] = field(default_factory=dict)
+    may_round: Mapping[str, bool] = field(default_factory=dict)
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:

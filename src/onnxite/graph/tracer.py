@@ -29,6 +29,7 @@ class Tracer:
         self.blocks = [Block()]
         self.origin = ""  # the model's node being built, as errors name it
         self.strings: dict[str, int] = {"": 0}
+        self.may_round: dict[str, bool] = {}  # as a `Graph` has it
         self.symbols = 0
         self.allowance = Allowance()
         self.joinable = 1 << 24  # bytes of constants that may yet be joined; the rest is a pass's
@@ -39,6 +40,10 @@ class Tracer:
 
     def add(self, node: Node) -> None:
         self.blocks[-1].nodes.append(node)
+
+    def allow_rounding(self, is_allowed: bool) -> None:
+        """Nodes may share a name, and then all must allow it."""
+        self.may_round[self.origin] = self.may_round.get(self.origin, True) and is_allowed
 
     def recall(self, key: Hashable) -> Any:
         return next((block.seen[key] for block in self.blocks if key in block.seen), None)

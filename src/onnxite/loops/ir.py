@@ -130,6 +130,7 @@ INTRINSICS = (
     "matrix.load",  # (register, address, bytes from row to row)
     "matrix.store",  # likewise
     "matrix.dot_u8_i8",  # (total, left, right), which adds the product of two to the int32 total
+    "matrix.dot_bf16",  # likewise, to a float32 total
 )
 MATRIX_REGISTERS, MATRIX_ROWS, MATRIX_BYTES = 8, 16, 64
 

@@ -80,6 +80,7 @@ class InferenceSession:
                 threads=max(options.intra_op_num_threads, 0) or None,
                 flush_denormals=options._entries.get("session.set_denormal_as_zero") == "1",
                 keep_recipe=True,  # for `_fit_scalars`
+                precision=options._entries.get("onnxite.precision", "f32"),
                 dimensions=dict(options._dimensions),
             )
         except OnnxiteError as error:

@@ -26,6 +26,10 @@ class BackEnd(Protocol):
     @property
     def costs(self) -> Costs: ...
 
+    @property
+    def weight_spread(self) -> float:
+        """The root mean square of 8-bit weights, up to which their products run fastest."""
+
     def fast_product(
         self, axes: Sequence[Expr], body: Expr, derived: Container[Tensor] = ()
     ) -> FastProduct | None:

@@ -8,6 +8,8 @@ from onnxite.dtypes import DType, float32, int8, int32, uint8
 from onnxite.graph import Read, nodes
 from onnxite.symbolic import Expr, Reduce, as_expr, bitcast, const, find, is_op, rewriter
 
+LONGEST_EXACT_SUM = 2**31 // 255**2  # terms; a float sum must not wrap where an int32 one does
+
 
 class Dequantized(NamedTuple):
     """The value (code - zero) * scale, of a code of at most 8 bits."""

@@ -61,6 +61,8 @@ class Plan:
     kernels: tuple[KernelInfo, ...]
     peak_memory: str  # bytes, as a formula in the symbolic dimensions
     flops: str = ""  # likewise, with each kernel counted once, in a loop or not
+    precision: str = "f32"
+    widened: Mapping[str, str] = field(default_factory=dict)  # layers kept wider than that, by name
     # Host operators by name, as a model has bound them: to register one again does not change it.
     functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict, metadata=UNSAVED)
 

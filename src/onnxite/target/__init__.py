@@ -43,17 +43,36 @@ _V2 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16"})
 _V3 = _V2 | {"avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"}
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 
+
+def _family(base: Target, **steps: set[str]) -> list[Target]:
+    """The best first. Each step has the features of those before it."""
+    family = [base]
+    for name, more in steps.items():
+        family.insert(
+            0, replace(base, name=f"{base.name}-{name}", features=family[0].features | more)
+        )
+    return family
+
+
 TARGETS = {
     target.name: target
     for target in (
-        Target("x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 32, 8, l2_bytes=1024 * KIB),
-        Target("x86-64-v3", "x86_64", "x86-64-v3", _V3, 32, 16, 8),
+        *_family(
+            Target("x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 32, 8, l2_bytes=1024 * KIB),
+            vnni={"avx512vnni"},
+            bf16={"avx512bf16"},
+            amx={"amx-int8", "amx-bf16"},
+        ),
+        *_family(Target("x86-64-v3", "x86_64", "x86-64-v3", _V3, 32, 16, 8), vnni={"avxvnni"}),
         Target("x86-64-v2", "x86_64", "x86-64-v2", _V2, 16, 16, 8, l2_bytes=256 * KIB),
-        Target("aarch64", "aarch64", "generic", frozenset({"neon"}), 16, 32, 12),
+        *_family(
+            Target("aarch64", "aarch64", "generic", frozenset({"neon"}), 16, 32, 12),
+            dotprod={"dotprod"},
+            i8mm={"i8mm"},
+            bf16={"bf16"},
+        ),
     )
 }
-
-_OPTIONAL = frozenset(FEATURES).difference(*(target.features for target in TARGETS.values()))
 
 
 @cache
@@ -65,7 +84,7 @@ def host() -> Target:
             return replace(
                 target,
                 name="host",
-                features=target.features | (_OPTIONAL & host_features()),
+                features=host_features(),
                 l2_bytes=here.cpu.cache_bytes(2) or target.l2_bytes,
                 platform=here.name,
             )

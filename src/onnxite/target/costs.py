@@ -42,6 +42,14 @@ class MemoryCosts:
     small_slot: int = 4096  # bytes, below which sizes count as equal
 
 
+@dataclass(frozen=True)
+class StaticScaleCosts:
+    """A smaller layer gains less by integer sums than it loses by making codes for them."""
+
+    fewest_terms: int = 16
+    fewest_columns: int = 8
+
+
 @dataclass(frozen=True, kw_only=True)
 class Costs:
     least_fill: float = 0.5  # of a vector's lanes; an axis that fills fewer is not worth vectors
@@ -49,3 +57,4 @@ class Costs:
     fusion: FusionCosts = FusionCosts()
     reductions: ReductionCosts = ReductionCosts()
     memory: MemoryCosts = MemoryCosts()
+    static_scales: StaticScaleCosts = StaticScaleCosts()

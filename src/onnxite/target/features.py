@@ -27,7 +27,7 @@ class Cpuid(NamedTuple):
 
 
 class Hwcap(NamedTuple):
-    """A bit of the word in which the system lists an AArch64 CPU's features."""
+    """A bit of the two words in which the system lists an AArch64 CPU's features."""
 
     bit: int
 
@@ -53,11 +53,15 @@ FEATURES: dict[str, Cpuid | Hwcap] = {
     "avx512bw": Cpuid(7, 0, _EBX, 30, _ZMM),
     "avx512vl": Cpuid(7, 0, _EBX, 31, _ZMM),
     "avx512vnni": Cpuid(7, 0, _ECX, 11, _ZMM),
+    "avx512bf16": Cpuid(7, 1, _EAX, 5, _ZMM),
+    "amx-bf16": Cpuid(7, 0, _EDX, 22, _TMM),
     "amx-int8": Cpuid(7, 0, _EDX, 25, _TMM),
     "avxvnni": Cpuid(7, 1, _EAX, 4, _YMM),
     "lzcnt": Cpuid(0x8000_0001, 0, _ECX, 5),
     "neon": Hwcap(1),
     "dotprod": Hwcap(20),
+    "i8mm": Hwcap(64 + 13),
+    "bf16": Hwcap(64 + 14),
 }
 _HAS_XGETBV = Cpuid(1, 0, _ECX, 27)
 

@@ -32,10 +32,13 @@ from onnxite.symbolic.algebra import extreme
 
 
 def _is_stage(node: nodes.Node | None) -> TypeGuard[Stage]:
-    """Quantized blocks would be unpacked at every step, and how depends on the step's rows."""
-    return type(node) is nodes.Compute or (
-        type(node) is PackedProduct and node.microkernel.scales is None
-    )
+    """A step's rows follow the threads, so they must not choose how floats are summed: as they
+    would between unpacked blocks and packed ones, or between matrix registers and vectors.
+    """
+    if type(node) is not PackedProduct:
+        return type(node) is nodes.Compute
+    kernel = node.microkernel
+    return kernel.scales is None and not (kernel.matrix and kernel.total.is_float)
 
 
 def _can_slide(node: Stage, dimension: int) -> bool:

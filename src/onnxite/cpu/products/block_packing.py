@@ -18,7 +18,7 @@ from onnxite.symbolic import Const, Expr, Var, as_index, cast, substitute
 _BLOCK_SIZES = (256, 128, 64, 32, 16)
 
 
-def _words(codes: Array, bits: int) -> Array:
+def joined_codes(codes: Array, bits: int) -> Array:
     """Along the last axis, lowest bits first."""
     each = 8 // bits
     packed = codes[..., ::each].copy()
@@ -54,7 +54,7 @@ def pack_blocks(
     if not all(map(is_constant, [codes, *tables])):
         return None
     heads = [evaluate_compute(table, {})[..., None].view(np.int32) for table in tables]
-    words = np.concatenate([*heads, _words(evaluate_compute(codes, {}), bits)], -1)
+    words = np.concatenate([*heads, joined_codes(evaluate_compute(codes, {}), bits)], -1)
     matrices, columns = words.shape[: len(batch)], words.shape[len(batch)]
     words = words.reshape(*matrices, columns, -1)
     words = np.pad(words, [*[(0, 0)] * len(batch), (0, -columns % panel), (0, 0)])

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from onnxite.cpu.description import Cpu
-from onnxite.cpu.microkernels import Blocks
-from onnxite.cpu.products.tile_calls import TileCall
+from onnxite.cpu.microkernels import Blocks, Microkernel
+from onnxite.cpu.products.tile_calls import TileCall, cleared_sums
 from onnxite.dtypes import float32, int32, uint32
 from onnxite.loops import Buffer, Builder, Function, lane
 from onnxite.lowering.records import define, field
-from onnxite.symbolic import Expr, Var, apply, as_index, bitcast, const, equal
+from onnxite.symbolic import Expr, Var, apply, bitcast, const, equal
 
 
 class _Block:
@@ -85,13 +85,12 @@ class _Block:
 
 
 def write_block_tile(
-    blocks: Blocks, panel: int, vectors: int, cpu: Cpu, b: Builder, call: TileCall
+    kernel: Microkernel, panel: int, vectors: int, cpu: Cpu, b: Builder, call: TileCall
 ) -> None:
     """A tile with a block for a step. Each block's sums are scaled once."""
-    lanes, out = cpu.lanes(), Buffer(as_index(call.sums), float32)
-    with b.when(equal(call.resume, 0)), b.loop(call.rows * (panel // lanes)) as i:
-        b.store(out, i * lanes + lane(lanes), 0.0)
-    for height in range(1, cpu.tile_rows(panel // lanes) + 1):
+    lanes, out, blocks = cpu.lanes(), cleared_sums(b, call, float32, panel, cpu), kernel.scales
+    assert blocks is not None
+    for height in range(1, cpu.tile_rows(kernel, panel) + 1):
         with b.when(equal(call.rows, height)), b.loop(call.taps, name="tap") as tap:
             starts = [b.let(field(call.table, tap * call.table_stride + r)) for r in range(height)]
             with b.loop(call.run, name="number") as number:

@@ -15,7 +15,8 @@ from onnxite.cpu.maps.nests import count_flops
 from onnxite.cpu.products.block_tiles import Unpacking
 from onnxite.cpu.products.epilogues import finish_tile, prefetch_epilogue
 from onnxite.cpu.products.formula import FlatProduct, RowTiles, call_tile, extents
-from onnxite.cpu.products.tile_calls import TileCall
+from onnxite.cpu.products.short_sums import Mending
+from onnxite.cpu.products.tile_calls import TileCall, prefetched_lines
 from onnxite.cpu.schedule import Schedule, TaskBuilder
 from onnxite.dtypes import int64
 from onnxite.loops import Buffer, Builder, lane
@@ -83,23 +84,21 @@ def _fill_table(
 
 
 class Blocking:
-    """A unit is one panel of one block of rows, or a part of it. A *step* is one row of packed
-    weights: one summed position for floats, and several for integers and quantized blocks.
+    """A unit is one panel of one block of rows, or a part of it. A *step* is the
+    microkernel's: one summed position for float32, and several for narrower operands.
     """
 
     def __init__(self, p: FlatProduct, cpu: Cpu, threads: Dim) -> None:
-        self.p, self.cpu, self.scales = p, cpu, p.microkernel.scales
+        self.p, self.cpu = p, cpu
+        self.scales = None if p.microkernel.rounded else p.microkernel.scales  # to be unpacked
         dtype, costs = p.total.dtype, cpu.costs.products
         self.lanes = cpu.lanes(dtype)
         self.title, self.speedup = "tiles", 1
-        self.group = p.microkernel.step
+        self.group, self.step_bytes = p.microkernel.terms, p.step_bytes
         self.rows, self.taps = (as_index(product(extents(axes))) for axes in (p.rows, p.taps))
-        self.run = extent_of(p.run) // self.group
+        self.run = extent_of(p.run) // p.microkernel.step
         self.depth = self.taps * self.run
         self.panels = as_index(ceil_div(extent_of(p.column), p.panel))
-        self.step_bytes = (
-            p.panel * p.right.dtype.itemsize * (self.scales.rows if self.scales else 1)
-        )
         self.unpacked_step = (
             p.panel * dtype.itemsize * self.group if self.scales else self.step_bytes
         )
@@ -130,7 +129,10 @@ class Blocking:
 
     def _cuts(self) -> tuple[int, Expr, Expr]:
         """The most rows in a tile and in a block, and how many slices a panel should have."""
-        height, costs = self.cpu.tile_rows(self.p.panel // self.lanes), self.cpu.costs.products
+        height, costs = (
+            self.cpu.tile_rows(self.p.microkernel, self.p.panel),
+            self.cpu.costs.products,
+        )
         # Weights that stay in cache allow small blocks; others must serve many rows once fetched.
         cached = all_of(
             (self.depth * self.panels * self.step_bytes <= costs.cached_weights, not self.scales)
@@ -218,6 +220,7 @@ class Blocking:
             at = Place(panel, row, tile, tiles, equal(tile, mine), scratch + self.sums_bytes)
             self._multiply(b, call, at)
             with b.when(equal(piece, slices - 1)):
+                self._mend(b, call._replace(table=table.address_of(row)), panel)
                 finish_tile(b, p, sums, first + row, tall, panel, self.cpu)
 
     def _multiply(self, b: TaskBuilder, call: TileCall, at: Place) -> None:
@@ -240,6 +243,14 @@ class Blocking:
             )
             call_tile(b, plain, self.cpu, at.panel, unpacked, self.depth * group)
 
+    def _mend(self, b: TaskBuilder, call: TileCall, panel: Expr) -> None:
+        p = self.p
+        if p.remainders is not None:
+            rows = call.rows, call.table, self.table_stride, self.taps
+            lists = p.remainders.address, p.matrix * self.panels + panel
+            words = self.run * p.microkernel.words
+            b.call_routine(Mending(p.microkernel, p.panel), *rows, words, *lists, call.sums)
+
     def _prefetching(
         self, weights: Expr, steps: Expr, tile: Expr, tiles: Expr, scratch: Expr
     ) -> tuple[Expr, Expr]:
@@ -247,7 +258,7 @@ class Blocking:
         if self.p.stays_cached:  # to ask for what is at hand costs nothing
             return scratch, as_index(0)
         line, costs = self.cpu.target.cache_line, self.cpu.costs.products
-        most = line * (self.group if self.scales else costs.prefetched_lines)
+        most = line * (self.group if self.scales else prefetched_lines(self.step_bytes, self.cpu))
         pace = minimum(ceil_div(self.step_bytes, tiles), most)
         ahead = weights + steps * (self.step_bytes + tile * pace)
         if self.scales:
@@ -260,7 +271,9 @@ class Blocking:
         p, columns = self.p, extent_of(self.p.column)
         matrices = product(extents(p.batch))
         outputs = matrices * self.rows * columns
-        each = self.depth * (self.group if self.scales else 1) // self.speedup + size_of(p.epilogue)
+        each = self.depth * (
+            self.group if self.scales else p.microkernel.rows
+        ) // self.speedup + size_of(p.epilogue)
         lines = matrices * self.depth * self.panels * self.step_bytes // self.cpu.target.cache_line
         table_bytes = ceil_div(self.taps * self.table_stride * WORD, ALIGNMENT) * ALIGNMENT
         return Schedule(

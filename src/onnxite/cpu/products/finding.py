@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from onnxite.cpu.description import Cpu
-from onnxite.cpu.microkernels import Microkernel
+from onnxite.cpu.microkernels import Format, Microkernel
 from onnxite.cpu.products.nodes import Product
 from onnxite.dtypes import DType, float32, float64, int32
 from onnxite.graph import Read, Tensor
@@ -34,6 +34,7 @@ from onnxite.symbolic import replace as replace_in
 
 Size = Callable[[Sequence[Var]], Dim]
 
+_EXACT: tuple[Format, ...] = ("float32", "float64", "bytes", "pairs")
 _TOTALS = {dtype: Var("total", dtype, standard=True) for dtype in (float32, float64, int32)}
 
 
@@ -55,7 +56,7 @@ def _as_operand(factor: Expr, dtype: DType) -> Expr | None:
 
 def _microkernel_for(a: Expr, b: Expr, cpu: Cpu) -> tuple[Microkernel, Expr, Expr] | None:
     """With the factors as it takes them. Integers come in the form that `integers` gives them."""
-    for kernel in cpu.microkernels.values():
+    for kernel in (cpu.microkernels[name] for name in _EXACT if name in cpu.microkernels):
         left, right = _as_operand(a, kernel.left), _as_operand(b, kernel.right)
         if kernel.total is a.dtype and left is not None and right is not None:
             return kernel, left, right

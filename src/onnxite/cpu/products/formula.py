@@ -47,6 +47,7 @@ class FlatProduct:
     guard: Expr
     zeros: Expr  # the address of a run of them, which stands in for padding
     right: Buffer
+    remainders: Buffer | None  # of the right operand, which short sums have no room for
     is_constant: bool  # the right operand
     stays_cached: bool  # likewise
     matrix: Expr
@@ -56,6 +57,11 @@ class FlatProduct:
     total: Var
     epilogue: Expr
     destination: Load
+
+    @property
+    def step_bytes(self) -> int:
+        """Of a panel of the right operand."""
+        return self.panel * self.right.dtype.itemsize * self.microkernel.rows
 
 
 def flattened(node: PackedProduct, operands: Operands, *, overshoots: bool = False) -> FlatProduct:
@@ -76,6 +82,7 @@ def flattened(node: PackedProduct, operands: Operands, *, overshoots: bool = Fal
         guard=guard,
         zeros=zeros,
         right=right,
+        remainders=operands.buffer(node.operands[1]) if node.has_remainders else None,
         is_constant=node.operands[0].constant is not None,
         stays_cached=node.stays_cached,
         matrix=matrix,
@@ -134,7 +141,7 @@ def _in_blocks(b: Builder, p: FlatProduct, call: TileCall, depth: Dim) -> Iterat
             taps=taps,
             first=call.first + k,
             run=run,
-            weights=call.weights + done * p.panel * p.right.dtype.itemsize,
+            weights=call.weights + done * p.step_bytes,
             resume=call.resume + tap + k,
             ahead=call.ahead + done * call.ahead_step,
         )

@@ -11,20 +11,25 @@ from __future__ import annotations
 from dataclasses import replace
 
 from onnxite.cpu.description import Cpu
+from onnxite.cpu.microkernels import Microkernel
 from onnxite.cpu.products.finding import as_product
+from onnxite.cpu.products.short_sums import suits_short_sums
 from onnxite.dtypes import DType, float32, int8, int16, int32
 from onnxite.graph import Graph, Read, Tensor, nodes
-from onnxite.graph.primitives import tabulate
+from onnxite.graph.evaluator import evaluate_compute
+from onnxite.graph.limits import Allowance
+from onnxite.graph.primitives import is_constant, tabulate
 from onnxite.passes.cleanup import remove_unused
 from onnxite.passes.folding import fold_constants
 from onnxite.passes.quantized_forms import (
+    LONGEST_EXACT_SUM,
     Dequantized,
     dequantized,
     flipped,
     is_decoding,
     with_uniform_zero,
 )
-from onnxite.passes.sums import is_fixed
+from onnxite.passes.sums import is_fixed, points
 from onnxite.symbolic import (
     Const,
     Expr,
@@ -33,13 +38,16 @@ from onnxite.symbolic import (
     Var,
     all_of,
     as_index,
+    axis,
     branch,
     cast,
     ceil_div,
     const,
+    estimate,
     extent_of,
     find,
     is_op,
+    minimum,
     product,
     reduce_over,
     stride,
@@ -47,7 +55,6 @@ from onnxite.symbolic import (
 )
 from onnxite.symbolic import replace as replace_in
 
-_LONGEST_EXACT_SUM = 2**31 // 255**2  # terms; a float sum must not wrap where an int32 one does
 _ZERO = const(0, int32)
 
 
@@ -71,7 +78,7 @@ def _as_code(code: Expr, dtype: DType) -> Expr:
 
 class _Rewriter:
     def __init__(self, graph: Graph, cpu: Cpu) -> None:
-        self._cpu, self._microkernel = cpu, cpu.microkernels[int8, int32]
+        self._cpu, self._allowance = cpu, Allowance(graph.weight_bytes)
         self._makers = {n.output: n for n in graph.body.walk() if isinstance(n, nodes.Compute)}
         self._twins: dict[Tensor, Tensor] = {}  # the same codes with the other sign convention
         self._made: dict[object, Tensor] = {}  # in the present region
@@ -133,9 +140,9 @@ class _Rewriter:
             return self._twins.setdefault(x, Tensor(dtype, x.shape))[code.args]
         return flipped(code, dtype)
 
-    def _left(self, read: Read, run: Var, surplus: Expr) -> Expr | None:
+    def _left(self, read: Read, dtype: DType, run: Var, surplus: Expr) -> Expr | None:
         """The codes as tiles read them, in a tensor that `run` may overshoot by `surplus`."""
-        x, dtype = read.tensor, self._microkernel.left
+        x = read.tensor
         steps = [stride(index, run) for index in read.args]
         known = [step for step in steps if isinstance(step, Const) and step.value >= 0]
         if len(known) < len(steps):
@@ -152,20 +159,35 @@ class _Rewriter:
         code = branch(all_of(i < n for i, n in zip(axes, x.shape, strict=True)), code, 0)
         return self._tensor(tabulate(code, axes))[read.args]
 
+    def _microkernel(self, right: Expr, node: nodes.Compute, total: Reduce) -> Microkernel:
+        """Bytes, unless their sums are short and these weights do not suit them."""
+        cpu, most = self._cpu, self._cpu.costs.products.sampled_columns
+        kernel, pairs = cpu.microkernels.get("bytes"), cpu.microkernels["pairs"]
+        if kernel is None or not kernel.widening:
+            return kernel or pairs
+        own = [v for v in node.axes if isinstance(v, Var) and v in right.free]
+        first = [axis("first", minimum(extent_of(v), most)) for v in own]
+        sample = substitute(right, dict(zip(own, first, strict=True)))
+        table = tabulate(sample, [*first, *total.axes])
+        if not is_constant(table) or not self._allowance.spend(table):
+            return pairs
+        run = estimate(extent_of(total.axes[-1]))
+        codes = evaluate_compute(table, {}).reshape(-1, points(total.axes) // run, run)
+        return kernel if suits_short_sums(codes, cpu) else pairs
+
     def _on_codes(
         self, node: nodes.Compute, total: Reduce, read: Expr, a: Dequantized, b: Dequantized
     ) -> Expr | None:
         """`a`, which is the value of `read`, as the left operand; None if tiles cannot take it."""
-        dtype, (*taps, run) = self._microkernel.left, total.axes
-        depth = extent_of(run)
-        word = self._microkernel.depth
+        (*taps, run), right = total.axes, _as_code(b.code, int8)
+        kernel = self._microkernel(right, node, total)
+        dtype, word, depth = kernel.left, kernel.depth, extent_of(run)
         whole = Var("k", extent=as_index(ceil_div(depth, word) * word))
         if not isinstance(read, Read):
             return None
-        left = self._left(read, run, extent_of(whole) - depth)
+        left = self._left(read, dtype, run, extent_of(whole) - depth)
         if left is None:
             return None
-        right = _as_code(b.code, int8)
         longer_left, longer_right = (substitute(e, {run: whole}) for e in (left, right))
         term = cast(longer_left, int32) * cast(branch(whole < depth, longer_right, 0), int32)
         result = reduce_over("add", term, [*taps, whole])
@@ -190,7 +212,7 @@ class _Rewriter:
         if len(sums) != 1 or (total := sums[0]).combiner != "add" or not is_op(total.body, "mul"):
             return node
         terms = as_index(product(total.args[1:]))
-        if total.dtype is not int32 and terms.hi > _LONGEST_EXACT_SUM:
+        if total.dtype is not int32 and terms.hi > LONGEST_EXACT_SUM:
             return node
         if terms.reads or not terms.free.isdisjoint(node.axes) or _is_guarded(node.body, total):
             return node

@@ -74,7 +74,7 @@ class MatrixBlocking(Blocking):
             operands = at.staged + at.row * row_bytes(self.depth), self.depth, call.weights
             b.call_routine(tile, call.rows, *operands, call.sums, ahead, lines)
         with b.otherwise():
-            split = RowTiles(b, as_index(call.rows), self.cpu.tile_rows(p.panel // self.lanes))
+            split = RowTiles(b, as_index(call.rows), self.cpu.tile_rows(p.microkernel, p.panel))
             with b.loop(split.count) as number:
                 row, tall = split.span(number)
                 sums = call.sums + row * p.panel * p.total.dtype.itemsize

@@ -72,7 +72,7 @@ class PackedProduct(_SumOfProducts):
     """total = sum(left * right for taps, run), in the form that register tiles need.
 
     `left` steps through memory with `run`, and counts as zero where `guard` is false. `right` is
-    the one operand: the microkernel's words, as [*batch, panel, *taps, run, column].
+    the first operand: the microkernel's words, as [*batch, panel, *taps, run, column].
     """
 
     column: Var
@@ -84,6 +84,11 @@ class PackedProduct(_SumOfProducts):
     steps: Expr  # in each of the operand's panels
     panel: int  # columns
     stays_cached: bool  # the operand, from one trip of a loop to the next
+
+    @property
+    def has_remainders(self) -> bool:
+        """Whether a second operand holds what short sums have no room for."""
+        return bool(self.microkernel.widening) and len(self.operands) > 1
 
     @property
     def loop_axes(self) -> tuple[Var, ...]:

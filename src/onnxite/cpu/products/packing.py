@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import replace
+from typing import TypeAlias
 
 from onnxite.cpu.description import Cpu
-from onnxite.cpu.microkernels import Blocks, Microkernel
+from onnxite.cpu.microkernels import Microkernel
 from onnxite.cpu.products.block_packing import pack_blocks
 from onnxite.cpu.products.finding import looked_up, unguarded
 from onnxite.cpu.products.nodes import PackedProduct, Product
-from onnxite.dtypes import DType, as_dtype, float32
+from onnxite.cpu.products.short_sums import split_for_short_sums
+from onnxite.dtypes import Array, DType, as_dtype, float32
 from onnxite.graph import Graph, Tensor, nodes
 from onnxite.graph.evaluator import evaluate_compute
 from onnxite.graph.limits import Allowance
@@ -35,6 +38,8 @@ from onnxite.symbolic import (
     unravel,
 )
 
+_Packed: TypeAlias = tuple[Microkernel, tuple[Tensor, ...]]
+
 
 def _panel_columns(columns: int, kernel: Microkernel, cpu: Cpu) -> int:
     """The tile width that takes the fewest cycles for each row and step."""
@@ -48,11 +53,11 @@ def _panel_columns(columns: int, kernel: Microkernel, cpu: Cpu) -> int:
 
     def cost(width: int) -> float:
         full, rest = divmod(-(-columns // lanes), width)
-        rows = cpu.tile_rows(width)
+        rows = cpu.tile_rows(kernel, width * lanes)
         return full * cycles(width, rows) + (cycles(rest, rows) if rest else 0)
 
     def fits(width: int) -> bool:
-        rows = cpu.tile_rows(width)
+        rows = cpu.tile_rows(kernel, width * lanes)
         # Beside the sums and the weights: the left word, and the product on its way to its sum.
         has_room = kernel.adds or (rows + 1) * width + 2 <= cpu.target.vector_registers
         return rows >= costs.fewest_tile_rows and has_room
@@ -101,6 +106,23 @@ def _with_narrow_right(node: Product) -> Product:
     return replace(node, right=narrow, microkernel=replace(node.microkernel, right=narrow.dtype))
 
 
+def arranged(kernel: Microkernel, words: Array, panels: int, cpu: Cpu) -> _Packed:
+    """Constant words, [..., run, column] in so many `panels`, for the fastest steps they allow."""
+    *outer, run, panel = words.shape
+    if kernel.widening:
+        count, parts = split_for_short_sums(words, panels, cpu)
+        return replace(kernel, words=count), tuple(map(stored, parts))
+    if kernel.square and run % 2 == 0:
+        words = words.reshape(*outer, run // 2, 2, panel).swapaxes(-1, -2)
+        kernel = replace(kernel, words=2)
+    return kernel, (stored(words),)
+
+
+def _for_any_values(kernel: Microkernel) -> Microkernel:
+    """Short sums are exact only over weights that were made to fit them."""
+    return Microkernel(kernel.left, kernel.right, kernel.total) if kernel.widening else kernel
+
+
 def _in_small_loops(graph: Graph, cpu: Cpu) -> set[Tensor]:
     """The results of the products in those loops whose weights all fit in the cache."""
     found: set[Tensor] = set()
@@ -116,19 +138,24 @@ class _Packer:
     def __init__(self, cpu: Cpu, graph: Graph) -> None:
         self._cpu, self._allowance = cpu, Allowance(graph.weight_bytes)
         self._recurrent = _in_small_loops(graph, cpu)
-        self._constants: dict[object, tuple[Tensor, Blocks | None]] = {}
+        self._constants: dict[object, _Packed] = {}
 
     def region(self, region: nodes.Region) -> nodes.Region:
         groups = (self._packed(n) if isinstance(n, Product) else [n] for n in region.nodes)
         return nodes.Region(tuple(node for group in groups for node in group), region.results)
 
-    def _constant(self, node: Product, panel: int) -> tuple[Tensor, Blocks | None] | None:
-        (column,) = node.columns
+    def _constant(self, node: Product, panel: int) -> _Packed | None:
+        (column,), cpu = node.columns, self._cpu
         pack = _packing(node, column, panel)
         key = (pack.body, pack.output.shape)
         if key not in self._constants and is_constant(pack) and self._allowance.spend(pack):
-            in_blocks = pack_blocks(node.right, node.batch, column, node.summed, panel)
-            self._constants[key] = in_blocks or (stored(evaluate_compute(pack, {})), None)
+            if in_blocks := pack_blocks(node.right, node.batch, column, node.summed, panel):
+                words, blocks = in_blocks
+                self._constants[key] = replace(node.microkernel, scales=blocks), (words,)
+            else:
+                array = evaluate_compute(pack, {})
+                panels = math.prod(array.shape[: len(node.batch) + 1])
+                self._constants[key] = arranged(node.microkernel, array, panels, cpu)
         return self._constants.get(key)
 
     def _packed(self, node: Product) -> list[nodes.Node]:
@@ -143,12 +170,12 @@ class _Packer:
                 matrix = choice
         found = found or self._constant(node, panel)
         pack = replace(_packing(node, column, panel), origins=node.origins)
-        operand, scales = found or (pack.output, None)
+        kernel, operands = found or (_for_any_values(node.microkernel), (pack.output,))
         left, guard = unguarded(node.left)
-        kernel, (*taps, run) = replace(node.microkernel, scales=scales), node.summed
+        (*taps, run) = node.summed
         packed = PackedProduct(
             outputs=node.outputs,
-            operands=(operand,),
+            operands=operands,
             origins=node.origins,
             microkernel=kernel,
             batch=node.batch,

@@ -1,16 +1,18 @@
-"""The arguments that every tile takes."""
+"""The arguments that every tile takes, and what all tiles do with them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from onnxite.loops import Builder, Function, parameter
-from onnxite.symbolic import Dim
+from onnxite.cpu.description import Cpu
+from onnxite.dtypes import DType
+from onnxite.loops import Buffer, Builder, Function, lane, parameter
+from onnxite.symbolic import Dim, as_index, const, equal
 
 
 class TileCall(NamedTuple):
-    """A *step* is one row of packed weights. The tile takes `run` of them for each tap."""
+    """A *step* is the microkernel's. The tile takes `run` of them for each tap."""
 
     rows: Dim
     table: Dim  # for each tap, the address of each left row
@@ -29,3 +31,28 @@ def define_tile(name: str, write: Callable[[Builder, TileCall], None]) -> Functi
     b, params = Builder(), tuple(map(parameter, TileCall._fields))
     write(b, TileCall(*params))
     return Function(name, params, b.body)
+
+
+def cleared_sums(b: Builder, call: TileCall, dtype: DType, panel: int, cpu: Cpu) -> Buffer:
+    """For a tile that adds to them in memory as it goes."""
+    lanes, sums = cpu.lanes(dtype), Buffer(as_index(call.sums), dtype)
+    with b.when(equal(call.resume, 0)), b.loop(call.rows) as row:
+        for start in range(0, panel, lanes):
+            b.store(sums, row * panel + start + lane(lanes), const(0, dtype))
+    return sums
+
+
+def prefetch_step(
+    b: Builder, call: TileCall, step: Dim, step_bytes: int, rows: int, cpu: Cpu
+) -> None:
+    """What a tile of so many `rows` fetches ahead during one of its steps."""
+    lines = max(step_bytes // cpu.target.cache_line, 1)
+    if rows > cpu.costs.products.streaming_rows:
+        lines = min(lines, prefetched_lines(step_bytes, cpu))
+    for i in range(lines):
+        b.call("prefetch", call.ahead + step * call.ahead_step + i * call.ahead_step // lines)
+
+
+def prefetched_lines(step_bytes: int, cpu: Cpu) -> int:
+    costs = cpu.costs.products
+    return max(costs.prefetched_lines, step_bytes // cpu.target.cache_line // costs.fetching_tiles)

@@ -112,7 +112,7 @@ class _Plan:
         self.formula, self.cpu = formula, cpu
         p, block, lanes = formula.direct, formula.block, cpu.lanes()
         self.size, self.area = block + 2, (block + 2) ** 2
-        self.height, self.step_bytes = cpu.tile_rows(p.panel // lanes), p.panel * _FLOAT
+        self.height, self.step_bytes = cpu.tile_rows(p.microkernel, p.panel), p.panel * _FLOAT
         self.depth = estimate(extent_of(p.run))
         self.row_bytes = -(-self.depth // lanes) * lanes * _FLOAT
         self.panels = as_index(ceil_div(extent_of(p.column), p.panel))

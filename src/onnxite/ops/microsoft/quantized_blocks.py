@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from onnxite import symbolic as sym
 from onnxite.dtypes import as_dtype, bfloat16, float32, int32, uint2, uint4, uint8
 from onnxite.graph import Tensor, broadcast_index, compute, constant, require, require_broadcasts
+from onnxite.graph.tracer import current
 from onnxite.ops.microsoft import DOMAIN
 from onnxite.ops.movement.reshaping import transpose
 from onnxite.ops.products.matrices import matmul
@@ -69,7 +70,8 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Tensor:
-    """`accuracy_level` is a lower bound, and the sums are float32 at every level."""
+    """`accuracy_level` is a lower bound: only at 4 may activations be rounded, to 8 bits."""
+    current().allow_rounding(accuracy_level == 4)
     require(bits in _CODES, f"bits is {bits}, not 2, 4 or 8")
     require(block_size > 0 and block_size % 8 == 0, f"block_size is {block_size}")
     require(min(K, N) >= 0, "K or N is negative")

@@ -16,7 +16,7 @@ from pathlib import Path
 from onnxite.platforms.linux.libc import libc
 from onnxite.platforms.linux.memory import make_executable
 
-_AT_HWCAP = 16
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
 
 # void cpuid(leaf, subleaf, uint32 registers[4])
 _CPUID = bytes.fromhex(
@@ -67,7 +67,7 @@ def xcr0() -> int:
 
 def hwcap() -> int:
     getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", libc()))
-    return int(getauxval(_AT_HWCAP))
+    return int(getauxval(_AT_HWCAP) | getauxval(_AT_HWCAP2) << 64)
 
 
 def cache_bytes(level: int) -> int | None:

@@ -59,5 +59,5 @@ static int64_t wallClock(void) {
 #ifdef __aarch64__
 #include <sys/auxv.h>
 
-static bool hasHwcap(int bit) { return getauxval(AT_HWCAP) >> bit & 1; }
+static bool hasHwcap(int bit) { return getauxval(bit < 64 ? AT_HWCAP : AT_HWCAP2) >> bit % 64 & 1; }
 #endif

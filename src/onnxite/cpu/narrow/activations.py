@@ -1,0 +1,105 @@
+"""Giving a product its left operand in a narrower form, made where the floats were."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from onnxite.cpu.microkernels import Rounded
+from onnxite.cpu.narrow.nodes import Rounding
+from onnxite.cpu.products.nodes import PackedProduct
+from onnxite.dtypes import int32
+from onnxite.graph import Graph, Read, Tensor, nodes
+from onnxite.passes.sums import points
+from onnxite.symbolic import (
+    TRUE,
+    Const,
+    Expr,
+    Reduce,
+    Var,
+    axis,
+    extent_of,
+    find,
+    stride,
+    substitute,
+)
+
+
+class Rows(NamedTuple):
+    """A left operand, as rows that a product reads whole: it takes the one at `at`."""
+
+    axes: tuple[Var, ...]
+    inner: tuple[Var, ...]  # the product's last summed axes
+    body: Expr
+    at: tuple[Expr, ...]
+
+
+def memory_order(graph: Graph, x: Tensor) -> list[int]:
+    return [d for d in graph.layouts.get(x, range(x.rank)) if x.shape[d] != 1]
+
+
+def rows_of(node: PackedProduct, graph: Graph) -> Rows | None:
+    """Windows share the rows of their tensor. None unless each row has a fixed length."""
+    read, summed = node.left, (*node.taps, node.run)
+    if not isinstance(read, Read) or not all(isinstance(v.extent, Const) for v in summed):
+        return None
+    own = tuple(v for v in (*node.batch, *node.rows) if v in read.free)
+    shifting = [
+        i for i in read.args if not i.free.isdisjoint(node.taps) and not i.free.isdisjoint(own)
+    ]
+    if node.guard is TRUE and not shifting:
+        return Rows(own, summed, read, own)
+    if node.run not in read.free:
+        return None
+    x, (*outer, last) = read.tensor, memory_order(graph, read.tensor)
+    groups = tuple(v for v in node.batch if v in read.args[last].free)
+    if not read.args[last].free <= {node.run, *groups} or not node.guard.free.isdisjoint(groups):
+        return None
+    axes = {d: axis(f"r{d}", x.shape[d]) for d in outer}
+    body = x[[axes.get(d, index) for d, index in enumerate(read.args)]]
+    return Rows(
+        (*axes.values(), *groups), (node.run,), body, (*[read.args[d] for d in outer], *groups)
+    )
+
+
+def _runs_along(formula: Expr, inner: Sequence[Var], graph: Graph) -> bool:
+    """Whether a row needs each reduction once, and whole vectors of what it reads."""
+    if not all(total.free.isdisjoint(inner) for total in find(Reduce, formula)):
+        return False
+    for read in (read for read in find(Read, formula) if inner[-1] in read.free):
+        *outer, last = (read.args[d] for d in memory_order(graph, read.tensor))
+        if stride(last, inner[-1]) != 1 or any(inner[-1] in index.free for index in outer):
+            return False
+    return True
+
+
+def with_formula(rows: Rows, maker: nodes.Node | None, graph: Graph) -> Rows | None:
+    """The rows computed in place of being read, if `maker` is a map that they would not repeat."""
+    if not isinstance(maker, nodes.Compute) or not isinstance(rows.body, Read):
+        return None
+    formula = maker.element(rows.body.args)
+    is_once = points([*rows.axes, *rows.inner], ample=True) <= points(
+        [v for v in maker.axes if isinstance(v, Var)], ample=True
+    )
+    has_own_sums = all(total.free.issuperset(rows.axes) for total in find(Reduce, formula))
+    fits = is_once and has_own_sums and _runs_along(formula, rows.inner, graph)
+    return rows._replace(body=formula) if fits else None
+
+
+def rounding_of(rows: Rows, form: Rounded, origins: tuple[str, ...]) -> Rounding:
+    """Its axes are named by their places, so that equal ones are found equal."""
+    axes = [axis(f"r{i}", extent_of(v)) for i, v in enumerate((*rows.axes, *rows.inner))]
+    body = substitute(rows.body, dict(zip((*rows.axes, *rows.inner), axes, strict=True)))
+    words = -(-points(rows.inner) // form.size) * form.words
+    output = Tensor(int32, [*map(extent_of, rows.axes), words])
+    outer, inner = tuple(axes[: len(rows.axes)]), tuple(axes[len(rows.axes) :])
+    return Rounding(
+        outputs=(output,), rows=outer, inner=inner, body=body, form=form, origins=origins
+    )
+
+
+def reading(node: PackedProduct, rows: Rows, words: Tensor) -> PackedProduct:
+    run = axis("word", words.shape[-1])
+    taps = tuple(v for v in node.taps if v not in rows.inner)
+    return replace(node, taps=taps, run=run, left=words[*rows.at, run])

@@ -1,0 +1,52 @@
+"""Tables of embeddings in 8 bits."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from onnxite.dtypes import float32
+from onnxite.graph import Read, Tensor, nodes
+from onnxite.graph.tensor import stored
+from onnxite.symbolic import Expr, Var, cast, is_op
+
+_FEWEST_ROWS = 256
+_BLOCK = 32
+
+
+class Embeddings:
+    """An embedding is a row that data picks from a table, and that a layer could take whole.
+    `depths` are those of the layers' sums, which tells such a table from one of angles.
+    """
+
+    def __init__(self, depths: Container[int]) -> None:
+        self._depths, self._codes = depths, cache(_in_codes)
+
+    def narrowed(self, node: nodes.Node) -> nodes.Compute | None:
+        """None unless the node looks embeddings up."""
+        if not isinstance(node, nodes.Compute) or node.output.dtype is not float32:
+            return None
+        read: Expr = node.body.args[0] if is_op(node.body, "cast") else node.body
+        if not isinstance(read, Read) or read.tensor.constant is None or read.tensor.rank != 2:
+            return None
+        (rows, width), (row, column) = read.tensor.constant.shape, read.args
+        is_lookup = row.reads and isinstance(column, Var) and read.dtype.is_float
+        if not is_lookup or rows < _FEWEST_ROWS or width not in self._depths or width % _BLOCK:
+            return None
+        if (found := self._codes(read.tensor)) is None:
+            return None
+        codes, scales = found
+        return replace(node, body=cast(codes[row, column], float32) * scales[row, column // _BLOCK])
+
+
+def _in_codes(table: Tensor) -> tuple[Tensor, Tensor] | None:
+    assert table.constant is not None
+    blocks = table.constant.astype(np.float32, copy=False).reshape(len(table.constant), -1, _BLOCK)
+    scales = np.abs(blocks).max(-1, keepdims=True) / 127
+    if not np.isfinite(scales).all():
+        return None
+    codes = np.rint(blocks / np.maximum(scales, np.finfo(np.float32).tiny)).astype(np.int8)
+    return stored(codes.reshape(table.constant.shape)), stored(scales[..., 0])
