@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Container, Sequence
 from functools import partial
 
@@ -15,6 +14,7 @@ from onnxite.cpu.maps.formula import MapFormula
 from onnxite.cpu.maps.handwritten import HandwrittenFormula
 from onnxite.cpu.narrow.nodes import Rounding
 from onnxite.cpu.narrow.schedule import RoundingFormula
+from onnxite.cpu.products import short_sums
 from onnxite.cpu.products.finding import as_product, possible_runs, unguarded
 from onnxite.cpu.products.formula import flattened
 from onnxite.cpu.products.nodes import PackedProduct
@@ -23,6 +23,7 @@ from onnxite.cpu.schedule import THREADS, Formula
 from onnxite.cpu.tasks import can_fail, launcher_of, task_of
 from onnxite.cpu.winograd.nodes import Winograd
 from onnxite.cpu.winograd.schedule import WinogradFormula
+from onnxite.dtypes import Array
 from onnxite.graph import Tensor, nodes
 from onnxite.lowering.kernel import Kernel, KernelCode, Site
 from onnxite.lowering.operands import Operands
@@ -32,10 +33,8 @@ from onnxite.symbolic import Expr
 
 
 class CpuBackEnd(Cpu):
-    @property
-    def weight_spread(self) -> float:
-        kernel = self.microkernels.get("bytes")
-        return self.costs.products.short_sum_spread if kernel and kernel.widening else math.inf
+    def excess(self, codes: Array, rows: int) -> Array:
+        return short_sums.excess(codes, rows, self)
 
     def fast_product(
         self, axes: Sequence[Expr], body: Expr, derived: Container[Tensor] = ()

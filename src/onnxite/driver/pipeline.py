@@ -25,6 +25,7 @@ from onnxite.passes.folding import count_weights, fold_constants, fold_views
 from onnxite.passes.fusion import fuse
 from onnxite.passes.logarithms import sharpen_logarithms
 from onnxite.passes.precisions import assign_precisions
+from onnxite.passes.requantizing import shorten_requantizing
 from onnxite.passes.siblings import merge_siblings
 
 VERIFY_EACH_PASS = False  # the tests set it; otherwise a checked build alone does so
@@ -60,6 +61,7 @@ PASSES = (
     Pass("fold", lambda graph, cpu, _: fold_constants(graph, cpu.costs)),
     Pass("fuse", _for_cpu(fuse)),
     Pass("fold-views", lambda graph, cpu, _: fold_views(graph, cpu.costs)),
+    Pass("requantize", _alone(shorten_requantizing)),
     Pass("isolate", _alone(isolate_results), applies=lambda _: True),
     Pass("siblings", _for_cpu(merge_siblings)),
     Pass("products", _for_cpu(find_products)),

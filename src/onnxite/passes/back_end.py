@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from typing import NamedTuple, Protocol
 
+from onnxite.dtypes import Array
 from onnxite.graph import Tensor
 from onnxite.symbolic import Expr, Var
 from onnxite.target.costs import Costs
@@ -26,9 +27,10 @@ class BackEnd(Protocol):
     @property
     def costs(self) -> Costs: ...
 
-    @property
-    def weight_spread(self) -> float:
-        """The root mean square of 8-bit weights, up to which their products run fastest."""
+    def excess(self, codes: Array, rows: int) -> Array:
+        """Of 8-bit weights, [column, tap, run], that meet so many rows: the factor by which each
+        column is too large for the fastest sums.
+        """
 
     def fast_product(
         self, axes: Sequence[Expr], body: Expr, derived: Container[Tensor] = ()

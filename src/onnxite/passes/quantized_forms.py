@@ -6,7 +6,19 @@ from typing import NamedTuple
 
 from onnxite.dtypes import DType, float32, int8, int32, uint8
 from onnxite.graph import Read, nodes
-from onnxite.symbolic import Expr, Reduce, as_expr, bitcast, const, find, is_op, rewriter
+from onnxite.symbolic import (
+    Expr,
+    Reduce,
+    Scalar,
+    apply,
+    as_expr,
+    bitcast,
+    cast,
+    const,
+    find,
+    is_op,
+    rewriter,
+)
 
 LONGEST_EXACT_SUM = 2**31 // 255**2  # terms; a float sum must not wrap where an int32 one does
 
@@ -46,6 +58,25 @@ def dequantized(value: Expr) -> Dequantized | None:
     return (
         Dequantized(code, zero, scale) if code.dtype.is_integer and code.dtype.bits <= 8 else None
     )
+
+
+def scaled_sum(total: Expr, scale: Expr, offset: Scalar = 0.0) -> Expr:
+    """An integer sum as the float one that it stands for, whose own rounding is given up."""
+    return apply("fma", cast(total, float32), scale, as_expr(offset))
+
+
+def is_scaled_sum(value: Expr) -> bool:
+    is_cast = is_op(value, "fma") and is_op(value.args[0], "cast")
+    return is_cast and any(total.dtype is int32 for total in find(Reduce, value.args[0]))
+
+
+def in_steps(value: Expr, inverse_step: Expr) -> Expr:
+    """On its way to a code that the model never asked for, and so may round in any way."""
+    return apply("fma", value, inverse_step, as_expr(0.0))
+
+
+def is_in_steps(value: Expr) -> bool:
+    return is_op(value, "fma") and value.args[2] is as_expr(0.0)
 
 
 def flipped(code: Expr, dtype: DType) -> Expr:

@@ -6,8 +6,9 @@ weights take over. The layers are written as an integer convolution is, for a ba
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from onnxite.graph.tensor import stored
 from onnxite.ops.quantized.linear import to_code
 from onnxite.passes.back_end import BackEnd
 from onnxite.passes.layers import Layer
-from onnxite.passes.quantized_forms import LONGEST_EXACT_SUM
+from onnxite.passes.quantized_forms import LONGEST_EXACT_SUM, in_steps, scaled_sum
 from onnxite.passes.sums import points
 from onnxite.symbolic import (
     TRUE,
@@ -41,6 +42,8 @@ from onnxite.symbolic import replace as replace_in
 from onnxite.tuning import Scales
 
 _ZERO = const(0, float32)
+_LIKENESS = 0.6
+_LEAST_GROWTH = 1.02
 
 
 class Site(NamedTuple):
@@ -121,13 +124,17 @@ class Sites:
             return None
         is_plain = read.tensor.rank == x.rank and not any(index.reads for index in read.args)
         is_same = is_plain and read.args[channels] is maker.axes[channels]
-        return maker if is_same and read.tensor.shape[channels] == x.shape[channels] else None
+        # Channels that fill no word are copied anyway, which is quicker with no border to mind.
+        is_whole = read.tensor.shape[channels] == x.shape[channels] and x.shape[channels] % 4 == 0
+        return maker if is_same and is_whole else None
 
 
 def codes_of(site: Site, scales: Scales) -> nodes.Compute:
     x, inverses = site.tensor, stored(1 / scales.steps)
     zero = const(scales.zero, int32)
-    return define(x.shape, lambda *at: to_code(x[at] * inverses[at[site.channels]], zero, uint8))
+    return define(
+        x.shape, lambda *at: to_code(in_steps(x[at], inverses[at[site.channels]]), zero, uint8)
+    )
 
 
 def _centered(codes: Tensor, at: Iterable[Expr], scales: Scales) -> Expr:
@@ -140,12 +147,26 @@ def decoded(site: Site, codes: Tensor, scales: Scales) -> nodes.Compute:
     return define(codes.shape, element)
 
 
-def _by_column(weights: Array, spread: float) -> tuple[Array, Array]:
-    """Codes and scales for [column, term]. The codes' root mean square is at most `spread`."""
-    usual = np.sqrt(np.square(weights, dtype=np.float64).mean(1, keepdims=True))
-    scales = np.maximum(np.abs(weights).max(1, keepdims=True) / 127, usual / spread)
-    scales = np.maximum(scales, np.finfo(np.float32).tiny).astype(np.float32)
-    return np.rint(weights / scales), scales
+def _rounded(steps: Array) -> Array:
+    """Of [column, tap, run]. Neighbouring pixels are alike, so a tap makes up for the one before."""
+    codes, owed = np.empty_like(steps), np.zeros_like(steps[:, 0])
+    for tap in range(steps.shape[1]):
+        due = steps[:, tap] + _LIKENESS * owed
+        codes[:, tap] = np.clip(np.rint(due), -127, 127)
+        owed = due - codes[:, tap]
+    return codes
+
+
+def _by_column(weights: Array, excess: Callable[[Array], Array]) -> tuple[Array, Array]:
+    """Codes for [column, tap, run], and the finest scales at which they have no `excess`."""
+    scales = np.maximum(np.abs(weights).max((1, 2)) / 127, np.finfo(np.float32).tiny)
+    codes, left = np.empty_like(weights), np.arange(len(weights))
+    while len(left):
+        codes[left] = _rounded(weights[left] / scales[left, None, None])
+        over = excess(codes[left])
+        left = left[over > 1]
+        scales[left] *= np.maximum(over[over > 1], _LEAST_GROWTH)
+    return codes, scales
 
 
 def on_codes(
@@ -155,21 +176,30 @@ def on_codes(
     axes, channel = [*use.columns, *layer.total.axes], use.read.args[use.site.channels]
 
     def table(value: Expr) -> Array:
-        return evaluate_compute(tabulate(value, axes), {}).reshape(points(use.columns), -1)
+        values = evaluate_compute(tabulate(value, axes), {})
+        return values.reshape(points(use.columns), -1, points(axes[-1:]))
 
     weights = table(use.weights * stored(scales.steps)[channel])
     if not np.isfinite(weights).all():
         return None
-    rounded, factors = _by_column(weights, back_end.weight_spread)
+    rows = points([v for v in layer.node.axes if isinstance(v, Var) and v not in use.columns])
+    rounded, factors = _by_column(weights, partial(back_end.excess, rows=rows))
     # Activations are seldom centred, so much of what rounding does to a sum is the same each time.
-    lost = (weights - rounded * factors) * table(stored(scales.means / scales.steps)[channel])
+    lost = (weights - rounded * factors[:, None, None]) * table(
+        stored(scales.means / scales.steps)[channel]
+    )
+    if use.padding is None:  # then the zero point may come off with it
+        lost -= rounded * factors[:, None, None] * np.float64(scales.zero)
     shape, count = [points([v]) for v in axes], len(use.columns)
     right = stored(rounded.astype(np.int8).reshape(shape))
-    factor, drift = (stored(x.reshape(shape[:count]))[use.columns] for x in (factors, lost.sum(1)))
+    factor, drift = (
+        stored(x.reshape(shape[:count]), float32)[use.columns]
+        for x in (factors, lost.sum((1, 2), np.float64))
+    )
 
     def element(*at: Expr) -> Expr:
         if use.padding is None:
-            return _centered(codes, at, scales)
+            return cast(codes[at], int32)
         inside, read = TRUE, use.padding.element(at)
         if is_op(read, "branch"):
             inside, read, _ = read.args
@@ -177,6 +207,6 @@ def on_codes(
 
     left = define(use.read.tensor.shape, element)
     term = left.output[use.read.args] * cast(right[axes], int32)
-    total = cast(reduce_over("add", term, layer.total.axes), float32) * factor + drift
+    total = scaled_sum(reduce_over("add", term, layer.total.axes), factor, drift)
     node = replace(layer.node, body=replace_in(layer.node.body, {layer.total: total}))
     return [replace(left, origins=node.origins), node]

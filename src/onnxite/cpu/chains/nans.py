@@ -39,6 +39,8 @@ class _Settler:
             return x
         if not x.dtype.is_float or isinstance(x, Const) or _shows_bits(x):
             return x
+        if is_op(x, "select") and is_op(test := x.args[0], "lt") and x.args[1] in test.args:
+            return select(test, x.args[1], self._settled(x.args[2]))  # a NaN fails the test
         if any(is_op(x, kind) for kind in ("select", "branch", "cast")):
             return x.rebuild([self._settled(arg) for arg in x.args])
         return select(is_nan(x), math.nan, x)

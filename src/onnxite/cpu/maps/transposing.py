@@ -69,6 +69,8 @@ def transposing(nest: Nest, cpu: Cpu) -> Schedule | None:
         or find(Reduce, nest.body)
     ):
         return None
+    if nest.destination.dtype.itemsize < 4 and extent_of(written).hi <= costs.maps.most_interleaved:
+        return None  # a square's narrow rows would be stored an element at a time
     read = max(long[:-1], key=lambda v: len(_crosswise(nest, v, written, cpu)))
     crosswise = _crosswise(nest, read, written, cpu)
     if not crosswise:

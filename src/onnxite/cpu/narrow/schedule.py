@@ -17,6 +17,7 @@ from onnxite.loops import Buffer, Builder, Function, across, lane, shuffle
 from onnxite.lowering.operands import Operands
 from onnxite.lowering.records import define
 from onnxite.lowering.unrolling import size_of
+from onnxite.ops.quantized.linear import ROUNDERS
 from onnxite.passes.sums import points
 from onnxite.symbolic import (
     TRUE,
@@ -42,7 +43,7 @@ from onnxite.symbolic import (
 )
 
 _BATCH = 64  # blocks, whose scales are worked out together, in vectors
-_ROUNDER = 1.5 * 2**23  # beside it there is no room for a fraction, and the low bits are the rest
+_ROUNDER = ROUNDERS[float32]
 _SMALLEST_STEP = 2.0**-126
 _SQUARES_HOLD = 1e-15, 1e15  # the peaks of a block whose squares neither vanish nor overflow
 

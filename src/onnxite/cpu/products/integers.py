@@ -14,7 +14,7 @@ from onnxite.cpu.description import Cpu
 from onnxite.cpu.microkernels import Microkernel
 from onnxite.cpu.products.finding import as_product
 from onnxite.cpu.products.short_sums import suits_short_sums
-from onnxite.dtypes import DType, float32, int8, int16, int32
+from onnxite.dtypes import DType, int8, int16, int32
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.graph.evaluator import evaluate_compute
 from onnxite.graph.limits import Allowance
@@ -27,6 +27,7 @@ from onnxite.passes.quantized_forms import (
     dequantized,
     flipped,
     is_decoding,
+    scaled_sum,
     with_uniform_zero,
 )
 from onnxite.passes.sums import is_fixed, points
@@ -205,7 +206,7 @@ class _Rewriter:
             return result
         scale = a.scale * b.scale
         is_foldable = scale.reads and is_fixed(scale) and not (a.scale.reads and b.scale.reads)
-        return cast(result, float32) * (self._table(scale, own) if is_foldable else scale)
+        return scaled_sum(result, self._table(scale, own) if is_foldable else scale)
 
     def _product(self, node: nodes.Compute) -> nodes.Compute:
         sums = find(Reduce, node.body)

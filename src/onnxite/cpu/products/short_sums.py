@@ -64,6 +64,22 @@ def suits_short_sums(codes: Array, cpu: Cpu) -> bool:
     return _fastest(sample, codes.shape[2] // 4, cpu)[0] < cpu.costs.products.pairs_cycles
 
 
+def excess(codes: Array, rows: int, cpu: Cpu) -> Array:
+    """For each column of [column, tap, run]: its largest sum of one sign, over the room for it."""
+    kernel, costs = cpu.microkernels.get("bytes"), cpu.costs.products
+    if kernel is None or not kernel.widening:
+        return np.zeros(len(codes))
+    codes = np.pad(codes, [(0, 0), (0, 0), (0, -codes.shape[2] % 4)])
+    is_streamed = rows <= costs.streaming_rows  # then memory sets the pace
+    most = 1 if is_streamed else max(codes[0].size // costs.terms_per_short_word, 1)
+    run = codes.shape[2] // 4
+    words = max(n for n, _ in costs.short_sum_cycles if n <= most and run % n == 0)
+    grouped = codes.reshape(len(codes), -1, words, 2, 2)
+    sums = (x.sum(2) for x in (np.abs(grouped), grouped))
+    size, total = (x[..., 0] + x[..., 1] for x in sums)
+    return np.asarray((size + np.abs(total)).max((1, 2)) / (2 * ROOM))
+
+
 def _listed(rest: Array, cpu: Cpu) -> Array:
     """For each vector, where its list starts; then the lists. An entry is a step and its words."""
     first = _fitting(rest, 1)  # two remainders in one sum may need an entry each

@@ -33,6 +33,9 @@ from onnxite.symbolic import Expr
 # A scale or a zero point, as it applies to the element at a position.
 Parameter: TypeAlias = Callable[[Sequence[Expr]], Expr]
 
+# Beside such a number there is no room for a fraction, so the low bits are the rounded value.
+ROUNDERS = {float32: 1.5 * 2**23, float64: 1.5 * 2**52}
+
 
 def spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Parameter:
     """One value for all of `x`, one for each position along `axis`, or one for each block."""
@@ -83,15 +86,20 @@ def dequantized(code: Expr, zero: Expr, scale: Expr) -> Expr:
     return sym.cast(offset, float32) * sym.cast(scale, float32)
 
 
+def floored(rounded: Expr) -> Expr:
+    """A positive float, whose bits are in the order of its value. NaN becomes the lowest."""
+    return sym.select(rounded > 1, rounded, 1)
+
+
 def to_code(steps: Expr, zero: Expr, dtype: DType) -> Expr:
     """The integer code of a value that has been divided by its scale."""
-    real, whole = steps.dtype, int32 if steps.dtype is float32 else int64
-    least, greatest = (limit - sym.cast(zero, real) for limit in (dtype.lowest, dtype.highest))
-    steps = sym.select(steps > least, steps, least)
-    steps = sym.select(steps < greatest, steps, greatest)
-    # Beside this number there is no room for a fraction, so the low bits are the rounded value.
-    rounder = 1.5 * 2 ** (23 if real is float32 else 52)
-    return sym.cast(sym.bitcast(steps + rounder, whole) + sym.cast(zero, whole), dtype)
+    whole, rounder = (
+        int32 if steps.dtype is float32 else int64,
+        sym.const(ROUNDERS[steps.dtype], steps.dtype),
+    )
+    surplus = sym.bitcast(rounder, whole) - sym.cast(zero, whole)
+    code = sym.bitcast(floored(steps + rounder), whole) - surplus
+    return sym.cast(sym.minimum(sym.maximum(code, int(dtype.lowest)), int(dtype.highest)), dtype)
 
 
 @onnx_op("QuantizeLinear", since=10)
