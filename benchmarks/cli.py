@@ -23,11 +23,8 @@ BRIEF = Effort(rounds=4, seconds=0.03)
 
 
 def main(argv: Sequence[str]) -> int:
-    commands = {"check": _check, "startup": _startup, "export": _export}
-    commands |= {"scaling": _scaling, "soak": _soak, "cliffs": _cliffs, "units": _units}
-    commands |= {"precision": _precision}
-    if argv and argv[0] in commands:
-        return commands[argv[0]](argv[1:])
+    if argv and argv[0] in _COMMANDS:
+        return _COMMANDS[argv[0]](argv[1:])
     return _benchmark(argv)
 
 
@@ -133,11 +130,24 @@ def _precision(argv: Sequence[str]) -> int:
     return 0
 
 
+def _perplexity(argv: Sequence[str]) -> int:
+    from benchmarks import perplexity  # needs gguf and safetensors
+
+    parser = _parser("python -m benchmarks perplexity", perplexity.__doc__, "smollm2-135m")
+    add = parser.add_argument
+    add("--text", type=Path, required=True, metavar="FILE")
+    add("--precisions", nargs="*", default=["f32", "int8", "int4"], metavar="NAME")
+    add("--windows", type=_positive, default=20, help="default: %(default)s")
+    add("--llama", type=Path, metavar="DIR", help="where llama.cpp's programs are")
+    args = parser.parse_intermixed_args(argv)
+    for model in _models(parser, args):
+        perplexity.report(model, args.text, args.precisions, args.windows, args.llama)
+    return 0
+
+
 def _benchmark(argv: Sequence[str]) -> int:
     parser = _parser("python -m benchmarks", "Latency, compile time and memory beside the peers.")
-    parser.epilog = (
-        "Each with its own --help: check, startup, export, scaling, soak, cliffs, units, precision."
-    )
+    parser.epilog = f"Each with its own --help: {', '.join(_COMMANDS)}."
     add = parser.add_argument
     add("--threads", type=_positive, nargs="+", default=[1, 2], metavar="N", help="default: 1 2")
     add("--engines", choices=ENGINES, nargs="+", default=list(ENGINES), help="default: all")
@@ -224,3 +234,16 @@ def _chart_file(text: str) -> Path:
     if not text.endswith((".svg", ".png")):
         raise argparse.ArgumentTypeError(f"{text} does not end in .svg or .png")
     return _output_file(text)
+
+
+_COMMANDS = {
+    "check": _check,
+    "startup": _startup,
+    "export": _export,
+    "scaling": _scaling,
+    "soak": _soak,
+    "cliffs": _cliffs,
+    "units": _units,
+    "precision": _precision,
+    "perplexity": _perplexity,
+}

@@ -65,6 +65,9 @@ class Hub:
         shutil.copyfile(self.file(name), target)
 
 
+SMOLLM = Hub("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac")
+
+
 def copy_from_wheel(requirement: str, member: str, sha256: str, target: Path) -> None:
     """Take one file out of a wheel. The wheel is neither installed nor run."""
     with tempfile.TemporaryDirectory() as scratch:

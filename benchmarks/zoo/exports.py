@@ -11,14 +11,13 @@ import torch
 import transformers
 
 from benchmarks.zoo import inputs
-from benchmarks.zoo.core import Feed, Hub, ZooError, deviation, open_model
+from benchmarks.zoo.core import SMOLLM, Feed, Hub, ZooError, deviation, open_model
 
 Axes = Mapping[str, Mapping[int, str]]
 Forward = Callable[..., Sequence[torch.Tensor]]
 
 RESNET = Hub("microsoft/resnet-50", "34c2154c194f829b11125337b98c8f5f9965ff19")
 VIT = Hub("google/vit-base-patch16-224", "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3")
-SMOLLM = Hub("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac")
 DISTILBERT = Hub(
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "714eb0fa89d2f80546fda750413ed43d93601a13",

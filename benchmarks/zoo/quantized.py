@@ -49,7 +49,9 @@ def dynamic_int8(source: Path, path: Path) -> None:
 
     model = onnx.load(source / "model.onnx")
     del model.graph.value_info[:]  # the quantizer transposes Gemm's weights, and not their types
-    quantize_dynamic(model, path)
+    # It takes ONNX's Attention for ONNX Runtime's own, and writes an invalid node.
+    attention = [node.name for node in model.graph.node if node.op_type == "Attention"]
+    quantize_dynamic(model, path, nodes_to_exclude=attention)
 
 
 def four_bit_weights(source: Path, path: Path) -> list[Feed]:

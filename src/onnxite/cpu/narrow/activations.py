@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from onnxite.cpu.microkernels import Rounded
 from onnxite.cpu.narrow.nodes import Rounding
 from onnxite.cpu.products.nodes import PackedProduct
 from onnxite.dtypes import int32
@@ -19,8 +19,10 @@ from onnxite.symbolic import (
     Reduce,
     Var,
     axis,
+    estimate,
     extent_of,
     find,
+    ravel,
     stride,
     substitute,
 )
@@ -35,12 +37,12 @@ class Rows(NamedTuple):
     at: tuple[Expr, ...]
 
 
-def memory_order(graph: Graph, x: Tensor) -> list[int]:
+def _memory_order(graph: Graph, x: Tensor) -> list[int]:
     return [d for d in graph.layouts.get(x, range(x.rank)) if x.shape[d] != 1]
 
 
 def rows_of(node: PackedProduct, graph: Graph) -> Rows | None:
-    """Windows share the rows of their tensor. None unless each row has a fixed length."""
+    """Windows that overlap share the rows of their tensor. None unless each row has a fixed length."""
     read, summed = node.left, (*node.taps, node.run)
     if not isinstance(read, Read) or not all(isinstance(v.extent, Const) for v in summed):
         return None
@@ -48,11 +50,12 @@ def rows_of(node: PackedProduct, graph: Graph) -> Rows | None:
     shifting = [
         i for i in read.args if not i.free.isdisjoint(node.taps) and not i.free.isdisjoint(own)
     ]
-    if node.guard is TRUE and not shifting:
+    size = math.prod(estimate(n, ample=True) for n in read.tensor.shape)
+    if node.guard is TRUE and (not shifting or points([*own, *summed], ample=True) <= size):
         return Rows(own, summed, read, own)
     if node.run not in read.free:
         return None
-    x, (*outer, last) = read.tensor, memory_order(graph, read.tensor)
+    x, (*outer, last) = read.tensor, _memory_order(graph, read.tensor)
     groups = tuple(v for v in node.batch if v in read.args[last].free)
     if not read.args[last].free <= {node.run, *groups} or not node.guard.free.isdisjoint(groups):
         return None
@@ -68,13 +71,13 @@ def _runs_along(formula: Expr, inner: Sequence[Var], graph: Graph) -> bool:
     if not all(total.free.isdisjoint(inner) for total in find(Reduce, formula)):
         return False
     for read in (read for read in find(Read, formula) if inner[-1] in read.free):
-        *outer, last = (read.args[d] for d in memory_order(graph, read.tensor))
+        *outer, last = (read.args[d] for d in _memory_order(graph, read.tensor))
         if stride(last, inner[-1]) != 1 or any(inner[-1] in index.free for index in outer):
             return False
     return True
 
 
-def with_formula(rows: Rows, maker: nodes.Node | None, graph: Graph) -> Rows | None:
+def _with_formula(rows: Rows, maker: nodes.Node | None, graph: Graph) -> Rows | None:
     """The rows computed in place of being read, if `maker` is a map that they would not repeat."""
     if not isinstance(maker, nodes.Compute) or not isinstance(rows.body, Read):
         return None
@@ -87,19 +90,36 @@ def with_formula(rows: Rows, maker: nodes.Node | None, graph: Graph) -> Rows | N
     return rows._replace(body=formula) if fits else None
 
 
-def rounding_of(rows: Rows, form: Rounded, origins: tuple[str, ...]) -> Rounding:
-    """Its axes are named by their places, so that equal ones are found equal."""
-    axes = [axis(f"r{i}", extent_of(v)) for i, v in enumerate((*rows.axes, *rows.inner))]
-    body = substitute(rows.body, dict(zip((*rows.axes, *rows.inner), axes, strict=True)))
-    words = -(-points(rows.inner) // form.size) * form.words
-    output = Tensor(int32, [*map(extent_of, rows.axes), words])
-    outer, inner = tuple(axes[: len(rows.axes)]), tuple(axes[len(rows.axes) :])
-    return Rounding(
-        outputs=(output,), rows=outer, inner=inner, body=body, form=form, origins=origins
-    )
+class Rounder:
+    """For one region. `private` has the makers of its tensors that have one reader."""
 
+    def __init__(self, graph: Graph, private: Mapping[Tensor, nodes.Node]) -> None:
+        self._graph, self._private = graph, private
+        self._made: dict[object, Tensor] = {}
 
-def reading(node: PackedProduct, rows: Rows, words: Tensor) -> PackedProduct:
-    run = axis("word", words.shape[-1])
-    taps = tuple(v for v in node.taps if v not in rows.inner)
-    return replace(node, taps=taps, run=run, left=words[*rows.at, run])
+    def reading_blocks(
+        self, node: PackedProduct, rows: Rows, factors: Tensor | None, before: list[nodes.Node]
+    ) -> PackedProduct:
+        """The nodes `before` it may gain the one that rounds its rows, times `factors`."""
+        form, origins = node.microkernel.rounded, node.origins
+        assert form is not None and isinstance(rows.body, Read)
+        maker = self._private.get(rows.body.tensor)
+        if maker and (computed := _with_formula(rows, maker, self._graph)):
+            rows, origins = computed, maker.origins
+        if factors is not None:
+            position = ravel(rows.inner, [*map(extent_of, rows.inner)])
+            rows = rows._replace(body=rows.body * factors[position])
+        own, count = (*rows.axes, *rows.inner), len(rows.axes)
+        axes = tuple(axis(f"r{i}", extent_of(v)) for i, v in enumerate(own))
+        body = substitute(rows.body, dict(zip(own, axes, strict=True)))
+        run = axis("word", -(-points(rows.inner) // form.size) * form.words)
+        if (key := (body, axes, count, form)) not in self._made:
+            words = self._made[key] = Tensor(int32, [*map(extent_of, (*rows.axes, run))])
+            outer, inner = axes[:count], axes[count:]
+            before.append(
+                Rounding(
+                    outputs=(words,), origins=origins, rows=outer, inner=inner, body=body, form=form
+                )
+            )
+        taps = tuple(v for v in node.taps if v not in rows.inner)
+        return replace(node, taps=taps, run=run, left=self._made[key][*rows.at, run])

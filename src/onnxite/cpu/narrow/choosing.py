@@ -16,19 +16,36 @@ from onnxite.cpu.microkernels import (
     Blocks,
     Microkernel,
 )
-from onnxite.cpu.narrow.activations import Rows, reading, rounding_of, rows_of, with_formula
+from onnxite.cpu.narrow.activations import Rounder, Rows, rows_of
 from onnxite.cpu.narrow.halves import Halver
-from onnxite.cpu.narrow.nodes import Rounding
-from onnxite.cpu.narrow.weights import in_blocks
+from onnxite.cpu.narrow.weights import importance, in_blocks, in_panels
 from onnxite.cpu.products.nodes import PackedProduct
+from onnxite.cpu.products.packing import panel_columns
 from onnxite.dtypes import PRECISIONS, Array, Precision, float32
-from onnxite.graph import Graph, Read, Tensor, nodes
+from onnxite.graph import Graph, Tensor, nodes
 from onnxite.graph.tensor import stored
 from onnxite.passes.cleanup import remove_unused
 from onnxite.passes.sums import points
-from onnxite.symbolic import as_index, ceil_div, extent_of, product
+from onnxite.symbolic import as_index, extent_of
 
 _BITS: dict[Precision, int] = {"int8": 8, "int4": 4}
+_LARGEST_WEIGHT = 2.0**100
+
+
+def _precision(node: nodes.Node, graph: Graph) -> Precision:
+    """A kernel may do the work of several layers, and is as wide as any of them must be."""
+    own = (graph.precisions[origin] for origin in node.origins if origin in graph.precisions)
+    return min(own, key=PRECISIONS.index, default="f32")
+
+
+def _model_allows_rounding(node: nodes.Node, graph: Graph) -> bool:
+    said = {graph.may_round[origin] for origin in node.origins if origin in graph.may_round}
+    return said == {True}
+
+
+def _are_ordinary(weights: Array) -> bool:
+    """Finite, and so far from overflow that no rounding or scaling brings them there."""
+    return max(-float(weights.min()), float(weights.max())) < _LARGEST_WEIGHT
 
 
 def _fits_short_sums(blocks: Blocks) -> bool:
@@ -39,118 +56,106 @@ def _fits_short_sums(blocks: Blocks) -> bool:
     return max(zero, highest - zero) * LARGEST_CODE * terms <= LARGEST_SHORT_SUM
 
 
-def _with_steps(node: PackedProduct, kernel: Microkernel, weights: Tensor) -> PackedProduct:
-    steps = product(map(extent_of, node.taps)) * ceil_div(extent_of(node.run), kernel.step)
-    return replace(node, microkernel=kernel, operands=(weights,), steps=as_index(steps))
+def _pays(node: PackedProduct, rows: Rows, size: int, cpu: Cpu) -> bool:
+    costs, depth = cpu.costs.rounding, points(rows.inner)
+    floats = points(node.loop_axes, ample=True)
+    filled = math.ceil(depth / size) * size / depth
+    integers = floats * filled * (costs.integer_share + costs.terms_to_scale / size)
+    rounding = points([*rows.axes, *rows.inner], ample=True) * costs.operations
+    return integers + rounding < costs.worth_it * floats
+
+
+def _block_size(depth: int, bits: int, cpu: Cpu) -> int:
+    """The longest that leaves no more to fill than the shortest does."""
+    sizes = cpu.costs.rounding.block_sizes
+    return min(sizes if bits == 8 else sizes[-1:], key=lambda size: (-depth % size, -size))
 
 
 class _Narrower:
     def __init__(self, graph: Graph, cpu: Cpu) -> None:
         self._graph, self._cpu, self._kernel = graph, cpu, cpu.microkernels.get("blocks")
-        self._readers = graph.reader_counts()
-        self._weights: dict[object, tuple[Tensor, Blocks]] = {}
-        self.halver = Halver(graph, cpu)
-
-    def _precision(self, node: PackedProduct) -> Precision:
-        """A kernel may do the work of several layers, and is as wide as any of them must be."""
-        known = self._graph.precisions
-        return min(
-            (known[o] for o in node.origins if o in known), key=PRECISIONS.index, default="f32"
-        )
-
-    def _may_round(self, node: PackedProduct) -> bool:
-        asked = [self._graph.may_round[o] for o in node.origins if o in self._graph.may_round]
-        return self._precision(node) in _BITS or (bool(asked) and all(asked))
-
-    def _pays(self, node: PackedProduct, rows: Rows, size: int) -> bool:
-        costs, depth = self._cpu.costs.rounding, points(rows.inner)
-        floats = points(node.loop_axes, ample=True) / self._cpu.costs.multiply_adds
-        padded = math.ceil(depth / size) * size / depth
-        integers = floats * padded * (costs.integer_share + costs.terms_to_scale / size)
-        rounding = points([*rows.axes, *rows.inner], ample=True) * costs.operations / 2
-        return integers + rounding < costs.worth_it * floats
-
-    def _size(self, depth: int, bits: int) -> int:
-        """The longest block that leaves no more to fill than the shortest does."""
-        sizes = self._cpu.costs.rounding.block_sizes
-        return min(sizes if bits == 8 else sizes[-1:], key=lambda size: (-depth % size, -size))
-
-    def _quantized(self, x: Tensor, depth: int, size: int, bits: int) -> tuple[Tensor, Blocks]:
-        assert x.constant is not None
-        if (key := (x, depth, size, bits)) not in self._weights:
-            is_short = self._kernel is not None and bool(self._kernel.widening)
-            floats = x.constant.reshape(-1, depth, x.constant.shape[-1])
-            words, blocks = in_blocks(floats, size, bits, is_short=is_short)
-            self._weights[key] = stored(words), blocks
-        return self._weights[key]
-
-    def _in_integers(self, node: PackedProduct) -> tuple[Rows, Microkernel, Tensor] | None:
-        kernel, rows = self._kernel, rows_of(node, self._graph)
-        if kernel is None or rows is None:
-            return None
-        weights, depth = node.operands[0], points(rows.inner)
-        if blocks := node.microkernel.scales:
-            if (kernel.widening and not _fits_short_sums(blocks)) or not self._pays(
-                node, rows, blocks.size
-            ):
-                return None
-        else:
-            bits = _BITS[self._precision(node)]
-            if not self._pays(node, rows, size := self._size(depth, bits)):
-                return None
-            weights, blocks = self._quantized(weights, depth, size, bits)
-        return rows, replace(kernel, scales=blocks), weights
-
-    def _with_weights_alone(self, node: PackedProduct) -> PackedProduct:
-        """With no instruction for bytes, a matrix still gains by the memory that it saves."""
-        bits, depth = _BITS[self._precision(node)], points([node.run])
-        size = self._size(depth, bits)
-        if node.taps or extent_of(node.run) % size != 0:
-            return node
-        weights, blocks = self._quantized(node.operands[0], depth, size, bits)
-        return _with_steps(node, replace(node.microkernel, right=float32, scales=blocks), weights)
+        self._readers, self.halver = graph.reader_counts(), Halver(graph, cpu)
+        self._packed: dict[object, tuple[Microkernel, Tensor, int, Tensor | None]] = {}
 
     def region(self, region: nodes.Region) -> nodes.Region:
         private = {x: n for n in region.nodes for x in n.outputs if self._readers[x] == 1}
-        made: dict[object, Rounding] = {}
-        body: list[nodes.Node] = []
+        rounder, body = Rounder(self._graph, private), list[nodes.Node]()
         for node in region.nodes:
-            if type(node) is PackedProduct and self._is_layer(node):
-                precision = self._precision(node)
-                if (
-                    self._may_round(node)
-                    and self._has_codes(node)
-                    and (found := self._in_integers(node))
-                ):
-                    rows, kernel, weights = found
-                    assert isinstance(rows.body, Read) and kernel.rounded is not None
-                    maker, origins = private.get(rows.body.tensor), node.origins
-                    if maker and (computed := with_formula(rows, maker, self._graph)):
-                        rows, origins = computed, maker.origins
-                    new = rounding_of(rows, kernel.rounded, origins)
-                    rounding = made.setdefault((new.body, new.rows, new.inner, new.form), new)
-                    body += [new] * (rounding is new)
-                    node = _with_steps(reading(node, rows, rounding.output), kernel, weights)
-                elif node.microkernel.scales is None:
-                    if precision == "bf16":
-                        node = self.halver.narrowed(node, body)
-                    elif precision in _BITS and self._kernel is None:
-                        node = self._with_weights_alone(node)
-            body.append(node)
+            body.append(
+                self._narrowed(node, rounder, body) if type(node) is PackedProduct else node
+            )
         return nodes.Region(tuple(body), region.results)
 
-    def _has_codes(self, node: PackedProduct) -> bool:
-        return node.microkernel.scales is not None or self._precision(node) in _BITS
-
-    def _is_layer(self, node: PackedProduct) -> bool:
-        """Whether it is a float32 product with enough constant weights, all finite."""
-        weights: Array | None = node.operands[0].constant
-        if weights is None or node.total.dtype is not float32:
-            return False
-        if self._precision(node) == "f32" and not self._may_round(node):
-            return False
+    def _narrowed(
+        self, node: PackedProduct, rounder: Rounder, before: list[nodes.Node]
+    ) -> PackedProduct:
+        precision, weights = _precision(node, self._graph), node.operands[0].constant
         count = points([*node.batch, node.column, *node.taps, node.run])
-        return count >= self._cpu.costs.rounding.fewest_weights and bool(np.isfinite(weights).all())
+        if weights is None or node.total.dtype is not float32:
+            return node
+        if count < self._cpu.costs.rounding.fewest_weights:
+            return node
+        if blocks := node.microkernel.scales:
+            may_round = precision in _BITS or _model_allows_rounding(node, self._graph)
+            fits = self._kernel and (not self._kernel.widening or _fits_short_sums(blocks))
+            return (
+                self._in_integers(node, blocks.bits, rounder, before)
+                if may_round and fits
+                else node
+            )
+        if precision == "f32" or not _are_ordinary(weights):
+            return node
+        if precision == "bf16":
+            return self.halver.narrowed(node, before)
+        if self._kernel:
+            return self._in_integers(node, _BITS[precision], rounder, before)
+        return self._with_weights_alone(node, _BITS[precision])
+
+    def _in_integers(
+        self, node: PackedProduct, bits: int, rounder: Rounder, before: list[nodes.Node]
+    ) -> PackedProduct:
+        assert self._kernel is not None
+        if (rows := rows_of(node, self._graph)) is None:
+            return node
+        blocks, depth = node.microkernel.scales, points(rows.inner)
+        size = blocks.size if blocks else _block_size(depth, bits, self._cpu)
+        if not _pays(node, rows, size, self._cpu):
+            return node
+        node, factors = self._with_blocks(node, self._kernel, depth, size, bits)
+        return rounder.reading_blocks(node, rows, factors, before)
+
+    def _with_weights_alone(self, node: PackedProduct, bits: int) -> PackedProduct:
+        """With no instruction for bytes, a matrix still gains by the memory that it saves."""
+        depth = points([node.run])
+        size = _block_size(depth, bits, self._cpu)
+        if node.taps or extent_of(node.run) % size != 0:
+            return node
+        kernel = replace(node.microkernel, right=float32)
+        return self._with_blocks(node, kernel, depth, size, bits)[0]
+
+    def _with_blocks(
+        self, node: PackedProduct, kernel: Microkernel, depth: int, size: int, bits: int
+    ) -> tuple[PackedProduct, Tensor | None]:
+        """And any factors that its activations now need. Each `depth` of terms starts a block."""
+        (x,), columns = node.operands, points([node.column])
+        steps = points([*node.taps, node.run]) // depth * -(-depth // size)
+        if (key := (x, kernel, depth, size, bits)) not in self._packed:
+            assert x.constant is not None
+            words, blocks, factors = x.constant, node.microkernel.scales, None
+            if blocks is None:
+                floats = words.reshape(-1, depth, node.panel)
+                divisors = np.ones(depth, np.float32)
+                if not kernel.left.is_float:
+                    factors = stored(divisors := importance(floats))
+                is_short = bool(kernel.widening)
+                words, blocks = in_blocks(floats, divisors, size, bits, is_short=is_short)
+            kernel = replace(kernel, scales=blocks)
+            panel = panel_columns(columns, kernel, self._cpu)
+            words = in_panels(words.reshape(-1, steps * blocks.rows, node.panel), columns, panel)
+            self._packed[key] = kernel, stored(words), panel, factors
+        kernel, weights, panel, factors = self._packed[key]
+        node = replace(node, microkernel=kernel, operands=(weights,), panel=panel)
+        return replace(node, steps=as_index(steps)), factors
 
 
 def narrow_products(graph: Graph, cpu: Cpu) -> Graph:

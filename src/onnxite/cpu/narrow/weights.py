@@ -13,7 +13,8 @@ from onnxite.dtypes import Array
 _AT_ONCE = 1 << 16  # weights, which stay in cache through the search
 _TINY = np.finfo(np.float32).tiny
 # Where a block's extreme may land, in steps. Past the last code it is clipped, for finer steps.
-_EXTREMES = (8.0, 6.9, 7.2, 7.5, 7.75, 8.25, 8.5, 8.8, 9.2)
+_EXTREMES = np.array([8.0, 7.2, 7.6, 8.4, 8.9], np.float32)
+_LEAST_IMPORTANCE = 2.0**-20
 _SHRINKING = np.float32(1.01)
 
 
@@ -42,37 +43,69 @@ def _bounded(weights: Array) -> tuple[Array, Array]:
 
 
 def _searched(weights: Array) -> tuple[Array, Array]:
-    """In four bits, by the scale that errs least. Its sign gives the extreme the spare code."""
+    """In four bits, by the codes that lie most nearly along the weights. The scale's sign gives the
+    extreme the spare code, and its size is such that sums neither shrink nor grow on the whole.
+    """
     least, greatest = weights.min(1, keepdims=True), weights.max(1, keepdims=True)
     extreme = np.where(greatest > -least, greatest, least)
     unit = weights / np.where(np.abs(extreme) < _TINY, np.inf, -extreme)
-    best, reach, step = (np.zeros_like(extreme) for _ in range(3))
-    for steps in _EXTREMES:
-        codes = np.clip(np.rint(unit * steps), -8, 7)
-        along, squares = (np.einsum("bkn,bkn->bn", codes, x)[:, None] for x in (unit, codes))
-        fitted = along / np.maximum(squares, 1)
-        is_better = fitted * along > best
-        best = np.where(is_better, fitted * along, best)
-        reach, step = np.where(is_better, steps, reach), np.where(is_better, fitted, step)
-    return np.clip(np.rint(unit * reach), -8, 7), step * -extreme
+    dot = lambda a, b: np.einsum("bkn,bkn->bn", a, b)[:, None]
+    in_steps = lambda steps: np.clip(np.rint(unit * steps), -8, 7)
+    merits = []
+    for codes in map(in_steps, _EXTREMES):
+        merits.append(dot(codes, unit) ** 2 / np.maximum(dot(codes, codes), 1))
+    codes = in_steps(_EXTREMES[np.argmax(merits, 0)])
+    return codes, dot(unit, unit) / np.maximum(dot(codes, unit), 1) * -extreme
 
 
-def in_blocks(weights: Array, size: int, bits: int, *, is_short: bool) -> tuple[Array, Blocks]:
-    """Packed floats, [..., run, column], as packed blocks. `is_short` is of the sums."""
-    *outer, run, columns = weights.shape
+def importance(weights: Array) -> Array:
+    """How much each position of [..., position, column] matters, every column having an equal say.
+
+    Activations are multiplied by it and weights divided, so that a block of either is rounded by
+    what it adds to the sums. Large activations often meet small weights, which would lose their bits.
+    """
+    energy = np.zeros(weights.shape[-2])
+    for part in weights.reshape(-1, *weights.shape[-2:]):
+        squares = np.square(part, dtype=np.float64)
+        energy += (squares / np.maximum(squares.sum(0), np.finfo(np.float64).tiny)).sum(1)
+    shares = energy / energy.max() if energy.any() else energy + 1
+    return np.maximum(np.sqrt(shares), _LEAST_IMPORTANCE).astype(np.float32)
+
+
+def in_blocks(
+    weights: Array, divisors: Array, size: int, bits: int, *, is_short: bool
+) -> tuple[Array, Blocks]:
+    """Packed floats, [part, position, column], over the `divisors` of their positions, as packed
+    blocks. `is_short` is of the sums that they go into.
+    """
+    parts, run, columns = weights.shape
     is_bounded = is_short and bits == 8
     blocks = Blocks(size, bits, zero=2 ** (bits - 1 - is_bounded))
     method: Callable[[Array], tuple[Array, Array]] = (
         _searched if bits == 4 else _bounded if is_bounded else _plain
     )
-    if run % size:
-        weights = np.pad(weights, [*[(0, 0)] * len(outer), (0, -run % size), (0, 0)])
-    weights = weights.reshape(-1, size, columns)
-    words = np.empty((len(weights), blocks.rows, columns), np.int32)
-    each = max(_AT_ONCE // (size * columns), 1)
-    for part in (slice(first, first + each) for first in range(0, len(weights), each)):
-        codes, scales = method(weights[part].astype(np.float32, copy=False))
+    words = np.empty((parts, -(-run // size), blocks.rows, columns), np.int32)
+    each = max(_AT_ONCE // (run * columns), 1)
+    for first in range(0, parts, each):
+        floats = np.pad(
+            weights[first : first + each] / divisors[:, None], [(0, 0), (0, -run % size), (0, 0)]
+        )
+        codes, scales = method(floats.reshape(-1, size, columns))
         unsigned = (codes + blocks.zero).astype(np.uint8).swapaxes(1, 2)
-        words[part, :1] = scales.view(np.int32)
-        words[part, 1:] = joined_codes(unsigned, bits).swapaxes(1, 2)
-    return words.reshape(*outer, -1, columns), blocks
+        rows = words[first : first + each].reshape(-1, blocks.rows, columns)
+        rows[:, :1], rows[:, 1:] = (
+            scales.view(np.int32),
+            joined_codes(unsigned, bits).swapaxes(1, 2),
+        )
+    return words, blocks
+
+
+def in_panels(packed: Array, columns: int, width: int) -> Array:
+    """[panel, row, column], for matrices of so many `columns`, in panels of another `width`."""
+    _, rows, old = packed.shape
+    if old == width:
+        return packed
+    whole = packed.reshape(-1, -(-columns // old), rows, old).swapaxes(1, 2)
+    whole = whole.reshape(len(whole), rows, -1)[..., :columns]
+    whole = np.pad(whole, [(0, 0), (0, 0), (0, -columns % width)])
+    return whole.reshape(len(whole), rows, -1, width).swapaxes(1, 2)

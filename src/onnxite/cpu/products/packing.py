@@ -41,7 +41,7 @@ from onnxite.symbolic import (
 _Packed: TypeAlias = tuple[Microkernel, tuple[Tensor, ...]]
 
 
-def _panel_columns(columns: int, kernel: Microkernel, cpu: Cpu) -> int:
+def panel_columns(columns: int, kernel: Microkernel, cpu: Cpu) -> int:
     """The tile width that takes the fewest cycles for each row and step."""
     lanes, costs = cpu.lanes(kernel.total), cpu.costs.products
 
@@ -160,7 +160,7 @@ class _Packer:
 
     def _packed(self, node: Product) -> list[nodes.Node]:
         """The `PackedProduct`, after the node that packs its operand unless that is constant."""
-        panel = _panel_columns(points(node.columns, ample=True), node.microkernel, self._cpu)
+        panel = panel_columns(points(node.columns, ample=True), node.microkernel, self._cpu)
         node = _with_narrow_right(_with_one_column(node))
         (column,) = node.columns
         matrix, found = ravel(node.batch, [*map(extent_of, node.batch)]), None
