@@ -38,7 +38,7 @@ class Failure(NamedTuple):
 def targets() -> dict[str, Target]:
     """Those that run here; and the others' registers, with this CPU's instructions."""
     found = {"host": host()}
-    for name, target in TARGETS.items():
+    for name, target in ((name, x) for name, x in TARGETS.items() if x.is_basic):
         if target.arch == host().arch and target.features <= host_features():
             found[name] = target
         else:

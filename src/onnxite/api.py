@@ -28,6 +28,19 @@ def _serves_all_inputs(first: Program | Uncompiled) -> bool:
     return all(info.name in fed for info in first.declared.overridable)
 
 
+def recipe_of(
+    source: Source,
+    *,
+    calibration: Iterable[Feeds] | None = None,
+    max_error: float | None = None,
+    **options: Any,
+) -> Recipe:
+    """As `compile_with`, for a caller that only builds."""
+    return calibrated(
+        Recipe.of(source, **options), RunSettings.of(None, None), calibration, max_error
+    )
+
+
 def compile_with(
     source: Source,
     *,
@@ -71,9 +84,9 @@ def compile(
     stands for a size known only at run time. `outputs` names the tensors to compute, in place of
     the model's outputs. Without `fast_conv`, convolutions are always direct, and round less.
 
-    `precision` is that of the products: "f32", "bf16", "int8" or "int4". `calibration` gives typical
-    feeds, from which "int8" fixes its scales. With them, `max_error` keeps the most sensitive layers
-    wider until the outputs' relative error is within it; `Model.widened` says which.
+    `precision` is that of the products: "f32", "bf16", "int8" or "int4". `calibration` gives
+    typical feeds, from which "int8" fixes its scales. With them, `max_error` keeps the most
+    sensitive layers wider until the outputs' relative error is within it: see `Model.widened`.
     """
     return compile_with(
         model,

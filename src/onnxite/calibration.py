@@ -14,7 +14,7 @@ import numpy as np
 
 from onnxite.driver.recipe import Recipe
 from onnxite.driver.settings import RunSettings
-from onnxite.driver.variants import Variants
+from onnxite.driver.variants import Overrides, Variants
 from onnxite.dtypes import Array, Precision
 from onnxite.errors import InputError, RunError
 from onnxite.model import Model
@@ -27,8 +27,16 @@ Results: TypeAlias = Mapping[str, Any]
 _CODES = 255
 _NARROWEST_CHANNEL = 1 / 256  # of the widest: the data may just have missed what it holds
 _COARSEST_STEP = 0.35  # of a usual value; beyond it, outliers have taken the codes
-_FEEDS_TO_RANK = 4  # each layer costs a run of each
+FEEDS_TO_RANK = 4  # each layer costs a run of each
 _EIGHT_BITS_SHARE = 0.1  # of the error of four
+
+
+class LabelledFeeds(dict[str, Any]):
+    """With what errors call them, such as the name of their file."""
+
+    def __init__(self, label: str, feeds: Feeds) -> None:
+        super().__init__(feeds)
+        self.label = label
 
 
 class _Spread:
@@ -78,7 +86,7 @@ def flat(values: Any) -> Array:
 
 
 def relative_error(got: Array, want: Array) -> float:
-    """The norm of the difference over that of `want`; or, but for floats, the share that differs."""
+    """The norm of the difference over that of `want`. Of other types, the share that differs."""
     if got.shape != want.shape:
         return math.inf
     if want.dtype.kind in "biuOU":
@@ -109,24 +117,37 @@ class Study:
         recipe = self._recipe.with_tuning(tuning)
         return Model(Variants(recipe.first_form(), recipe.kept(), self._settings))
 
+    def model_for(self, tuning: Tuning, example: Feeds) -> Model:
+        """Compiled at once, even if an input declares no rank."""
+        model = self.model(tuning)
+        open_ranks = [x.name for x in model.inputs if x.shape is None and x.name in example]
+        shapes: Overrides = {name: (None,) * np.ndim(example[name]) for name in open_ranks}
+        return model._with_shapes(shapes) if shapes else model
+
     def scales(self, feeds: Iterable[Feeds]) -> dict[str, Scales]:
         spreads: dict[str, _Spread] = {}
-        for number, sites in enumerate(_results(self.model(Tuning("int8", study="sites")), feeds)):
-            for key, x in sites.items():
+        observer = self.model(Tuning("int8", study="sites"))
+        for label, feed in _labelled(feeds):
+            for key, x in _run(observer, label, feed).items():
                 channels, _, layer = key.split(" ", 2)
                 if not np.isfinite(x).all():
-                    raise InputError(f"calibration feed {number} brings NaN or infinity to {layer}")
+                    raise InputError(f"{label} brings NaN or infinity to {layer}")
                 spreads.setdefault(key, _Spread(x.shape[int(channels)])).add(x, int(channels))
+        if spreads and not any(x.count for x in spreads.values()):
+            raise InputError("the calibration data is empty: its arrays have no elements")
         return {key: scales for key, x in spreads.items() if (scales := x.scales())}
 
     def within(self, tuning: Tuning, feeds: Sequence[Feeds], max_error: float) -> Tuning:
-        """Switches are only a guide, since they keep layers apart: the real code has the last word."""
+        """Switches keep layers apart, and so are only a guide: the real code has the last word."""
         want = list(_results(self.model(Tuning()), feeds))
-        measure = lambda tuning: _worst_error([*_results(self.model(tuning), feeds)], want)
+
+        def measure(tuning: Tuning) -> float:
+            return _worst_error([*_results(self.model(tuning), feeds)], want)
+
         if measure(tuning) <= max_error:
             return tuning
-        board = Switchboard(self, tuning)
-        moves, count, aim = board.moves(feeds[:_FEEDS_TO_RANK]), 0, max_error
+        board = Switchboard(self, tuning, feeds[0])
+        moves, count, aim = board.moves(feeds[:FEEDS_TO_RANK]), 0, max_error
         stride = 1
         while count < len(moves):
             enough = len(moves)
@@ -149,8 +170,8 @@ class Study:
 class Switchboard:
     """A form of the model in which each layer's precision is chosen at run time."""
 
-    def __init__(self, study: Study, tuning: Tuning) -> None:
-        self._model = study.model(replace(tuning, study="switches"))
+    def __init__(self, study: Study, tuning: Tuning, example: Feeds) -> None:
+        self._model = study.model_for(replace(tuning, study="switches"), example)
         self._narrowest = {n: precision_named(p) for n, p in self._model.metadata.items()}
 
     def run(self, widened: Mapping[str, Precision], feeds: Sequence[Feeds]) -> list[Results]:
@@ -181,16 +202,26 @@ class Switchboard:
         return sorted(gains, key=lambda move: -gains[move])
 
 
-def _results(model: Model, feeds: Iterable[Feeds]) -> Iterator[Results]:
+def _labelled(feeds: Iterable[Feeds]) -> Iterator[tuple[str, Feeds]]:
     number = -1
     for number, feed in enumerate(feeds):
-        try:
-            results = model.run(feed)
-        except (InputError, RunError) as error:
-            raise InputError(f"calibration feed {number} does not fit the model: {error}") from None
-        yield results
+        label = feed.label if isinstance(feed, LabelledFeeds) else f"feed {number}"
+        yield f"calibration {label}", feed
     if number < 0:
         raise InputError("the calibration data is empty: give at least one dict of inputs")
+
+
+def _run(model: Model, label: str, feed: Feeds) -> Results:
+    try:
+        executable, results = model._execute(feed, None)
+    except (InputError, RunError) as error:
+        raise InputError(f"{label} does not fit the model: {error}") from None
+    outputs = executable.program.plan.signature.outputs  # each variant of a study has its own
+    return {info.name: result for info, result in zip(outputs, results, strict=True)}
+
+
+def _results(model: Model, feeds: Iterable[Feeds]) -> Iterator[Results]:
+    return (_run(model, label, feed) for label, feed in _labelled(feeds))
 
 
 def calibrated(

@@ -25,6 +25,7 @@ SHAPES = {
         l2_bytes=target.l2_bytes,
     )
     for name, target in TARGETS.items()
+    if target.is_basic
 }
 every_target = pytest.mark.parametrize("target", SHAPES.values(), ids=SHAPES)
 

@@ -10,9 +10,10 @@ from onnxite import ops
 from onnxite.driver import compiler, pipeline
 from onnxite.driver.options import Options
 from onnxite.graph import limits, nodes
-from onnxite.ops.quantized.linear import dequantize
+from onnxite.ops.quantized.linear import dequantize, quantize
 from onnxite.ops.reductions.scans import cumsum
 from onnxite.target import TARGETS
+from onnxite.tuning import Tuning
 from support import random
 
 OPTIONS = Options(TARGETS["x86-64-v3"])
@@ -34,6 +35,10 @@ def two_products(x):
 def quantized_product(x):
     scale, codes = ops.constant(np.float32(0.1)), ops.constant(np.ones((64, 64), np.int8))
     return ops.matmul(dequantize(x, scale), dequantize(codes, scale))
+
+
+def requantized_product(x):
+    return quantize(quantized_product(x), ops.constant(np.float32(0.3)))
 
 
 def with_unused_reader(x):
@@ -79,10 +84,12 @@ WITNESSES = {
     "count-weights": (folds, "f32[100, 100]", shows("exp", 0)),
     "logarithms": (log_sum_exp, "f32[m, n]", shows("log1p")),
     "prune": (with_unused_reader, "f32[8]", has_nodes(1)),
+    "precisions": (product, "f32[n, 64]", shows("q8x64")),
     "integers": (quantized_product, "i8[n, 64]", shows("f32(total)")),
     "fold": (folds, "f32[100, 100]", shows("exp", 0)),
     "fuse": (lambda x: ops.exp(x) + 1, "f32[8]", has_nodes(1)),
     "fold-views": (lambda x: ops.exp(ops.transpose(weights(100, 90))), "f32[8]", shows("exp", 0)),
+    "requantize": (requantized_product, "i8[n, 64]", shows(" / ", 0)),
     "isolate": (lambda x: x, "f32[8]", has_nodes(1)),
     "siblings": (siblings, "f32[n, 64]", shows("product(")),
     "products": (product, "f32[n, 64]", shows("product(")),
@@ -91,6 +98,7 @@ WITNESSES = {
     "prune-folded": (with_arm_that_folds_away, "f32[m, n]", has_nodes(1)),
     "winograd": (convolution, "f32[1, 64, 28, 28]", shows("winograd")),
     "attention": (attention, "f32[b, s, 16]", shows("attention")),
+    "narrow": (product, "f32[n, 64]", shows("q8x64")),
     "deep-products": (
         lambda x: ops.matmul(x, weights(9000, 16)),
         "f32[8, 9000]",
@@ -108,13 +116,15 @@ def test_a_pass_does_what_no_other_does(name, monkeypatch):
     graph = onnxite.trace(function, x=kind)
     if name == "count-weights":  # as for a model too large for what every model is allowed
         monkeypatch.setattr(limits, "_SPARE_BYTES", 0)
-    assert is_right(pipeline.optimize(graph, OPTIONS))
+    is_narrow = name in ("precisions", "narrow")
+    options = replace(OPTIONS, tuning=Tuning("int8")) if is_narrow else OPTIONS
+    assert is_right(pipeline.optimize(graph, options))
     monkeypatch.setattr(pipeline, "PASSES", [p for p in pipeline.PASSES if p.name != name])
-    assert not is_right(pipeline.optimize(graph, OPTIONS))
+    assert not is_right(pipeline.optimize(graph, options))
 
 
 def test_a_pass_that_breaks_the_graph_is_named(monkeypatch):
-    def forgetful(graph, _):
+    def forgetful(graph, *_):
         return replace(graph, body=nodes.Region(graph.body.nodes[1:], graph.outputs))
 
     broken = [pipeline.Pass("forgetful", forgetful), *pipeline.PASSES]

@@ -26,7 +26,7 @@ from onnxite.export.toolchain import Toolchain
 from onnxite.platforms.linux import loader
 from onnxite.runtime import abi
 from onnxite.runtime.abi import Context
-from onnxite.target import _OPTIONAL, TARGETS, host, host_features
+from onnxite.target import TARGETS, host, host_features
 from onnxite.target.features import FEATURES
 from support import assert_matches, graph_of, random, run_onnxruntime
 from support.emulation import needs_to_run
@@ -88,7 +88,7 @@ def build(graph, target):
     return compiler.build(graph, Options(TARGETS[target]))
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", [name for name, x in TARGETS.items() if x.is_basic])
 def test_each_targets_schedules_are_right_on_this_cpu(name):
     """LLVM splits a vector that is too wide, so 16 lanes run anywhere."""
     here = host()
@@ -141,7 +141,7 @@ def test_an_export_refuses_a_cpu_that_is_too_old(tmp_path):
 
 
 def test_a_cpu_can_be_asked_for_every_feature_that_a_target_may_have():
-    assert _OPTIONAL.union(*(target.features for target in TARGETS.values())) <= FEATURES.keys()
+    assert set().union(*(target.features for target in TARGETS.values())) == FEATURES.keys()
 
 
 # Maps an image that the loader laid out, points its stubs at this process, and calls into it.

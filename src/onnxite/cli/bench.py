@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from onnxite.cli import common
+from onnxite.cli.precision import Calibration, MaxError, Narrowing, Precision
 from onnxite.errors import InputError
 from onnxite.tools import peers, sources
 from onnxite.tools.bench import race
@@ -29,6 +30,9 @@ def bench(
     dims: common.Dims = None,
     seed: common.Seed = 0,
     shapes: common.Shapes = None,
+    precision: Precision = None,
+    calibration: Calibration = None,
+    max_error: MaxError = None,
     threads: common.Threads = None,
     as_json: common.Json = False,
 ) -> None:
@@ -39,11 +43,11 @@ def bench(
       onnxite bench model.onnx --against onnxruntime --threads 1
       onnxite bench model.oxt -i inputs.npz --json
     """
-    path = sources.locate(source)
+    path, narrowing = sources.locate(source), Narrowing(precision, calibration, max_error)
     if against and sources.is_artifact(path):
         raise InputError(f"{against} cannot run an artifact: give the model that it came from")
     start = time.perf_counter()
-    model = common.open_model(path, threads, shapes)
+    model = common.open_model(path, narrowing, threads, shapes)
     loading = time.perf_counter() - start
     feeds, results = common.run_once(model, inputs, dims, seed)
     engines: dict[str, peers.Run] = {"onnxite": model.run}
@@ -66,6 +70,6 @@ def bench(
             common.say(f"{name:12}{t.median_ms:11.3f}{t.best_ms:11.3f}{t.p90_ms:11.3f}{t.runs:9}")
         if against:
             common.say(f"{report['speedup']:.2f}x the speed of {against}; error {worst:.1e}")
-    if against and compared.wrong:
+    if against and compared.wrong and model.precision == "f32":
         common.complain(f"{compared.wrong[0]!r} differs from {against}'s: try `onnxite verify`")
         raise typer.Exit(common.Exit.MISMATCH)

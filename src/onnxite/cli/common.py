@@ -17,6 +17,7 @@ import typer
 
 import onnxite
 from onnxite.api import compile_with
+from onnxite.cli.precision import Narrowing, describe_widened
 from onnxite.driver.guard import Output, check_outputs
 from onnxite.errors import InputError
 from onnxite.tools import feeds, sources, tensors
@@ -105,29 +106,38 @@ def parse_shapes(specs: Sequence[str] | None) -> dict[str, list[int | str | None
     return {n: [dim(d) for d in re.findall(r"[-\w?]+", text)] for n, text in pairs.items()} or None
 
 
-def check_named(outputs: Sequence[Path | None], source: Path, inputs: Sequence[str] | None) -> None:
+def check_named(
+    outputs: Sequence[Path | None], source: Path, inputs: Sequence[str] | None, narrowing: Narrowing
+) -> None:
     """Refuse any of these options' files that must not be written."""
-    reads = chain(sources.files_of(source), tensors.files_of(inputs or ()))
+    reads = chain(sources.files_of(source), tensors.files_of(inputs or ()), narrowing.files())
     check_outputs([Output(path) for path in outputs if path is not None], reads)
 
 
 def open_model(
     path: Path,
+    narrowing: Narrowing,
     threads: int | None = None,
     shapes: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
 ) -> onnxite.Model:
-    if not sources.is_artifact(path):
-        return compile_with(
-            path,
-            threads=threads,
-            shapes=parse_shapes(shapes),
-            outputs=outputs or None,
-            keep_recipe=True,
-        )
-    if shapes or outputs:
-        raise InputError("an artifact is compiled already: its shapes and outputs cannot change")
-    return onnxite.load(path, threads=threads)
+    if sources.is_artifact(path):
+        if shapes or outputs or narrowing.is_asked:
+            raise InputError(
+                "an artifact is compiled already: its shapes, outputs and precision cannot change"
+            )
+        return onnxite.load(path, threads=threads)
+    model = compile_with(
+        path,
+        threads=threads,
+        shapes=parse_shapes(shapes),
+        outputs=outputs or None,
+        keep_recipe=True,
+        **narrowing.arguments(path),
+    )
+    if model.widened:
+        complain(describe_widened(model.widened))
+    return model
 
 
 def run_once(

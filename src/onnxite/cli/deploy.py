@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from onnxite.api import recipe_of
 from onnxite.cli import common
+from onnxite.cli.precision import Calibration, MaxError, Narrowing, Precision, describe_widened
 from onnxite.driver import cache
 from onnxite.driver.guard import Output, check_outputs
-from onnxite.driver.recipe import Recipe
 from onnxite.errors import InputError
 from onnxite.runtime import artifact
 from onnxite.runtime.program import Program
@@ -24,12 +26,20 @@ Target = Annotated[
 ]
 
 
-def _program(path: Path, target: str | None, shapes: list[str] | None) -> Program:
-    if not sources.is_artifact(path):
-        return Recipe.of(path, shapes=common.parse_shapes(shapes), target=target or "host").build()
-    if target or shapes:
-        raise InputError("an artifact is compiled already: its target and shapes cannot change")
-    return artifact.read(path, verify_weights=True, any_cpu=True)
+def _program(
+    path: Path, target: str | None, shapes: list[str] | None, narrowing: Narrowing
+) -> Program:
+    if sources.is_artifact(path):
+        if target or shapes or narrowing.is_asked:
+            raise InputError(
+                "an artifact is compiled already: its target, shapes and precision cannot change"
+            )
+        return artifact.read(path, verify_weights=True, any_cpu=True)
+    fixed, arguments = common.parse_shapes(shapes), narrowing.arguments(path)
+    program = recipe_of(path, shapes=fixed, target=target or "host", **arguments).build()
+    if program.plan.widened:
+        common.say(describe_widened(program.plan.widened))
+    return program
 
 
 def _announce(path: Path) -> None:
@@ -44,6 +54,9 @@ def compile(
     ] = None,
     target: Target = None,
     shapes: common.Shapes = None,
+    precision: Precision = None,
+    calibration: Calibration = None,
+    max_error: MaxError = None,
 ) -> None:
     """Compile a model into an artifact, which loads with no compiler.
 
@@ -52,11 +65,11 @@ def compile(
       onnxite compile model.onnx -o model.oxt
       onnxite compile model.onnx --target x86-64-v3 --shape x=1,3,224,224
     """
-    path = sources.locate(source)
+    path, narrowing = sources.locate(source), Narrowing(precision, calibration, max_error)
     is_named, output = output is not None, output or Path(f"{path.stem}.oxt")
     is_ours = None if is_named else partial(sources.has_magic, output)
-    check_outputs([Output(output, is_ours)], sources.files_of(path))
-    artifact.write(_program(path, target, shapes), output)
+    check_outputs([Output(output, is_ours)], chain(sources.files_of(path), narrowing.files()))
+    artifact.write(_program(path, target, shapes, narrowing), output)
     _announce(output)
 
 
@@ -71,6 +84,9 @@ def export(
     ] = None,
     target: Target = None,
     shapes: common.Shapes = None,
+    precision: Precision = None,
+    calibration: Calibration = None,
+    max_error: MaxError = None,
 ) -> None:
     """Write a model as a C library: a header, libraries, weights and an example.
 
@@ -82,10 +98,10 @@ def export(
     from onnxite.export import destinations, export
     from onnxite.export.interface import library_name
 
-    path = sources.locate(source)
+    path, narrowing = sources.locate(source), Narrowing(precision, calibration, max_error)
     chosen = library_name(path.stem) if name is None else name
-    destinations(output, chosen, sources.files_of(path))
-    written = export(_program(path, target, shapes), output, chosen)
+    destinations(output, chosen, chain(sources.files_of(path), narrowing.files()))
+    written = export(_program(path, target, shapes, narrowing), output, chosen)
     for file in written:
         _announce(file)
     if (example := output / "example.c") not in written:

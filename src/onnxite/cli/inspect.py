@@ -7,19 +7,24 @@ from typing import Annotated
 
 import typer
 
+from onnxite.api import recipe_of
 from onnxite.cli import common
-from onnxite.driver.recipe import Recipe
+from onnxite.cli.precision import Calibration, MaxError, Narrowing, Precision
 from onnxite.errors import InputError
 from onnxite.tools import sources
 from onnxite.tools.facts import facts
 
 
-def _stage_text(path: Path, shapes: list[str] | None, stage: str, target: str) -> str:
+def _stage_text(
+    path: Path, shapes: list[str] | None, stage: str, target: str, narrowing: Narrowing
+) -> str:
     from onnxite.driver import compiler
 
     if sources.is_artifact(path):
         raise InputError("an artifact holds only machine code: inspect the model that it came from")
-    recipe = Recipe.of(path, shapes=common.parse_shapes(shapes), target=target)
+    recipe = recipe_of(
+        path, shapes=common.parse_shapes(shapes), target=target, **narrowing.arguments(path)
+    )
     return compiler.stage_text(recipe.graph(), recipe.options, stage)
 
 
@@ -43,6 +48,9 @@ def inspect(
         str, typer.Option(metavar="CPU", help="With --stage: such as x86-64-v4 or aarch64.")
     ] = "host",
     shapes: common.Shapes = None,
+    precision: Precision = None,
+    calibration: Calibration = None,
+    max_error: MaxError = None,
     as_json: common.Json = False,
 ) -> None:
     """Show a model's signature, operators, work and memory; or its IR.
@@ -52,14 +60,14 @@ def inspect(
       onnxite inspect model.onnx
       onnxite inspect model.onnx --shape x=1,3,224,224 --stage loops
     """
-    path = sources.locate(source)
+    path, narrowing = sources.locate(source), Narrowing(precision, calibration, max_error)
     if stage is not None:
-        text = _stage_text(path, shapes, stage, target)
+        text = _stage_text(path, shapes, stage, target, narrowing)
         common.say_json({"stage": stage, "text": text}) if as_json else common.say(text)
         return
     if target != "host":
         raise InputError("--target needs --stage")
-    found = facts(common.open_model(path, shapes=shapes), path)
+    found = facts(common.open_model(path, narrowing, shapes=shapes), path)
     if as_json:
         common.say_json(found)
         return
@@ -68,6 +76,7 @@ def inspect(
     lines = {
         "operators": ", ".join(f"{name} x{count}" for name, count in found["operators"].items()),
         "host operators": ", ".join(found["host_operators"]) or "none",
+        "precision": found["precision"],
         "kernels": f"{found['kernels']}, in {_scaled(found['code_bytes'], 'B')} of code",
         "weights": _scaled(found["weight_bytes"], "B"),
         "work": _scaled(found["flops"], "FLOP"),

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from onnxite.cli import common
+from onnxite.cli.precision import Calibration, MaxError, Narrowing, Precision
 from onnxite.model import Model
 from onnxite.profiling.report import html_report, loops_by_kernel
 from onnxite.runtime.artifact import write_atomically
@@ -42,6 +43,9 @@ def profile(
     dims: common.Dims = None,
     seed: common.Seed = 0,
     shapes: common.Shapes = None,
+    precision: Precision = None,
+    calibration: Calibration = None,
+    max_error: MaxError = None,
     threads: common.Threads = None,
     as_json: common.Json = False,
 ) -> None:
@@ -52,9 +56,9 @@ def profile(
       onnxite profile model.onnx --html report.html
       onnxite profile model.onnx --dim sequence=128 --trace trace.json
     """
-    path = sources.locate(source)
-    common.check_named([trace, html], path, inputs)
-    model = common.open_model(path, threads, shapes)
+    path, narrowing = sources.locate(source), Narrowing(precision, calibration, max_error)
+    common.check_named([trace, html], path, inputs, narrowing)
+    model = common.open_model(path, narrowing, threads, shapes)
     feeds = common.run_once(model, inputs, dims, seed)[0]
     loops = "" if html is None else _loops(model, feeds)
     found = model._profile(feeds, seconds)

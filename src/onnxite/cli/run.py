@@ -9,6 +9,7 @@ import numpy as np
 import typer
 
 from onnxite.cli import common
+from onnxite.cli.precision import Calibration, MaxError, Narrowing, Precision
 from onnxite.tools import sources, tensors
 
 _SHOWN = 6
@@ -60,6 +61,9 @@ def run(
     dims: common.Dims = None,
     seed: common.Seed = 0,
     shapes: common.Shapes = None,
+    precision: Precision = None,
+    calibration: Calibration = None,
+    max_error: MaxError = None,
     threads: common.Threads = None,
     as_json: common.Json = False,
 ) -> None:
@@ -70,9 +74,9 @@ def run(
       onnxite run model.onnx -i x=image.npy -o out.npz
       onnxite run model.onnx --dim sequence=16 --tensor hidden --json
     """
-    path = sources.locate(source)
-    common.check_named([output], path, inputs)
-    model = common.open_model(path, threads, shapes, only)
+    path, narrowing = sources.locate(source), Narrowing(precision, calibration, max_error)
+    common.check_named([output], path, inputs, narrowing)
+    model = common.open_model(path, narrowing, threads, shapes, only)
     if output is not None:
         tensors.check_destination(output, len(model.outputs))
     _, results = common.run_once(model, inputs, dims, seed)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,15 +11,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import onnxite
+from onnxite.calibration import Feeds
 from onnxite.cli import common
+from onnxite.cli.precision import Calibration, MaxError, Narrowing, Precision
 from onnxite.errors import InputError, OnnxiteError
-from onnxite.tools import peers, sources
+from onnxite.tools import peers, sources, tensors
 from onnxite.tools import verify as checks
+from onnxite.tools.feeds import input_names
+from onnxite.tools.narrowing import compare
+from onnxite.tuning import precision_named
 
 if TYPE_CHECKING:
     from onnxite.tools.diagnosis import Verdict
 
 _LISTED_NODES = 12
+_SECONDS = 0.5  # for which each precision is timed
 _MARKS = {"rounding": "noisy", "expected": "apart"}
 
 
@@ -66,6 +73,38 @@ def _print(trials: list[checks.Trial], verdicts: dict[str, Verdict], cause: dict
         common.say(cause.get("note") or f"a minimal model and its inputs are in {cause['folder']}")
 
 
+def _figure(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _print_comparison(found: dict[str, Any]) -> None:
+    common.say(f"{found['precision']} against f32\n  relative error    cosine  top class")
+    for name, x in found["outputs"].items():
+        cosine, top = _figure(x["cosine"], ".6f"), _figure(x["top_class"], ".1%")
+        common.say(f"  {x['relative_error']:14.2e}{cosine:>10}{top:>11}  {name}")
+    times = f"{found['ms']:.3g} ms against {found['f32_ms']:.3g}"
+    common.say(f"speed-up {found['speedup']:.2f}x: {times}")
+    if not found["layers"]:
+        common.say("no layer loses anything")
+        return
+    common.say("the layers that lose most, by the outputs' error with that one alone narrow")
+    for layer in found["layers"][:_LISTED_NODES]:
+        common.say(f"  {layer['relative_error']:14.2e}  {layer['name']}")
+
+
+def _compare(
+    model: onnxite.Model, runs: Sequence[Feeds], tolerance: float | None, as_json: bool
+) -> None:
+    """With float32. Only the user can say how much error is too much."""
+    found = compare(model, runs, _SECONDS)
+    errors = (x["relative_error"] for x in found["outputs"].values())
+    found["matches"] = tolerance is None or all(error <= tolerance for error in errors)
+    common.say_json(found) if as_json else _print_comparison(found)
+    if not found["matches"]:
+        common.complain(f"the relative error is above the tolerance, {tolerance}")
+        raise typer.Exit(common.Exit.MISMATCH)
+
+
 def verify(
     source: common.Location,
     against: Annotated[
@@ -83,21 +122,35 @@ def verify(
     dims: common.Dims = None,
     seed: common.Seed = 0,
     shapes: common.Shapes = None,
+    precision: Precision = None,
+    calibration: Calibration = None,
+    max_error: MaxError = None,
     threads: common.Threads = None,
     as_json: common.Json = False,
 ) -> None:
     """Check a model's outputs; on a mismatch, find the nodes at fault.
 
     Folders named test_data_set_N beside the model hold stored answers, as in ONNX's own tests.
+    With --precision, it compares with float32: the error, the speed, and the layers that lose most.
 
     \b
     Examples:
       onnxite verify model_folder
       onnxite verify model.onnx --against reference -i x=image.npy
+      onnxite verify model.onnx --precision int8 --calibration samples
     """
-    path = sources.locate(source)
-    model = common.open_model(path, threads, shapes)
+    path, narrowing = sources.locate(source), Narrowing(precision, calibration, max_error)
     sets = [] if against or inputs or dims else checks.data_sets(path.parent)
+    is_narrow = precision is not None and precision_named(precision) != "f32"
+    if is_narrow and against:
+        raise InputError("--precision compares with float32, and takes no --against")
+    model = common.open_model(path, narrowing, threads, shapes)
+    if is_narrow:
+        runs = [tensors.read_inputs([str(folder)], input_names(model)) for folder in sets]
+        if not (runs or inputs or dims) and calibration:
+            runs = [*narrowing.feeds(path)]
+        _compare(model, runs or [common.run_once(model, inputs, dims, seed)[0]], tolerance, as_json)
+        return
     if sets:
         trials = list(checks.stored_trials(model, sets, tolerance))
     elif sources.is_artifact(path):

@@ -52,7 +52,9 @@ class _Line(NamedTuple):
         return [*[factor for _, factor in self.terms], self.offset, *bounds]
 
     def scaled(self, kind: str, by: Expr) -> _Line:
-        scale = lambda x: apply(kind, x, by)
+        def scale(x: Expr) -> Expr:
+            return apply(kind, x, by)
+
         least, greatest = (x if x is None else scale(x) for x in (self.least, self.greatest))
         terms = tuple((term, scale(factor)) for term, factor in self.terms)
         return _Line(terms, scale(self.offset), least, greatest)

@@ -148,7 +148,7 @@ def decoded(site: Site, codes: Tensor, scales: Scales) -> nodes.Compute:
 
 
 def _rounded(steps: Array) -> Array:
-    """Of [column, tap, run]. Neighbouring pixels are alike, so a tap makes up for the one before."""
+    """Of [column, tap, run]. Neighbouring pixels are alike, so each tap makes up for the last."""
     codes, owed = np.empty_like(steps), np.zeros_like(steps[:, 0])
     for tap in range(steps.shape[1]):
         due = steps[:, tap] + _LIKENESS * owed
@@ -200,9 +200,8 @@ def on_codes(
     def element(*at: Expr) -> Expr:
         if use.padding is None:
             return cast(codes[at], int32)
-        inside, read = TRUE, use.padding.element(at)
-        if is_op(read, "branch"):
-            inside, read, _ = read.args
+        padded = use.padding.element(at)
+        inside, read = padded.args[:2] if is_op(padded, "branch") else (TRUE, padded)
         return branch(inside, _centered(codes, read.args, scales), 0)
 
     left = define(use.read.tensor.shape, element)

@@ -8,7 +8,7 @@ from functools import cache
 from onnxite import platforms
 from onnxite.dtypes import DType
 from onnxite.errors import InputError
-from onnxite.target.features import FEATURES, host_features
+from onnxite.target.features import host_features
 
 __all__ = ["TARGETS", "Target", "host", "host_features", "resolve"]
 
@@ -33,6 +33,11 @@ class Target:
     def lanes(self, dtype: DType) -> int:
         """Elements in a vector. Narrow types count as 32 bits, the width they are computed at."""
         return self.vector_bytes // max(dtype.itemsize, 4)
+
+    @property
+    def is_basic(self) -> bool:
+        """Whether it is the first of its family. The others only add instructions for products."""
+        return self.name in (self.cpu, self.arch)
 
     @property
     def has_fma(self) -> bool:

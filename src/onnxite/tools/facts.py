@@ -45,6 +45,8 @@ def facts(model: Model, path: Path) -> dict[str, Any]:
         "metadata": model.metadata,
         "operators": _operators(path),
         "host_operators": [call.origin for call in plan.host_calls],
+        "precision": model.precision,
+        "widened": model.widened,
         "kernels": len(plan.kernels),
         "code_bytes": len(program.code),
         "weight_bytes": program.weights.size,

@@ -64,6 +64,14 @@ def whole_model(path: Path) -> ModelProto:
     return model
 
 
+def required_inputs(path: Path) -> list[str]:
+    from onnxite.frontend import read_model
+
+    graph = read_model(path).graph
+    defaults = {x.name for x in (*graph.initializer, *[s.values for s in graph.sparse_initializer])}
+    return [value.name for value in graph.input if value.name not in defaults]
+
+
 def locate(name: str) -> Path:
     """The file that `name` means, fetched if need be. A folder means its `model.onnx`."""
     if name.startswith(HUB_PREFIX):

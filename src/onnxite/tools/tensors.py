@@ -77,6 +77,26 @@ def read_inputs(specs: Sequence[str], names: Sequence[str]) -> Values:
     return values
 
 
+def each_run(specs: Sequence[str]) -> list[str]:
+    """The specs, with each folder of files or of data sets as those."""
+
+    def is_data_set(path: Path) -> bool:
+        return any(path.glob("input_*.pb"))
+
+    runs = []
+    for spec in specs:
+        folder = Path(os.path.expanduser(spec))
+        if not os.path.isdir(folder) or is_data_set(folder):
+            runs.append(spec)
+            continue
+        visible = sorted(folder.glob("[!.]*"))
+        found = [str(x) for x in visible if x.suffix.lower() in FORMATS or is_data_set(x)]
+        if not found:
+            raise InputError(f"the folder {spec!r} holds no data set, and no {', '.join(FORMATS)}")
+        runs += found
+    return runs
+
+
 def files_of(specs: Sequence[str]) -> Iterator[Path]:
     """All that `read_inputs` could read. Until the inputs are known, any `=` may end a name."""
     for spec in specs:

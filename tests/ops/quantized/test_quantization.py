@@ -1,7 +1,5 @@
 """The standard quantization operators, and the integer and blocked tiles under them."""
 
-import dataclasses
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,11 +7,9 @@ from onnx import TensorProto
 from onnx.helper import make_node
 
 import onnxite
-from benchmarks.c_driver import Driver
 from onnxite.api import compile_with
 from onnxite.cpu.chains.nodes import Chain
 from onnxite.cpu.products.nodes import PackedProduct
-from onnxite.driver import compiler
 from onnxite.driver.options import Options
 from onnxite.driver.pipeline import optimize
 from onnxite.frontend import import_model
@@ -21,7 +17,7 @@ from onnxite.ops.quantized.gguf import _FORMATS
 from onnxite.target import TARGETS, host, host_features
 from support import assert_agrees, assert_matches, make_model, random, run_reference
 from support.arrays import I8, U8, codes, scales
-from support.emulation import needs_to_run
+from support.emulation import runner
 
 RUNNABLE = [
     "host",
@@ -127,24 +123,12 @@ def test_a_float_convolution_of_dequantized_tensors_runs_on_their_codes(target, 
     assert_right(model, feed, target=target)
 
 
-@pytest.mark.parametrize("features", [{"dotprod"}, set()])
-def test_arm_integer_tiles_are_exact(features, tmp_path):
-    prefix, arm = needs_to_run("aarch64"), TARGETS["aarch64"]
-    settings = Options(dataclasses.replace(arm, features=arm.features | features))
+@pytest.mark.parametrize("target", ["aarch64", "aarch64-dotprod", "x86-64-v3-vnni"])
+def test_other_cpus_give_the_same_codes(target, tmp_path):
     model, feed = residual_block(U8, 120)
-    assert ("sdot" in compiler.stage_text(import_model(model), settings, "asm")) == bool(features)
-    outputs = (
-        Driver(compiler.build(import_model(model), settings), tmp_path).run(feed, prefix).outputs
-    )
+    outputs = runner(target, model, tmp_path)(feed)
     for got, want in zip(outputs, run_reference(model, feed), strict=True):
         assert_matches(got, want)
-
-
-@pytest.mark.skipif("avxvnni" not in host_features(), reason="needs AVX-VNNI")
-def test_integer_tiles_of_avx_vnni_are_exact():
-    avx2 = TARGETS["x86-64-v3"]
-    target = dataclasses.replace(avx2, features=avx2.features | {"avxvnni"})
-    assert_right(*residual_block(I8, 5), target=target)
 
 
 @pytest.mark.parametrize(("left", "right"), [("int4", "uint4"), ("uint2", "int4")])

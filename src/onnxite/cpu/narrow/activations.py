@@ -42,7 +42,7 @@ def _memory_order(graph: Graph, x: Tensor) -> list[int]:
 
 
 def rows_of(node: PackedProduct, graph: Graph) -> Rows | None:
-    """Windows that overlap share the rows of their tensor. None unless each row has a fixed length."""
+    """Windows that overlap share the rows of their tensor. None unless rows have a fixed length."""
     read, summed = node.left, (*node.taps, node.run)
     if not isinstance(read, Read) or not all(isinstance(v.extent, Const) for v in summed):
         return None

@@ -13,7 +13,7 @@ from onnxite.symbolic import Expr, Var
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Rounding(BackEndNode):
-    """output[rows] = the words of `body` along the `inner` axes, with zeros to fill a last block."""
+    """output[rows] = the words of `body` along the `inner` axes, filled up with zeros."""
 
     rows: tuple[Var, ...]
     inner: tuple[Var, ...]

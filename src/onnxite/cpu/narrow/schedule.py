@@ -58,7 +58,7 @@ def _folded(b: Builder, combiner: Combiner, x: Expr, lanes: int) -> Expr:
 
 @dataclass(frozen=True)
 class RoundingBlocks:
-    """A block with NaN or infinity gets that as its scale, and so passes it on."""
+    """A block with NaN or infinity gets NaN as its scale, and so passes that on."""
 
     form: Rounded
 
@@ -74,13 +74,11 @@ class RoundingBlocks:
             with b.loop(ceil_div(count, _BATCH), name="batch") as batch:
                 first = batch * _BATCH
                 blocks = b.let(minimum(count - first, _BATCH), "blocks")
-                values = lambda i: Buffer(source, float32)[
-                    (first + i) * form.size + lane(form.size)
-                ]
+                floats = Buffer(source + first * form.size * float32.itemsize, float32)
                 for partial in (peaks, squares):  # the last vector would hold whatever lay there
                     b.store(partial, (blocks - 1) // lanes * lanes + lane(lanes), 0.0)
                 with b.loop(blocks) as i:
-                    x = b.let(values(i))
+                    x = b.let(floats[i * form.size + lane(form.size)])
                     magnitudes = _folded(b, "max", bitcast(x, int32) & 0x7FFF_FFFF, lanes)
                     b.store(peaks, i, bitcast(across("max", magnitudes), float32))
                     if form.is_bounded:
@@ -93,7 +91,8 @@ class RoundingBlocks:
                 with b.loop(blocks) as i:
                     address = b.let(destination + (first + i) * form.words * int32.itemsize)
                     b.store(Buffer(address, float32), form.scale, steps[i])
-                    rounded = apply("fma", values(i), inverses[i], const(_ROUNDER, float32))
+                    x = floats[i * form.size + lane(form.size)]
+                    rounded = apply("fma", x, inverses[i], const(_ROUNDER, float32))
                     self._store(b, b.let(bitcast(rounded, int32)), address)
 
         return define(write, self.name)
@@ -105,6 +104,7 @@ class RoundingBlocks:
         return bitcast(across("max", bitcast(halves, int32)), float32)
 
     def _step(self, peak: Expr, squares: Expr) -> Expr:
+        peak += peak - peak  # an infinity has lost its sign, and becomes NaN
         step = peak * (1 / LARGEST_CODE)
         if not self.form.is_bounded:
             return step

@@ -49,8 +49,13 @@ def _searched(weights: Array) -> tuple[Array, Array]:
     least, greatest = weights.min(1, keepdims=True), weights.max(1, keepdims=True)
     extreme = np.where(greatest > -least, greatest, least)
     unit = weights / np.where(np.abs(extreme) < _TINY, np.inf, -extreme)
-    dot = lambda a, b: np.einsum("bkn,bkn->bn", a, b)[:, None]
-    in_steps = lambda steps: np.clip(np.rint(unit * steps), -8, 7)
+
+    def dot(a: Array, b: Array) -> Array:
+        return np.asarray(np.einsum("bkn,bkn->bn", a, b))[:, None]
+
+    def in_steps(steps: Array) -> Array:
+        return np.asarray(np.clip(np.rint(unit * steps), -8, 7))
+
     merits = []
     for codes in map(in_steps, _EXTREMES):
         merits.append(dot(codes, unit) ** 2 / np.maximum(dot(codes, codes), 1))
@@ -62,7 +67,7 @@ def importance(weights: Array) -> Array:
     """How much each position of [..., position, column] matters, every column having an equal say.
 
     Activations are multiplied by it and weights divided, so that a block of either is rounded by
-    what it adds to the sums. Large activations often meet small weights, which would lose their bits.
+    what it adds to the sums. Large activations often meet small weights, which would lose bits.
     """
     energy = np.zeros(weights.shape[-2])
     for part in weights.reshape(-1, *weights.shape[-2:]):
