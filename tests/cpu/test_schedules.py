@@ -255,13 +255,13 @@ def test_a_statistic_of_each_channel_never_walks_across_memory():
 
 
 def test_threads_share_the_depth_of_a_product_with_few_results():
-    bias = random(70)
+    bias = random(22)
     run = runner(
-        lambda a, b: ops.matmul(a, b) + ops.constant(bias), host(), a="f32[9, k]", b="f32[k, 70]"
+        lambda a, b: ops.matmul(a, b) + ops.constant(bias), host(), a="f32[9, k]", b="f32[k, 22]"
     )
     assert run.schedules.count("tiles") == 2
     for depth in (0, 1, 2048, 2049, 9000):
-        a, b = random(9, depth), random(depth, 70, seed=1)
+        a, b = random(9, depth), random(depth, 22, seed=1)
         assert_matches(run(a, b), a @ b + bias, atol=1e-3)
 
 

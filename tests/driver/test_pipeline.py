@@ -85,7 +85,7 @@ WITNESSES = {
     "logarithms": (log_sum_exp, "f32[m, n]", shows("log1p")),
     "prune": (with_unused_reader, "f32[8]", has_nodes(1)),
     "precisions": (product, "f32[n, 64]", shows("q8x64")),
-    "integers": (quantized_product, "i8[n, 64]", shows("f32(total)")),
+    "integers": (quantized_product, "i8[n, 64]", shows("f32((total")),
     "fold": (folds, "f32[100, 100]", shows("exp", 0)),
     "fuse": (lambda x: ops.exp(x) + 1, "f32[8]", has_nodes(1)),
     "fold-views": (lambda x: ops.exp(ops.transpose(weights(100, 90))), "f32[8]", shows("exp", 0)),

@@ -8,7 +8,7 @@ from functools import cache
 from onnxite import platforms
 from onnxite.dtypes import DType
 from onnxite.errors import InputError
-from onnxite.target.features import host_features
+from onnxite.target.features import FEATURES, host_features
 
 __all__ = ["TARGETS", "Target", "host", "host_features", "resolve"]
 
@@ -79,6 +79,8 @@ TARGETS = {
     )
 }
 
+_OPTIONAL = frozenset(FEATURES).difference(*(x.features for x in TARGETS.values() if x.is_basic))
+
 
 @cache
 def host() -> Target:
@@ -89,7 +91,7 @@ def host() -> Target:
             return replace(
                 target,
                 name="host",
-                features=host_features(),
+                features=target.features | (_OPTIONAL & host_features()),
                 l2_bytes=here.cpu.cache_bytes(2) or target.l2_bytes,
                 platform=here.name,
             )

@@ -101,7 +101,7 @@ class Tile:
             sums: list[Expr] = [const(0, kernel.total) if kernel.widening else x for x in own]
             for word in range(kernel.words):
                 x, row = b.let(left[k * kernel.words + word]), rights[word * self.vectors :]
-                sums = [b.let(kernel.accumulate(s, x, w)) for s, w in zip(sums, row, strict=False)]
+                sums = [kernel.accumulate(s, x, w) for s, w in zip(sums, row, strict=False)]
             for total, value in zip(own, sums, strict=True):
                 b.assign(total, kernel.widened(total, value) if kernel.widening else value)
 
