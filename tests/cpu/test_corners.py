@@ -7,6 +7,7 @@ from onnx.helper import make_node
 import onnxite
 from onnxite import ops
 from onnxite import symbolic as sym
+from onnxite.api import compile_with
 from onnxite.driver.compiler import build
 from onnxite.driver.options import Options
 from onnxite.graph.primitives import compute, concat
@@ -100,3 +101,14 @@ def test_a_tensor_that_is_always_empty_gets_no_kernel():
     graph = onnxite.trace(layer, x="f32[2, m, 0, 32]", y="f32[2, n, 0, 32]")
     assert build(graph, Options(host(), checked=True)).plan.kernels == ()
     assert onnxite.compile(graph)(random(2, 3, 0, 32), random(2, 1, 0, 32)).shape == (2, 4, 0, 25)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_many_rows_share_the_widening_of_half_precision_weights(threads):
+    w = random(5000, 43, dtype=np.float16)
+    graph = onnxite.trace(
+        lambda x: ops.matmul(x, ops.cast(ops.constant(w), "float32")), x="f32[n, 5000]"
+    )
+    model = compile_with(graph, threads=threads, checked=True)
+    for x in (random(rows, 5000) for rows in (1, 7, 40, 300)):
+        assert_matches(model(x), x @ w.astype(np.float32), atol=1e-3)

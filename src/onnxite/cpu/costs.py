@@ -82,7 +82,6 @@ class RoundingCosts:
     terms_to_scale: int = 2  # that time again, for each block's scales
     worth_it: float = 0.8  # of the float32 time, since it also errs more
     block_sizes: tuple[int, ...] = (64, 32)  # for 8 bits; 4 bits take the last
-    most_widening_rows: int = 128  # more share each weight so well that its size is nothing
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -134,6 +134,11 @@ class Microkernel:
         return Rounded(size, blocks.bits, offset, is_short, has_sum=blocks.zero is None)
 
     @property
+    def unpacks(self) -> bool:
+        """Whether the weights must become float32, which many rows had better share."""
+        return self.left is float32 and (self.scales is not None or self.right is not float32)
+
+    @property
     def flips(self) -> bool:
         """Whether the codes of blocks must lose 128, to fit an instruction for signed ones."""
         return self.right is int8 and self.scales is not None and self.scales.bits == 8

@@ -16,7 +16,6 @@ from onnxite.dtypes import bfloat16
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.graph.primitives import define
 from onnxite.graph.tensor import stored
-from onnxite.passes.sums import points
 from onnxite.symbolic import Const, convert, extent_of
 
 
@@ -55,8 +54,6 @@ class Halver:
         (weights,), costs = node.operands, self._cpu.costs
         is_far = weights.likely_size * weights.dtype.itemsize > costs.products.cached_weights
         if weights.dtype.is_half or node.stays_cached or not is_far:
-            return node
-        if points(node.rows) > costs.rounding.most_widening_rows:
             return node
         kernel, operands = self._packed(weights, replace(node.microkernel, right=bfloat16))
         return replace(node, microkernel=kernel, operands=operands)

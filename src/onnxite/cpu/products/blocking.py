@@ -90,7 +90,7 @@ class Blocking:
 
     def __init__(self, p: FlatProduct, cpu: Cpu, threads: Dim) -> None:
         self.p, self.cpu = p, cpu
-        self.scales = None if p.microkernel.rounded else p.microkernel.scales  # to be unpacked
+        self.unpacks = p.microkernel.unpacks
         dtype, costs = p.total.dtype, cpu.costs.products
         self.lanes = cpu.lanes(dtype)
         self.title, self.speedup = "tiles", 1
@@ -100,7 +100,7 @@ class Blocking:
         self.depth = self.taps * self.run
         self.panels = as_index(ceil_div(extent_of(p.column), p.panel))
         self.unpacked_step = (
-            p.panel * dtype.itemsize * self.group if self.scales else self.step_bytes
+            p.panel * dtype.itemsize * self.group if self.unpacks else self.step_bytes
         )
         self.height, self.most_rows, wanted = self._cuts()
         self.blocks = as_index(ceil_div(self.rows, self.most_rows))
@@ -135,7 +135,7 @@ class Blocking:
         )
         # Weights that stay in cache allow small blocks; others must serve many rows once fetched.
         cached = all_of(
-            (self.depth * self.panels * self.step_bytes <= costs.cached_weights, not self.scales)
+            (self.depth * self.panels * self.step_bytes <= costs.cached_weights, not self.unpacks)
         )
         rows = as_index(select(cached, height * costs.fewest_block_tiles, costs.most_block_rows))
         # A slice of a panel shares the cache with the next, which is fetched meanwhile.
@@ -146,7 +146,7 @@ class Blocking:
         )
 
     def _staged_bytes(self) -> Dim:
-        return self.slice_size * self.steps_each * self.unpacked_step if self.scales else 0
+        return self.slice_size * self.steps_each * self.unpacked_step if self.unpacks else 0
 
     def emit(self, b: TaskBuilder, begin: Expr, end: Expr, scratch: Expr) -> None:
         p = self.p
@@ -224,24 +224,28 @@ class Blocking:
                 finish_tile(b, p, sums, first + row, tall, panel, self.cpu)
 
     def _multiply(self, b: TaskBuilder, call: TileCall, at: Place) -> None:
-        p, group = self.p, self.group
-        with b.when(equal(at.tiles, 1) if self.scales else TRUE):
+        p, group, blocks = self.p, self.group, self.p.microkernel.scales
+        with b.when(equal(at.tiles, 1) if self.unpacks else TRUE):
             call_tile(b, p, self.cpu, at.panel, call, self.depth)
-        if not self.scales:
+        if not self.unpacks:
             return
+        floats = Buffer(at.staged, p.total.dtype)
+        plain = replace(p, right=floats, microkernel=self.cpu.microkernels["float32"])
+        unpacked = call._replace(
+            first=call.first * group,
+            run=call.run * group,
+            weights=at.staged,
+            ahead_step=ceil_div(call.ahead_step, group),
+        )
         with b.otherwise():  # several tiles share one unpacking
             with b.when(at.is_first):
-                steps = call.taps * call.run
-                b.call_routine(Unpacking(self.scales, p.panel), call.weights, steps, at.staged)
-            floats = Buffer(at.staged, p.total.dtype)
-            plain = replace(p, right=floats, microkernel=replace(p.microkernel, scales=None))
-            unpacked = call._replace(
-                first=call.first * group,
-                run=call.run * group,
-                weights=at.staged,
-                ahead_step=ceil_div(call.ahead_step, group),
-            )
-            call_tile(b, plain, self.cpu, at.panel, unpacked, self.depth * group)
+                if blocks:
+                    steps = call.taps * call.run
+                    b.call_routine(Unpacking(blocks, p.panel), call.weights, steps, at.staged)
+                else:  # this tile widens them anyway, and its stores cost nothing more
+                    call_tile(b, p, self.cpu, at.panel, call._replace(copy=at.staged), self.depth)
+            with b.when(TRUE if blocks else ~at.is_first):
+                call_tile(b, plain, self.cpu, at.panel, unpacked, self.depth * group)
 
     def _mend(self, b: TaskBuilder, call: TileCall, panel: Expr) -> None:
         p = self.p
@@ -258,10 +262,11 @@ class Blocking:
         if self.p.stays_cached:  # to ask for what is at hand costs nothing
             return scratch, as_index(0)
         line, costs = self.cpu.target.cache_line, self.cpu.costs.products
-        most = line * (self.group if self.scales else prefetched_lines(self.step_bytes, self.cpu))
+        is_blocks = self.unpacks and self.p.microkernel.scales is not None
+        most = line * (self.group if is_blocks else prefetched_lines(self.step_bytes, self.cpu))
         pace = minimum(ceil_div(self.step_bytes, tiles), most)
         ahead = weights + steps * (self.step_bytes + tile * pace)
-        if self.scales:
+        if is_blocks:
             return ahead, pace
         # A lone tile, as in decoding, streams its weights, and does best to look a page ahead.
         ahead = as_index(select(tiles > 1, ahead, weights + costs.stream_ahead))
@@ -272,7 +277,7 @@ class Blocking:
         matrices = product(extents(p.batch))
         outputs = matrices * self.rows * columns
         each = self.depth * (
-            self.group if self.scales else p.microkernel.rows
+            self.group if self.unpacks else p.microkernel.rows
         ) // self.speedup + size_of(p.epilogue)
         lines = matrices * self.depth * self.panels * self.step_bytes // self.cpu.target.cache_line
         table_bytes = ceil_div(self.taps * self.table_stride * WORD, ALIGNMENT) * ALIGNMENT

@@ -142,6 +142,7 @@ def _in_blocks(b: Builder, p: FlatProduct, call: TileCall, depth: Dim) -> Iterat
             first=call.first + k,
             run=run,
             weights=call.weights + done * p.step_bytes,
+            copy=0 if call.copy == 0 else call.copy + done * p.panel * p.total.dtype.itemsize,
             resume=call.resume + tap + k,
             ahead=call.ahead + done * call.ahead_step,
         )
@@ -151,7 +152,7 @@ def call_tile(
     b: TaskBuilder, p: FlatProduct, cpu: Cpu, panel: Expr, call: TileCall, depth: Dim
 ) -> None:
     """Take the call's steps, out of `depth` in all. The last panel may need a narrower tile."""
-    lanes = cpu.lanes(p.total.dtype)
+    lanes, copies = cpu.lanes(p.total.dtype), call.copy != 0
     columns, full = extent_of(p.column), p.panel // lanes
     panels = as_index(ceil_div(columns, p.panel))
     last = as_index(ceil_div(columns - (panels - 1) * p.panel, lanes))
@@ -159,6 +160,6 @@ def call_tile(
     with _in_blocks(b, p, call, depth) as args, ExitStack() as otherwise:
         for vectors in (v for v in narrower if v < full):
             with b.when(equal(panel, panels - 1) & equal(last, vectors)):
-                b.call_routine(Tile(p.microkernel, p.panel, vectors), *args)
+                b.call_routine(Tile(p.microkernel, p.panel, vectors, copies), *args)
             otherwise.enter_context(b.otherwise())
-        b.call_routine(Tile(p.microkernel, p.panel, full), *args)
+        b.call_routine(Tile(p.microkernel, p.panel, full, copies), *args)

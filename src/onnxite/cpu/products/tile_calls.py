@@ -25,6 +25,7 @@ class TileCall(NamedTuple):
     resume: Dim  # if above 0, it adds to the sums that are there
     ahead: Dim  # memory to prefetch meanwhile
     ahead_step: Dim  # in bytes a step
+    copy: Dim = 0  # where a tile that `copies` leaves the weights that it has widened
 
 
 def define_tile(name: str, write: Callable[[Builder, TileCall], None]) -> Function:

@@ -26,10 +26,11 @@ class Tile:
     microkernel: Microkernel
     panel: int  # columns in a packed row, and in a row of sums
     vectors: int  # how much of the panel is in use
+    copies: bool = False
 
     @property
     def name(self) -> str:
-        return f"tile_{self.microkernel}_{self.panel}_{self.vectors}"
+        return f"tile_{self.microkernel}_{self.panel}_{self.vectors}{'_copies' * self.copies}"
 
     def function(self, cpu: Cpu) -> Function:
         kernel = self.microkernel
@@ -91,6 +92,10 @@ class Tile:
             rights = [
                 b.let(expanded(cast(w, kernel.left)) if w.dtype.is_float else w) for w in words
             ]
+            if self.copies:
+                copy = Buffer(as_index(call.copy), kernel.left)
+                for place, right in zip(places, rights, strict=True):
+                    b.store(copy, (done + k) * width + place + lane(lanes), right)
             (self._squares if self._is_square else self._step)(b, k, lefts, rights, totals)
 
     def _step(
