@@ -31,8 +31,8 @@ class Cpu:
         if kernel.rounded or kernel.words > self.costs.products.most_held_words:
             # A product on its way to its sum, and the mask that picks narrow codes.
             spare = 1 + (not kernel.adds) + (kernel.scales is not None and kernel.scales.bits < 8)
-        elif kernel.widening:  # a short sum for each vector, and the ones that widen it
-            weights, spare = vectors * kernel.words, 2 + min(vectors, kernel.words)
+        elif kernel.widening:  # each left word and its product, and the ones that widen their sum
+            weights, spare = vectors * kernel.words, 2 * kernel.words + 1
         elif kernel.words > 1:
             weights, together = vectors * kernel.words, kernel.words
         rows = min((target.vector_registers - weights - spare) // vectors, target.address_registers)
