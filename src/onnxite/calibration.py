@@ -7,6 +7,8 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import starmap
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -14,8 +16,8 @@ import numpy as np
 
 from onnxite.driver.recipe import Recipe
 from onnxite.driver.settings import RunSettings
-from onnxite.driver.variants import Overrides, Variants
-from onnxite.dtypes import Array, Precision
+from onnxite.driver.variants import Variants
+from onnxite.dtypes import PRECISIONS, Array, Precision
 from onnxite.errors import InputError, RunError
 from onnxite.model import Model
 from onnxite.target import host, host_features
@@ -27,7 +29,7 @@ Results: TypeAlias = Mapping[str, Any]
 _CODES = 255
 _NARROWEST_CHANNEL = 1 / 256  # of the widest: the data may just have missed what it holds
 _COARSEST_STEP = 0.35  # of a usual value; beyond it, outliers have taken the codes
-FEEDS_TO_RANK = 4  # each layer costs a run of each
+_FEEDS_TO_RANK = 4  # each layer costs a run of each
 _EIGHT_BITS_SHARE = 0.1  # of the error of four
 
 
@@ -117,13 +119,6 @@ class Study:
         recipe = self._recipe.with_tuning(tuning)
         return Model(Variants(recipe.first_form(), recipe.kept(), self._settings))
 
-    def model_for(self, tuning: Tuning, example: Feeds) -> Model:
-        """Compiled at once, even if an input declares no rank."""
-        model = self.model(tuning)
-        open_ranks = [x.name for x in model.inputs if x.shape is None and x.name in example]
-        shapes: Overrides = {name: (None,) * np.ndim(example[name]) for name in open_ranks}
-        return model._with_shapes(shapes) if shapes else model
-
     def scales(self, feeds: Iterable[Feeds]) -> dict[str, Scales]:
         spreads: dict[str, _Spread] = {}
         observer = self.model(Tuning("int8", study="sites"))
@@ -146,15 +141,14 @@ class Study:
 
         if measure(tuning) <= max_error:
             return tuning
-        board = Switchboard(self, tuning, feeds[0])
-        moves, count, aim = board.moves(feeds[:FEEDS_TO_RANK]), 0, max_error
-        stride = 1
+        board = Switchboard(self, tuning, feeds)
+        moves, count, aim, stride = board.moves(), 0, max_error, 1
         while count < len(moves):
             enough = len(moves)
             count = min(count + stride, enough)
             while count < enough:
                 middle = (count + enough) // 2
-                if _worst_error(board.run(dict(moves[:middle]), feeds), want) <= aim:
+                if _worst_error(board.run(dict(moves[:middle])), want) <= aim:
                     enough = middle
                 else:
                     count = middle + 1
@@ -168,38 +162,50 @@ class Study:
 
 
 class Switchboard:
-    """A form of the model in which each layer's precision is chosen at run time."""
+    """A form of the model in which each layer's precision is chosen at run time, on some feeds."""
 
-    def __init__(self, study: Study, tuning: Tuning, example: Feeds) -> None:
-        self._model = study.model_for(replace(tuning, study="switches"), example)
-        self._narrowest = {n: precision_named(p) for n, p in self._model.metadata.items()}
+    def __init__(self, study: Study, tuning: Tuning, feeds: Sequence[Feeds]) -> None:
+        model = study.model(replace(tuning, study="switches"))
+        # Each variant has layers, and so switches, of its own.
+        variant = cache(lambda shapes: model._with_shapes(dict(shapes)) if shapes else model)
+        self._runs = [(variant(frozenset(model._prepared(x)[1].items())), x) for x in feeds]
+        self._narrowest = {n: p for form, _ in self._runs for n, p in _layers(form).items()}
 
-    def run(self, widened: Mapping[str, Precision], feeds: Sequence[Feeds]) -> list[Results]:
-        steps = [
-            (own, *wider_than(own)).index(widened.get(name, own))
-            for name, own in self._narrowest.items()
+    def run(self, widened: Mapping[str, Precision], count: int | None = None) -> list[Results]:
+        """On the first `count` feeds."""
+
+        def switch(name: str, own: Precision) -> int:
+            limit = PRECISIONS.index(widened.get(name, own))
+            return sum(PRECISIONS.index(step) > limit for step in (own, *wider_than(own)))
+
+        return [
+            form.run({**feed, SWITCHES: np.array([*starmap(switch, _layers(form).items())], "i4")})
+            for form, feed in self._runs[:count]
         ]
-        switches = {SWITCHES: np.array(steps, np.int32)}
-        return [self._model.run({**feed, **switches}) for feed in feeds]
 
-    def losses(self, feeds: Sequence[Feeds]) -> dict[str, float]:
+    def losses(self) -> dict[str, float]:
         """The outputs' error if a layer alone is narrow, the largest first."""
         wide: dict[str, Precision] = dict.fromkeys(self._narrowest, "f32")
-        want = self.run(wide, feeds)
+        want = self.run(wide, _FEEDS_TO_RANK)
         errors = {
-            name: _worst_error(self.run(wide | {name: own}, feeds), want)
+            name: _worst_error(self.run(wide | {name: own}, _FEEDS_TO_RANK), want)
             for name, own in self._narrowest.items()
         }
         return dict(sorted(errors.items(), key=lambda item: -item[1]))
 
-    def moves(self, feeds: Sequence[Feeds]) -> list[tuple[str, Precision]]:
+    def moves(self) -> list[tuple[str, Precision]]:
         """Each way to widen a layer by a step, the one that helps most first."""
         gains = {
             (name, precision): loss * _EIGHT_BITS_SHARE**step
-            for name, loss in self.losses(feeds).items()
+            for name, loss in self.losses().items()
             for step, precision in enumerate(wider_than(self._narrowest[name]))
         }
         return sorted(gains, key=lambda move: -gains[move])
+
+
+def _layers(switched: Model) -> dict[str, Precision]:
+    """How narrow each may be, in the order of their switches."""
+    return {name: precision_named(text) for name, text in switched.metadata.items()}
 
 
 def _labelled(feeds: Iterable[Feeds]) -> Iterator[tuple[str, Feeds]]:

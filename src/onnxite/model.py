@@ -155,6 +155,11 @@ class Model:
             raise InputError(f"expected a dict of inputs by name, got {type(feeds).__name__}")
         if not self._required <= feeds.keys() <= self._infos.keys():
             raise InputError(f"expected the inputs {list(self._input_names)}, got {list(feeds)}")
+        executable, results = self._variants.call(*self._prepared(feeds), control)
+        return executable, tuple(results)
+
+    def _prepared(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], Overrides]:
+        """The values to run on, and the shapes that name their variant."""
         values: dict[str, Any] = dict.fromkeys(self._input_names)
         overrides: Overrides = {}
         for name, value in feeds.items():
@@ -167,8 +172,7 @@ class Model:
                 overrides[name] = (None,) * array.ndim
             elif name in self._folded:
                 overrides[name] = info.shape or ()
-        executable, results = self._variants.call(values, overrides, control)
-        return executable, tuple(results)
+        return values, overrides
 
     def _profile(self, feeds: Mapping[str, Any], seconds: float) -> Profile:
         from onnxite.profiling.profile import profile  # it brings in the compiler

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxite.calibration import FEEDS_TO_RANK, Feeds, Study, Switchboard, flat, relative_error
+from onnxite.calibration import Feeds, Study, Switchboard, flat, relative_error
 from onnxite.driver.settings import RunSettings
 from onnxite.dtypes import Array
 from onnxite.model import Model
@@ -52,7 +52,7 @@ def compare(narrow: Model, feeds: Sequence[Feeds], seconds: float) -> dict[str, 
     wide = study.model(Tuning())
     got, want = ([model.run(feed) for feed in feeds] for model in (narrow, wide))
     times = race({"narrow": narrow.run, "f32": wide.run}, feeds[0], seconds)
-    losses = Switchboard(study, recipe.options.tuning, feeds[0]).losses(feeds[:FEEDS_TO_RANK])
+    losses = Switchboard(study, recipe.options.tuning, feeds).losses()
     return {
         "precision": narrow.precision,
         "outputs": {
