@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from onnx.helper import make_node
+from onnx.helper import make_node, make_tensor_value_info
 
 import onnxite
 import onnxite.ort
@@ -56,6 +56,43 @@ def test_a_nan_that_arises_on_the_way_is_refused_too():
     model = make_model(nodes, {"x": x}, ["y"], {"w": random(64, 32)})
     with pytest.raises(onnxite.RunError, match=r"MatMul 'fc'.*NaN or infinity"):
         onnxite.compile(model, precision="int8", calibration=[{"x": x}])(-x)
+
+
+@pytest.mark.parametrize(
+    "filling",
+    [
+        [make_node("IsNaN", ["x"], ["gap"]), make_node("Where", ["gap", "zero", "x"], ["full"])],
+        [
+            make_node(
+                "Imputer",
+                ["x"],
+                ["full"],
+                domain="ai.onnx.ml",
+                imputed_value_floats=[0.0],
+                replaced_value_float=np.nan,
+            )
+        ],
+    ],
+    ids=["Where", "Imputer"],
+)
+def test_a_nan_that_the_model_replaces_is_no_error(filling):
+    x, w = random(32, 64), weights(64, 32, depth=64)
+    x[::3, 5] = np.nan
+    nodes = [*filling, make_node("MatMul", ["full", "w"], ["y"])]
+    model = make_model(nodes, {"x": x}, ["y"], {"w": w, "zero": np.float32(0)})
+    got = onnxite.compile(model, precision="int8", calibration=[{"x": x}])(x)
+    assert 1e-3 < apart(got, np.nan_to_num(x) @ w) < 0.04
+
+
+def test_a_shortcut_from_an_input_is_not_rounded():
+    x, w = random(2, 32, 8, 8), weights(32, 32, 3, 3, depth=288) / 100
+    nodes = [
+        make_node("Conv", ["x", "w"], ["detail"], pads=[1] * 4),
+        make_node("Add", ["detail", "x"], ["y"]),
+    ]
+    model = make_model(nodes, {"x": x}, ["y"], {"w": w})
+    got = onnxite.compile(model, precision="int8", calibration=[{"x": x}])(x)
+    assert 1e-5 < apart(got, run_onnxruntime(model, {"x": x})[0]) < 1e-3
 
 
 def test_a_tensor_with_outliers_keeps_scales_of_the_run():
@@ -122,6 +159,20 @@ def test_four_bits_widen_to_eight_first(limit, kept):
     within = onnxite.compile(model, precision="int4", calibration=iter(ROWS), max_error=limit)
     assert set(within.widened.values()) == kept
     assert error_on_rows(within, model) <= limit + 1e-6
+
+
+@pytest.mark.parametrize("change", ["rank", "weight"])
+def test_max_error_takes_feeds_for_several_variants(change):
+    model, x = perceptron(64, 64, 64), ROWS[0]["x"]
+    if change == "rank":
+        model.graph.input[0].type.tensor_type.ClearField("shape")
+        other = {"x": x[None]}
+    else:
+        model.graph.input.append(make_tensor_value_info("w1", 1, [64, 64]))
+        other = {"x": x, "w1": weights(64, 64, depth=64, seed=7)}
+    within = onnxite.compile(model, precision="int4", calibration=[ROWS[0], other], max_error=0.03)
+    assert within.widened
+    assert apart(within.run(other)["y"], onnxite.compile(model).run(other)["y"]) < 0.05
 
 
 def test_an_artifact_and_a_pickle_carry_it(tmp_path):

@@ -17,7 +17,19 @@ _TAME = frozenset((
 _ADVICE = "NaN or infinity, which the fixed scales of a calibrated model cannot carry"
 
 
+def _may_replace_missing(condition: Expr) -> bool:
+    """Whether it is a mask, or a test for one value such as NaN."""
+    return any(
+        (isinstance(part, Read) and part.dtype.kind == "bool")
+        or (is_op(part, "eq") and part.args[0].dtype.is_float)
+        for part in walk(condition)
+    )
+
+
 def _is_tame(part: Expr) -> bool:
+    """Whether to check its operands will do, in place of its result."""
+    if is_op(part, "select") and part.dtype.is_float and _may_replace_missing(part.args[0]):
+        return False
     if not isinstance(part, Op) or not part.dtype.is_float or part.kind in _TAME:
         return True
     if not is_op(part, "div"):

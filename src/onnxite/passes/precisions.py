@@ -79,6 +79,7 @@ class _Assigner:
         wanted = {layer: self._scales(layer) for layer in self._sites.uses}
         wanted = {x: found for x, found in wanted.items() if self._precision(x.node) != "f32"}
         exact = {use.site.tensor for x, use in self._sites.uses.items() if not wanted.get(x)}
+        exact |= {*self._graph.inputs, *region.results}  # their floats are stored in any case
         watch, codes = Watch(self._graph), dict[Site, Tensor]()
         images: dict[Tensor, Tensor] = {}
 
