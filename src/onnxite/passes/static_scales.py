@@ -42,8 +42,8 @@ from onnxite.symbolic import replace as replace_in
 from onnxite.tuning import Scales
 
 _ZERO = const(0, float32)
-_LIKENESS = 0.6
-_LEAST_GROWTH = 1.02
+_LIKENESS = 0.6  # of neighbouring pixels: the share of a tap's error that the next makes up for
+_LEAST_GROWTH = 1.02  # of a scale in each try, which bounds the number of tries
 
 
 class Site(NamedTuple):
