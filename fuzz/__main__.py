@@ -22,12 +22,14 @@ from fuzz.graphs import Graphs
 from fuzz.inputs import Inputs
 from fuzz.nodes import Nodes
 from fuzz.planted import PLANTS
+from fuzz.precisions import Precisions
 from fuzz.rules import RULES
 from fuzz.trial import targets
 
 _SUBJECTS = {
     "graphs": lambda options: Graphs(tuple(options.rules), options.target),
     "inputs": lambda options: Inputs(tuple(options.rules)),
+    "precisions": lambda options: Precisions(tuple(options.rules), options.target),
     "nodes": lambda _: Nodes(),
     "models": lambda _: Models(),
     "artifacts": lambda _: Artifacts(),

@@ -25,7 +25,7 @@ from onnxite.tools.twin import twin
 _TRAITS = {"lanes": "vectors", "unrolled": "unrolled", r"in (\d\d+|[2-9]) slice": "sliced"}
 
 
-def _schedule_names(note: str) -> Iterator[str]:
+def schedule_names(note: str) -> Iterator[str]:
     """A schedule's note, less its sizes."""
     for line in note.splitlines():
         words = re.match(r"[A-Za-z -]*", line)[0].strip().removesuffix(" of")
@@ -106,7 +106,7 @@ class Graphs:
         failure, notes = examine(program, build)
         reached = {
             "operators": set(operator_names(program.nodes)),
-            "schedules": {name for note in notes for name in _schedule_names(note)},
+            "schedules": {name for note in notes for name in schedule_names(note)},
             "builds": {build.target, *["checked"] * build.checked},
             "values": set(_kinds_of_values(program)),
         }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -33,6 +33,9 @@ _NAN_SECONDS = 1  # a Loop may wait for a NaN to become small
 class Failure(NamedTuple):
     kind: str  # what shrinking keeps, and what equal faults share
     detail: str = ""
+
+
+Compare = Callable[[Program, Model, Model], Failure | None]  # on one thread, and on several
 
 
 def targets() -> dict[str, Target]:
@@ -102,7 +105,7 @@ def raised(error: Exception) -> Failure:
     return Failure(f"{type(error).__name__} in {frames[-1].name}", f"{str(error)[:500]} ({trail})")
 
 
-def _bit_difference(
+def bit_difference(
     ours: Mapping[str, Array], theirs: Mapping[str, Array], run: str
 ) -> Failure | None:
     for name, x in ours.items():
@@ -123,7 +126,7 @@ def with_nans(x: Any, g: np.random.Generator, share: float) -> Any:
     return result
 
 
-def _compare_on_nans(program: Program, model: Model, threaded: Model) -> Failure | None:
+def compare_on_nans(program: Program, model: Model, threaded: Model) -> Failure | None:
     """No judge says which NaN is right, and a NaN may be refused. But threads must agree."""
     for run in program.runs:
         g = np.random.default_rng(run)
@@ -137,7 +140,7 @@ def _compare_on_nans(program: Program, model: Model, threaded: Model) -> Failure
             if raised(error).kind != "false refusal":
                 raise
             continue
-        if failure := _bit_difference(got, threaded.run(feeds), f"{run}, with NaNs"):
+        if failure := bit_difference(got, threaded.run(feeds), f"{run}, with NaNs"):
             return failure
     return None
 
@@ -150,9 +153,9 @@ def _compare(program: Program, model: Model, threaded: Model) -> Failure | None:
             if detail := mismatch(got[name], program.values[name], run):
                 return Failure("mismatch", f"{name} in run {run}: {detail}")
         again = threaded.run({name: guarded(x, at_end=False) for name, x in feeds.items()})
-        if failure := _bit_difference(got, again, str(run)):
+        if failure := bit_difference(got, again, str(run)):
             return failure
-    return _compare_on_nans(program, model, threaded)
+    return compare_on_nans(program, model, threaded)
 
 
 def warm_up() -> None:
@@ -163,7 +166,9 @@ def warm_up() -> None:
     compile_with(onnx.parser.parse_model(text), threads=1, cache=False)
 
 
-def _compile_and_compare(program: Program, build: Build) -> tuple[Failure | None, list[str]]:
+def _compile_and_compare(
+    program: Program, build: Build, compare: Compare, options: Mapping[str, Any]
+) -> tuple[Failure | None, list[str]]:
     try:
         model = compile_with(
             program.model(),
@@ -173,19 +178,22 @@ def _compile_and_compare(program: Program, build: Build) -> tuple[Failure | None
             cache=False,
             checked=build.checked,
             optimize=build.optimize,
+            **options,
         )
         settings = RunSettings(build.threads, _MAX_MEMORY)
         threaded = Model(Variants(model._program, model._variants.recipe, settings))
         schedules = [kernel.schedule for kernel in model._program.plan.kernels]
-        return _compare(program, model, threaded), schedules
+        return compare(program, model, threaded), schedules
     except Exception as error:
         return raised(error), []
 
 
-def examine(program: Program, build: Build) -> tuple[Failure | None, list[str]]:
+def examine(
+    program: Program, build: Build, compare: Compare = _compare, **options: Any
+) -> tuple[Failure | None, list[str]]:
     """The first fault, if any; and the schedules of the kernels."""
     watch = fences.install()
-    failure, schedules = _compile_and_compare(program, build)
+    failure, schedules = _compile_and_compare(program, build, compare, options)
     if sizes := watch.overrun():
         failure = Failure("out of bounds", f"a store past the end of a block of {sizes[0]} bytes")
     return failure, schedules

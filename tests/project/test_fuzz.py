@@ -13,6 +13,7 @@ from fuzz import campaign, fences, workers
 from fuzz.files import Artifacts, Models
 from fuzz.graphs import Graphs
 from fuzz.planted import PLANTS
+from fuzz.precisions import Precisions
 from fuzz.program import Draft
 from fuzz.trial import mismatch
 from support import make_model
@@ -48,6 +49,12 @@ def test_graphs_of_each_special_kind_are_right(rules, seeds, reaches):
     report = campaign.run(Graphs(rules, shrinking=0), seeds)
     assert not report.faults
     assert reaches <= {name for names in report.reached.values() for name in names}
+
+
+def test_narrowed_graphs_are_close():
+    report = campaign.run(Precisions(shrinking=0), range(6))
+    assert not report.faults
+    assert {"bf16", "int4", "int8+calibration"} <= report.reached["precisions"].keys()
 
 
 def test_an_outlier_excuses_only_the_elements_that_depend_on_it():
