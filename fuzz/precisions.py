@@ -22,7 +22,7 @@ from fuzz.shrink import shrink
 from fuzz.trial import Build, Failure, bit_difference, compare_on_nans, examine, guarded
 from onnxite import Model, OnnxiteError
 from onnxite.api import compile_with
-from onnxite.calibration import flat, relative_error
+from onnxite.calibration.closeness import flat, relative_error
 from onnxite.cpu import description
 from onnxite.cpu.costs import CpuCosts, RoundingCosts, costs_of
 from onnxite.dtypes import Array

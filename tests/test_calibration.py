@@ -10,11 +10,13 @@ import onnxite
 import onnxite.ort
 from onnxite.api import recipe_of
 from onnxite.driver import compiler
+from onnxite.target import host
 from support import make_model, random, run_onnxruntime
 from support.emulation import runner
 from support.layers import apart, perceptron, pictures, residual_network, weights
 
 PICTURES = [{"x": pictures(4, seed)} for seed in range(1, 5)]
+FOREIGN = "aarch64" if host().arch == "x86_64" else "x86-64-v2"
 ROWS = [{"x": random(32, 64, seed=seed)} for seed in range(1, 4)]
 
 
@@ -103,6 +105,12 @@ def test_a_tensor_with_outliers_keeps_scales_of_the_run():
     assert apart(model(x)[1:], x[1:] @ w) < 0.03
 
 
+def test_a_few_rows_clip_no_channel_by_chance():
+    w, x = weights(256, 32, depth=256), random(64, 256)
+    model = onnxite.compile(perceptron(256, 32), precision="int8", calibration=[{"x": x[:3]}])
+    assert apart(model(x), x @ w) < 0.05
+
+
 def test_a_narrow_channel_gets_finer_steps():
     sizes = np.float32([1, 1 / 30] * 32)
     w, x = weights(64, 32, depth=64) / sizes[:, None], random(512, 64) * sizes
@@ -124,6 +132,7 @@ def test_a_narrow_channel_gets_finer_steps():
         ({"calibration": [ROWS[0], {"z": 1}]}, r"feed 1 does not fit.*\['x'\]"),
         ({"calibration": [{"x": random(2, 63)}]}, "feed 0 does not fit.*'x'"),
         ({"calibration": [{"x": random(2, 64) * np.nan}]}, "feed 0 brings NaN.*'layer0'"),
+        ({"max_error": 0.1, "calibration": ROWS, "target": FOREIGN}, "this CPU cannot run"),
         ({"max_error": 0.1}, "needs calibration data"),
         ({"max_error": -1, "calibration": ROWS}, "must be a number from 0 up"),
         ({"max_error": np.nan, "calibration": ROWS}, "must be a number from 0 up"),

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from onnxite.calibration import LabelledFeeds
+from onnxite.calibration.feeds import LabelledFeeds
 from onnxite.dtypes import PRECISIONS
 from onnxite.tools import sources, tensors
 

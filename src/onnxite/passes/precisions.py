@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from onnxite.dtypes import Precision, int32
-from onnxite.graph import Graph, Read, Tensor, nodes
+from onnxite.graph import Graph, Tensor, nodes
 from onnxite.graph.boundary import describe
 from onnxite.passes.back_end import BackEnd
 from onnxite.passes.cleanup import remove_unused
 from onnxite.passes.embeddings import Embeddings
-from onnxite.passes.finiteness import Watch
 from onnxite.passes.layers import Layer, find_layers, last_layers
-from onnxite.passes.static_scales import Site, Sites, codes_of, decoded, on_codes
+from onnxite.passes.static_layers import with_static_layers
+from onnxite.passes.static_scales import Site, Sites, codes_of
 from onnxite.passes.sums import points
-from onnxite.symbolic import Expr, equal, rewriter
+from onnxite.symbolic import Expr, equal
 from onnxite.tuning import SWITCHES, Scales, Tuning, wider_than
 
 
@@ -64,58 +64,12 @@ class _Assigner:
         fits = scales is not None and len(scales.steps) == site.tensor.shape[site.channels]
         return (site, scales) if scales is not None and fits else None
 
-    def _on_codes(self, layer: Layer, codes: Tensor, scales: Scales) -> list[nodes.Compute] | None:
-        return on_codes(layer, self._sites.uses[layer], codes, scales, self._back_end)
-
     def _marked(self, node: nodes.Node, precision: Precision, name: str) -> nodes.Node:
         """A back end narrows a product by its origin."""
         if node in self._lookups:
             return node if precision == "f32" else self._lookups[node]
         self._precisions[name] = precision
         return replace(node, origins=(name,))
-
-    def _with_static_layers(self, region: nodes.Region) -> nodes.Region:
-        """Where an image is stored as codes anyway, whatever else reads it reads those."""
-        wanted = {layer: self._scales(layer) for layer in self._sites.uses}
-        wanted = {x: found for x, found in wanted.items() if self._precision(x.node) != "f32"}
-        exact = {use.site.tensor for x, use in self._sites.uses.items() if not wanted.get(x)}
-        exact |= {*self._graph.inputs, *region.results}  # their floats are stored in any case
-        watch, codes = Watch(self._graph), dict[Site, Tensor]()
-        images: dict[Tensor, Tensor] = {}
-
-        def redirect(read: Expr) -> Expr | None:
-            return (
-                images[read.tensor][read.args]
-                if isinstance(read, Read) and read.tensor in images
-                else None
-            )
-
-        body: list[nodes.Node] = []
-        for node in region.nodes:
-            made, layer = [node], self._layers.get(node)
-            if layer and (found := wanted.get(layer)):
-                site, scales = found
-                before: list[nodes.Node] = []
-                if site not in codes:
-                    before = [
-                        *watch.checks(site.tensor, layer.name),
-                        coding := codes_of(site, scales),
-                    ]
-                    codes[site] = coding.output
-                    if site.channels < site.tensor.rank - 1 and site.tensor not in exact:
-                        before.append(image := decoded(site, coding.output, scales))
-                        images[site.tensor] = image.output
-                made = [*before, *(self._on_codes(layer, codes[site], scales) or made)]
-            elif (
-                not layer
-                and node not in self._lookups
-                and not images.keys().isdisjoint(node.inputs())
-            ):
-                made = [node.map(rewriter(redirect))]
-            for new in made:
-                watch.note(new)
-            body += made
-        return nodes.Region(tuple(body), region.results)
 
     def assigned(self) -> Graph:
         def visit(region: nodes.Region) -> nodes.Region:
@@ -128,7 +82,9 @@ class _Assigner:
 
         graph = self._graph
         if self._tuning.scales:
-            graph = replace(graph, body=self._with_static_layers(graph.body))
+            narrow = (x for x in self._sites.uses if self._precision(x.node) != "f32")
+            scales = {x: found[1] for x in narrow if (found := self._scales(x))}
+            graph = with_static_layers(graph, self._layers, self._sites, scales)
         return replace(graph.with_regions(visit), precisions=self._precisions)
 
     def observed(self) -> Graph:
@@ -142,7 +98,7 @@ class _Assigner:
         layer = self._layers.get(node)
         if layer and precision != "f32" and (found := self._scales(layer)):
             coding = codes_of(*found)
-            if static := self._on_codes(layer, coding.output, found[1]):
+            if static := self._sites.on_codes(layer, coding.output, found[1]):
                 return [coding, *static]
         return [self._marked(node, precision, f"{self._name(node)} in {precision}")]
 

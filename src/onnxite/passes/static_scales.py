@@ -75,6 +75,10 @@ class Sites:
                 self.uses[layer] = use
                 self.keys.setdefault(use.site, f"{use.site.channels} {layer.key}")
 
+    def on_codes(self, layer: Layer, codes: Tensor, scales: Scales) -> list[nodes.Compute] | None:
+        """The nodes that take the layer's place; None if a weight is not finite."""
+        return _on_codes(layer, self.uses[layer], codes, scales, self._back_end)
+
     def _constants(self, value: Expr) -> Expr:
         def formula(read: Expr) -> Expr | None:
             maker = self._makers.get(read.tensor) if isinstance(read, Read) else None
@@ -169,10 +173,9 @@ def _by_column(weights: Array, excess: Callable[[Array], Array]) -> tuple[Array,
     return codes, scales
 
 
-def on_codes(
+def _on_codes(
     layer: Layer, use: _Use, codes: Tensor, scales: Scales, back_end: BackEnd
 ) -> list[nodes.Compute] | None:
-    """The nodes that take the layer's place; None if a weight is not finite."""
     axes, channel = [*use.columns, *layer.total.axes], use.read.args[use.site.channels]
 
     def table(value: Expr) -> Array:

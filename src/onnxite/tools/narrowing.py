@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxite.calibration import Feeds, Study, Switchboard, flat, relative_error
+from onnxite.calibration.closeness import flat, relative_error
+from onnxite.calibration.feeds import Feeds
+from onnxite.calibration.studies import Study, Switchboard
 from onnxite.driver.settings import RunSettings
 from onnxite.dtypes import Array
 from onnxite.model import Model
