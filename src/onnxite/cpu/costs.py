@@ -66,7 +66,7 @@ class ProductCosts:
     short_sum_cycles: tuple[tuple[int, float], ...] = ((1, 1.0), (2, 0.83), (4, 0.75), (8, 0.69))
     pairs_cycles: float = 1.3
     remainder_cycles: float = 1.3
-    terms_per_short_word: int = 32  # of a product: only a deep one is worth coarser weights
+    terms_per_short_word: int = 8  # of a product: only a deep one is worth coarser weights
     sampled_columns: int = 64  # of the weights, which tell how many remainders all have
 
 
