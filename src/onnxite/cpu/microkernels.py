@@ -36,6 +36,11 @@ class Blocks:
         return f"q{self.bits}x{self.size}{zero}"
 
     @property
+    def centre(self) -> int:
+        """The zero point; or, where each block has its own, the middle code."""
+        return 2 ** (self.bits - 1) if self.zero is None else self.zero
+
+    @property
     def head(self) -> int:
         return 2 if self.zero is None else 1
 
@@ -128,8 +133,7 @@ class Microkernel:
         """The form of the left operand, where blocks of codes meet."""
         if (blocks := self.scales) is None or self.left.is_float:
             return None
-        zero = 2 ** (blocks.bits - 1) if blocks.zero is None else blocks.zero
-        offset = zero - 128 if self.flips else zero
+        offset = blocks.centre - 128 * self.flips
         size, is_short = min(blocks.size, LARGEST_ROUNDED_BLOCK), bool(self.widening)
         return Rounded(size, blocks.bits, offset, is_short, has_sum=blocks.zero is None)
 
@@ -137,6 +141,10 @@ class Microkernel:
     def unpacks(self) -> bool:
         """Whether the weights must become float32, which many rows had better share."""
         return self.left is float32 and (self.scales is not None or self.right is not float32)
+
+    @property
+    def takes_squares(self) -> bool:
+        return bool(self.square) and self.words > 1
 
     @property
     def flips(self) -> bool:
@@ -163,7 +171,7 @@ class Microkernel:
         """With `widening`, the total is a 16-bit sum in each half of a word."""
         if self.depth == 1:
             return apply("fma", left, right, total)
-        name = self.square if self.square and self.words > 1 else self.instruction
+        name = self.square if self.takes_squares else self.instruction
         form = Dot(self.left, self.right, name, self.adds, in_halves=bool(self.widening))
         return dot(form, total, left, right)
 

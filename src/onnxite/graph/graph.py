@@ -44,6 +44,10 @@ class Graph:
     def __str__(self) -> str:
         return format_graph(self.inputs, self.body, self.layouts)
 
+    def memory_order(self, x: Tensor) -> list[int]:
+        """The tensor's axes from slowest to fastest, but for those of length 1."""
+        return [d for d in self.layouts.get(x, range(x.rank)) if x.shape[d] != 1]
+
     def reader_counts(self) -> Counter[Tensor]:
         """How many nodes use each tensor. Being a region's result counts too."""
         readers = Counter(self.outputs)

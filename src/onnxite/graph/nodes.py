@@ -239,3 +239,14 @@ class Host(Defining):
 
     name: str
     attributes: Mapping[str, Any]
+
+
+def either(condition: Expr, then: Sequence[Node], otherwise: Sequence[Node]) -> If:
+    """Two ways to one tensor: the output of the last node of each."""
+    (x,) = then[-1].outputs
+    arms = [
+        (*arm[:-1], replace(arm[-1], outputs=(Tensor(x.dtype, x.shape),)))
+        for arm in (then, otherwise)
+    ]
+    regions = tuple(Region(arm, arm[-1].outputs) for arm in arms)
+    return If(outputs=(x,), regions=regions, condition=condition, origins=then[-1].origins)

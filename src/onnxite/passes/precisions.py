@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from onnxite.dtypes import Precision, int32
@@ -15,18 +14,8 @@ from onnxite.passes.layers import Layer, find_layers, last_layers
 from onnxite.passes.static_layers import with_static_layers
 from onnxite.passes.static_scales import Site, Sites, codes_of
 from onnxite.passes.sums import points
-from onnxite.symbolic import Expr, equal
+from onnxite.symbolic import equal
 from onnxite.tuning import SWITCHES, Scales, Tuning, wider_than
-
-
-def _either(condition: Expr, then: Sequence[nodes.Node], other: Sequence[nodes.Node]) -> nodes.If:
-    """Each arm ends in a node with the same output."""
-    (x,) = then[-1].outputs
-    arms = [
-        (*arm[:-1], replace(arm[-1], outputs=(Tensor(x.dtype, x.shape),))) for arm in (then, other)
-    ]
-    regions = tuple(nodes.Region(arm, arm[-1].outputs) for arm in arms)
-    return nodes.If(outputs=(x,), regions=regions, condition=condition)
 
 
 class _Assigner:
@@ -115,7 +104,7 @@ class _Assigner:
             arm = self._at(node, "f32")
             for steps, precision in reversed([*enumerate(narrow)]):
                 is_chosen = equal(switches[numbers[name]], steps)
-                arm = [_either(is_chosen, self._at(node, precision), arm)]
+                arm = [nodes.either(is_chosen, self._at(node, precision), arm)]
             return arm[0]
 
         inputs = (*graph.signature.inputs, describe(SWITCHES, switches))

@@ -11,7 +11,7 @@ from typing import TypeGuard
 from onnxite.cpu.chains.nodes import FIRST, LAST, Chain, Link, Stage, place_of
 from onnxite.cpu.description import Cpu
 from onnxite.cpu.products.nodes import PackedProduct
-from onnxite.graph import Graph, Read, Tensor, nodes
+from onnxite.graph import Graph, Read, nodes
 from onnxite.passes.sums import points
 from onnxite.symbolic import (
     Const,
@@ -60,11 +60,8 @@ def _is_whole_row(link: Link) -> bool:
 
 class _Chainer:
     def __init__(self, graph: Graph, cpu: Cpu) -> None:
-        self._layouts, self._cpu = graph.layouts, cpu
+        self._order, self._cpu = graph.memory_order, cpu
         self._readers = graph.reader_counts()
-
-    def _order(self, x: Tensor) -> list[int]:
-        return [d for d in self._layouts.get(x, range(x.rank)) if x.shape[d] != 1]
 
     def _last_link(self, node: Stage) -> Link | None:
         """Slide along the slowest dimension that is long, and no batch axis of a product."""

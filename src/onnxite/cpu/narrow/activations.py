@@ -37,10 +37,6 @@ class Rows(NamedTuple):
     at: tuple[Expr, ...]
 
 
-def _memory_order(graph: Graph, x: Tensor) -> list[int]:
-    return [d for d in graph.layouts.get(x, range(x.rank)) if x.shape[d] != 1]
-
-
 def rows_of(node: PackedProduct, graph: Graph) -> Rows | None:
     """Windows that overlap share the rows of their tensor. None unless rows have a fixed length."""
     read, summed = node.left, (*node.taps, node.run)
@@ -55,7 +51,7 @@ def rows_of(node: PackedProduct, graph: Graph) -> Rows | None:
         return Rows(own, summed, read, own)
     if node.run not in read.free:
         return None
-    x, (*outer, last) = read.tensor, _memory_order(graph, read.tensor)
+    x, (*outer, last) = read.tensor, graph.memory_order(read.tensor)
     groups = tuple(v for v in node.batch if v in read.args[last].free)
     if not read.args[last].free <= {node.run, *groups} or not node.guard.free.isdisjoint(groups):
         return None
@@ -71,7 +67,7 @@ def _runs_along(formula: Expr, inner: Sequence[Var], graph: Graph) -> bool:
     if not all(total.free.isdisjoint(inner) for total in find(Reduce, formula)):
         return False
     for read in (read for read in find(Read, formula) if inner[-1] in read.free):
-        *outer, last = (read.args[d] for d in _memory_order(graph, read.tensor))
+        *outer, last = (read.args[d] for d in graph.memory_order(read.tensor))
         if stride(last, inner[-1]) != 1 or any(inner[-1] in index.free for index in outer):
             return False
     return True

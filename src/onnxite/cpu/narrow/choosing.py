@@ -50,8 +50,7 @@ def _are_ordinary(weights: Array) -> bool:
 
 def _fits_short_sums(blocks: Blocks) -> bool:
     """Whether any such codes do, with any activations."""
-    highest = 2**blocks.bits - 1
-    zero = 2 ** (blocks.bits - 1) if blocks.zero is None else blocks.zero
+    highest, zero = 2**blocks.bits - 1, blocks.centre
     terms = min(blocks.size, LARGEST_ROUNDED_BLOCK) // 2
     return max(zero, highest - zero) * LARGEST_CODE * terms <= LARGEST_SHORT_SUM
 

@@ -12,7 +12,7 @@ from functools import partial
 from onnxite.cpu.description import Cpu
 from onnxite.cpu.products.finding import Size, arrangements, possible_runs, suits_tiles
 from onnxite.cpu.products.nodes import Product
-from onnxite.graph import Graph, Read, Tensor, nodes
+from onnxite.graph import Graph, Read, nodes
 from onnxite.passes.sums import is_fixed, points
 from onnxite.symbolic import FALSE, TRUE, Dim, Expr, Var, all_of, as_index, extent_of, product
 
@@ -51,10 +51,7 @@ def _may_be_attention(node: Product) -> bool:
 def _either(condition: Expr, then: nodes.Node, otherwise: nodes.Node) -> nodes.Node:
     if condition in (TRUE, FALSE):
         return then if condition is TRUE else otherwise
-    (x,) = then.outputs
-    arms = (replace(arm, outputs=(Tensor(x.dtype, x.shape),)) for arm in (then, otherwise))
-    regions = tuple(nodes.Region((arm,), arm.outputs) for arm in arms)
-    return nodes.If(outputs=(x,), regions=regions, condition=condition, origins=then.origins)
+    return nodes.either(condition, [then], [otherwise])
 
 
 def _chosen(node: nodes.Node, cpu: Cpu) -> nodes.Node:

@@ -69,7 +69,7 @@ class _Step:
         sums = self._sums(starts, range(first, first + rounded.size // 4), codes)
         scales = [*map(b.let, self._row(0, float32))]
         shifts = self._row(1, float32) if rounded.has_sum else []
-        shifts = [b.let(2.0 ** (blocks.bits - 1) - zero) for zero in shifts]
+        shifts = [b.let(float(blocks.centre) - zero) for zero in shifts]
         for r, left in enumerate(self.lefts):
             head = Buffer(left, float32)
             scale = b.let(head[first + rounded.scale])

@@ -32,7 +32,7 @@ def suits_matrices(p: FlatProduct, cpu: Cpu) -> Expr:
 
 
 class MatrixBlocking(Blocking):
-    """Where the run finds that they do not suit, vectors give the same sums."""
+    """Where the run finds that they do not suit, vector tiles take over."""
 
     def __init__(self, p: FlatProduct, cpu: Cpu, threads: Dim) -> None:
         super().__init__(p, cpu, threads)

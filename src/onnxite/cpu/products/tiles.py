@@ -34,17 +34,13 @@ class Tile:
 
     def function(self, cpu: Cpu) -> Function:
         kernel = self.microkernel
-        if kernel.rounded or kernel.words > cpu.costs.products.most_held_words:
+        if cpu.keeps_totals_in_memory(kernel):
             write = partial(write_integer_tile, kernel, self.panel, self.vectors, cpu)
         elif kernel.scales:
             write = partial(write_block_tile, kernel, self.panel, self.vectors, cpu)
         else:
             write = partial(self._write, cpu)
         return define_tile(self.name, write)
-
-    @property
-    def _is_square(self) -> bool:
-        return bool(self.microkernel.square) and self.microkernel.words > 1
 
     def _write(self, cpu: Cpu, b: Builder, call: TileCall) -> None:
         dtype = self.microkernel.total
@@ -53,11 +49,11 @@ class Tile:
             with b.when(equal(call.rows, height)):
                 totals = [
                     [b.variable(const(0, dtype), "total", lanes) for _ in range(self.vectors)]
-                    for _ in range(height + height % 2 * self._is_square)
+                    for _ in range(height + height % 2 * self.microkernel.takes_squares)
                 ]
                 with b.loop(call.taps, name="tap") as tap:
                     self._run(cpu, b, call, tap, height, totals)
-                if self._is_square:
+                if self.microkernel.takes_squares:
                     _squares_to_rows(b, totals)
                 cells = {
                     r * self.panel + v * lanes + lane(lanes): total
@@ -81,7 +77,7 @@ class Tile:
         starts = [field(call.table, tap * call.table_stride + r) + skip for r in range(height)]
         lefts = [Buffer(b.let(start, "row"), kernel.total) for start in starts]
         packed = Buffer(b.let(call.weights + done * width * kernel.word.itemsize), kernel.word)
-        if self._is_square:
+        if kernel.takes_squares:
             places = [u * lanes for u in range(self.vectors * kernel.words)]
         else:
             rows = range(0, width, self.panel)
@@ -96,7 +92,7 @@ class Tile:
                 copy = Buffer(as_index(call.copy), kernel.left)
                 for place, right in zip(places, rights, strict=True):
                     b.store(copy, (done + k) * width + place + lane(lanes), right)
-            (self._squares if self._is_square else self._step)(b, k, lefts, rights, totals)
+            (self._squares if kernel.takes_squares else self._step)(b, k, lefts, rights, totals)
 
     def _step(
         self, b: Builder, k: Expr, lefts: list[Buffer], rights: list[Expr], totals: list[list[Var]]
