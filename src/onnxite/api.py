@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from onnxite.calibration import Feeds, calibrated
@@ -76,6 +76,8 @@ def compile(
     precision: str = "f32",
     calibration: Iterable[Feeds] | None = None,
     max_error: float | None = None,
+    state: Mapping[str, str] | bool | None = None,
+    state_precision: str = "f32",
 ) -> Model:
     """Compile a path, bytes, a ModelProto or a traced graph.
 
@@ -87,6 +89,10 @@ def compile(
     `precision` is that of the products: "f32", "bf16", "int8" or "int4". `calibration` gives
     typical feeds, from which "int8" fixes its scales. With them, `max_error` keeps the most
     sensitive layers wider until the outputs' relative error is within it: see `Model.widened`.
+
+    `state` maps inputs to the outputs that are their next values, for `Model.stream`; True pairs
+    the usual names. With `state_precision="f16"`, attention's caches are kept in 16 bits; with
+    "auto", only where the products round their activations anyway.
     """
     return compile_with(
         model,
@@ -100,6 +106,8 @@ def compile(
         precision=precision,
         calibration=calibration,
         max_error=max_error,
+        state=state,
+        state_precision=state_precision,
     )
 
 

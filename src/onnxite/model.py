@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from onnxite.driver.guard import Output, check_outputs
@@ -15,6 +14,7 @@ from onnxite.runtime import artifact
 from onnxite.runtime.arguments import as_input, check_destination
 from onnxite.runtime.executable import Control, Executable
 from onnxite.runtime.program import Plan, Program
+from onnxite.stream import Stream
 
 if TYPE_CHECKING:
     from onnxite.profiling.profile import Profile
@@ -65,6 +65,8 @@ class Model:
         tuning = first.plan if isinstance(first, Program) else variants.tuning
         self.precision: str = tuning.precision
         self.widened: dict[str, str] = dict(tuning.widened)
+        states = first.plan.states if isinstance(first, Program) else ()
+        self.state = {x.input: x.output for x in states}
         executable = variants.first
         self._shortcut: Callable[[tuple[Any, ...]], tuple[Array, ...] | None] = _no_shortcut
         is_plain = all(info.is_plain for info in (*signature.inputs, *self.outputs))
@@ -72,6 +74,7 @@ class Model:
             executable
             and not executable.needs_python
             and is_plain
+            and not states
             and self.inputs == signature.inputs
         ):
             self._shortcut = executable.attempt
@@ -100,10 +103,8 @@ class Model:
         """
         if timeout is None:
             results = self._results(feeds)
-        elif isinstance(timeout, Real) and timeout > 0:
-            results = self._execute(feeds, Control(float(timeout)))[1]
         else:
-            raise InputError(f"timeout must be a positive number of seconds, got {timeout!r}")
+            results = self._execute(feeds, Control.within(timeout))[1]
         named = dict(zip(self._output_names, results))  # noqa: B905 (a keyword doubles its cost)
         if out is not None:
             if not isinstance(out, Mapping) or not out.keys() <= named.keys():
@@ -113,6 +114,14 @@ class Model:
             for name, into in out.items():
                 into[...], named[name] = named[name], into
         return named
+
+    def stream(self) -> Stream:
+        """Runs that pass the model's state from one to the next, starting from none."""
+        if not self.state:
+            raise InputError(
+                "the model has no state: compile it with state=True, or name the pairs"
+            )
+        return Stream(self._variants, self._prepared, self._required)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an artifact, which `onnxite.load` opens with no compiler."""

@@ -3,6 +3,7 @@
 Once a release has written a format, its fixture is never made again: it stands for users' files.
 The model touches each part of the interface between a loader and old code: the pool, weights, a
 symbolic and a data-dependent size, a failed check, a loop, a sequence, and a host operator.
+A second has states: caches in blocks, and one that is replaced.
 """
 
 from pathlib import Path
@@ -29,6 +30,19 @@ fixture (float[n, 2] x, int64 trips, string[k] words)
 }
 """
 
+STREAM = """
+<ir_version: 11, opset_import: ["" : 23]>
+stream (float[1, 1, s, 8] x, float[1, 1, p, 8] past_k, float[1, 1, p, 8] past_v, float[1] h)
+    => (float[] y, float[] present_k, float[] present_v, float[] hn)
+<float one = {1}>
+{
+    y, present_k, present_v = Attention(x, x, x, "", past_k, past_v)
+    hn = Add(h, one)
+}
+"""
+
 if __name__ == "__main__":
-    model = onnxite.compile(onnx.parser.parse_model(MODEL), target="x86-64-v2", cache=False)
-    model.save(Path(__file__).with_name(f"format-{FORMAT}.oxt"))
+    for text, suffix, state in (MODEL, "", False), (STREAM, "-stream", True):
+        proto = onnx.parser.parse_model(text)
+        model = onnxite.compile(proto, target="x86-64-v2", cache=False, state=state)
+        model.save(Path(__file__).with_name(f"format-{FORMAT}{suffix}.oxt"))

@@ -216,3 +216,15 @@ def test_an_artifact_of_each_format_still_runs(version):
     assert results["numbers"].tolist() == [1.5, -2]
     with pytest.raises(onnxite.InputError, match=r"'x'.*\[1, 3\]"):
         model.run(feeds | {"x": random(1, 3)})
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the fixtures hold x86-64 code")
+@pytest.mark.parametrize("version", range(2, artifact.FORMAT + 1))
+def test_an_artifact_of_each_format_still_streams(version):
+    stream = onnxite.load(FIXTURES / f"format-{version}-stream.oxt", verify=True).stream()
+    x = random(1, 1, 701, 8)
+    stream.run({"x": x[:, :, :700]})
+    weights = np.exp(x[:, :, 700:] @ x.swapaxes(2, 3) / np.sqrt(np.float32(8)))
+    assert_matches(stream.run({"x": x[:, :, 700:]})["y"], weights / weights.sum() @ x)
+    assert_matches(stream.state["past_k"], x)
+    assert stream.state["h"].tolist() == [2]

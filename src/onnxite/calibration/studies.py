@@ -31,7 +31,9 @@ class Study:
     def __init__(self, recipe: Recipe, settings: RunSettings) -> None:
         if not recipe.options.target.features <= host_features():
             recipe = replace(recipe, options=replace(recipe.options, target=host()))
-        self._recipe, self._settings = recipe, settings
+        # Feeds for calibration are whole, and a state changes no layer.
+        self._recipe = replace(recipe, options=replace(recipe.options, state=False))
+        self._settings = settings
 
     def model(self, tuning: Tuning) -> Model:
         recipe = self._recipe.with_tuning(tuning)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+from onnxite.cpu.attention.caches import store_caches
 from onnxite.cpu.attention.finding import find_attention
 from onnxite.cpu.back_end import CpuBackEnd
 from onnxite.cpu.chains.forming import form_chains
@@ -23,10 +24,12 @@ from onnxite.graph.verifier import verify
 from onnxite.passes.cleanup import isolate_results, remove_unused
 from onnxite.passes.folding import count_weights, fold_constants, fold_views
 from onnxite.passes.fusion import fuse
+from onnxite.passes.last_rows import keep_last_rows
 from onnxite.passes.logarithms import sharpen_logarithms
 from onnxite.passes.precisions import assign_precisions
 from onnxite.passes.requantizing import shorten_requantizing
 from onnxite.passes.siblings import merge_siblings
+from onnxite.passes.states.keeping import keep_states
 
 VERIFY_EACH_PASS = False  # the tests set it; otherwise a checked build alone does so
 
@@ -58,6 +61,16 @@ PASSES = (
         applies=lambda options: options.tuning.precision != "f32",
     ),
     Pass("integers", _for_cpu(keep_integer)),
+    Pass(
+        "last-rows",
+        lambda graph, _, options: keep_last_rows(graph, options.last_rows),
+        applies=lambda options: bool(options.last_rows),
+    ),
+    Pass(
+        "states",
+        lambda graph, _, options: keep_states(graph, options.state, lent=options.lends_state),
+        applies=lambda options: bool(options.state),
+    ),
     Pass("fold", lambda graph, cpu, _: fold_constants(graph, cpu.costs)),
     Pass("fuse", _for_cpu(fuse)),
     Pass("fold-views", lambda graph, cpu, _: fold_views(graph, cpu.costs)),
@@ -73,7 +86,12 @@ PASSES = (
         _for_cpu(use_winograd),
         applies=lambda options: options.optimize and options.fast_conv,
     ),
-    Pass("attention", _alone(find_attention)),
+    Pass("attention", _for_cpu(find_attention)),
+    Pass(
+        "caches",
+        lambda graph, _, options: store_caches(graph, options.state_precision),
+        applies=lambda options: options.optimize and not options.lends_state,
+    ),
     Pass("narrow", _for_cpu(narrow_products)),
     Pass("deep-products", _for_cpu(split_deep_products)),
     Pass("long-sums", _for_cpu(cut_long_sums)),

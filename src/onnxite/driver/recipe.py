@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxite import platforms
 from onnxite.driver.lock import compiling
-from onnxite.driver.options import Options
+from onnxite.driver.options import STATE_PRECISIONS, Options
 from onnxite.driver.progress import progress
 from onnxite.driver.source import RanksNeededError, Source, SourceVersion, Uncompiled, is_graph
 from onnxite.driver.tracing import Traceable
@@ -48,6 +48,15 @@ def _output_names(outputs: Any) -> tuple[str, ...]:
     return names
 
 
+def _state(state: Any) -> dict[str, str] | bool:
+    if state is None or isinstance(state, bool):
+        return bool(state)
+    names = (*state, *state.values()) if isinstance(state, Mapping) else [None]
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"state must be True, or map inputs' names to outputs', got {state!r}")
+    return dict(state)
+
+
 def _return_free_memory() -> None:
     """A compile leaves copies of the weights behind, which the C library would keep for reuse."""
     gc.collect()
@@ -78,6 +87,8 @@ class Recipe:
         target: str | Target = "host",
         cache: bool = True,
         precision: str = "f32",
+        state: Mapping[str, str] | bool | None = None,
+        state_precision: str = "f32",
         **flags: Any,
     ) -> Recipe:
         """From the user's arguments, which are checked. `flags` are other fields of `Options`."""
@@ -88,6 +99,11 @@ class Recipe:
         names = None if outputs is None else _output_names(outputs)
         fixed = {name: _shape(name, shape) for name, shape in (shapes or {}).items()}
         tuning = Tuning(precision_named(precision))
+        if state_precision not in STATE_PRECISIONS:
+            raise InputError(
+                f"state_precision must be one of {STATE_PRECISIONS}, got {state_precision!r}"
+            )
+        flags |= {"state": _state(state), "state_precision": state_precision}
         options = Options(resolve(target), shapes=fixed, outputs=names, tuning=tuning, **flags)
         return cls(SourceVersion(source), options, cache)
 

@@ -56,8 +56,10 @@ def _import(source: Any, options: Options) -> tuple[Graph, Declared]:
     shapes = {**inputs.sized_shapes(proto, options.dimensions), **options.shapes}
     declared = inputs.declared(proto, shapes)
     try:
-        return import_model(proto, shapes, options.outputs, options.target), declared
+        return import_model(proto, shapes, options.outputs, options.target, options.state), declared
     except inputs.UnknownRankError as error:
+        if options.state:
+            raise InputError(f"a model with state needs its inputs' ranks: {error}") from None
         signature = inputs.declared_signature(proto, shapes, options.outputs)
         raise RanksNeededError(Uncompiled(str(error), signature, declared)) from None
 

@@ -24,6 +24,7 @@ from onnxite.runtime.encoding import decode, encode
 from onnxite.runtime.executable import AssumptionError, Control, Executable
 from onnxite.runtime.program import Program
 from onnxite.runtime.signature import TensorInfo
+from onnxite.runtime.states import States
 from onnxite.tuning import Tuning
 
 Overrides: TypeAlias = dict[str, tuple[int | str | None, ...]]
@@ -47,9 +48,16 @@ def _clashing_names(infos: Sequence[TensorInfo], values: Mapping[str, Array]) ->
 
 
 def _call(executable: Executable, values: Mapping[str, Any], control: Control | None) -> list[Any]:
-    signature = executable.program.plan.signature
-    arrays = flatten(signature.inputs, [values[info.name] for info in signature.inputs])
-    return list(unflatten(signature.outputs, executable.call(arrays, control)))
+    plan = executable.program.plan
+    signature = plan.signature
+    if not plan.states:
+        arrays = flatten(signature.inputs, [values[info.name] for info in signature.inputs])
+        return list(unflatten(signature.outputs, executable.call(arrays, control)))
+    states = States(executable)
+    for state in plan.states:
+        states.put(state.input, values[state.input])
+    results = states.run(values, control) | {x.output: states.get(x.input) for x in plan.states}
+    return [results[info.name] for info in signature.outputs]
 
 
 class Variants:
@@ -106,7 +114,7 @@ class Variants:
             RunSettings(**plain["settings"]),
         )
 
-    def _executable(self, overrides: Overrides) -> Executable:
+    def executable(self, overrides: Overrides) -> Executable:
         if not overrides and isinstance(self.first_form, Program):
             return self.first or self._load(self.first_form)
         key = frozenset(overrides.items())
@@ -165,7 +173,7 @@ class Variants:
         first_error = None
         while True:
             try:
-                executable = self._executable(overrides)
+                executable = self.executable(overrides)
                 values = {**executable.program.declared.defaults, **values}
                 return executable, _call(executable, values, control)
             except AssumptionError as error:

@@ -34,6 +34,7 @@ from onnxite.graph.tracer import current
 from onnxite.ops.control.containers import Listed, Maybe, Packed, Value
 from onnxite.ops.control.subgraphs import Declared, DeclaredTensor, Subgraph, squeeze_to_any_rank
 from onnxite.ops.registry import Operator, lookup
+from onnxite.runtime.pairs import state_pairs
 from onnxite.target import Target, host
 
 Operands = Sequence[Value | None]
@@ -279,12 +280,13 @@ def import_model(
     shapes: Shapes | None = None,
     outputs: Sequence[str] | None = None,
     target: Target | None = None,
+    state: Mapping[str, str] | bool = False,
 ) -> Graph:
     """The model's graph, with only the nodes that its outputs need.
 
     `shapes` replaces the declared shapes of the inputs that it names. `outputs` replaces the
     declared outputs with any of the main graph's values. `target`, by default the host, settles
-    what ONNX Runtime leaves to the CPU.
+    what ONNX Runtime leaves to the CPU. `state` pairs inputs with outputs that share their memory.
     """
     names, shapes = _chosen(model.graph, outputs), shapes or {}
     inputs, metadata = fed_inputs(model, shapes), {e.key: e.value for e in model.metadata_props}
@@ -298,6 +300,8 @@ def import_model(
     with tracing():
         boundary = ModelBoundary()
         scope: Scope = ChainMap({value.name: boundary.input(value, shapes) for value in inputs})
+        for name in state_pairs(state, [value.name for value in inputs], names):
+            current().remember(("state", id(scope[name])), True)
         results = Importer(library, count, facts, types).run(body, scope, Frame(library.opsets))
         named = [(name, x) for name, x in zip(names, results, strict=True) if x is not None]
         return boundary.finish(named, metadata)

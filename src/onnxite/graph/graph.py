@@ -7,10 +7,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from onnxite.dtypes import Precision
-from onnxite.graph.nodes import Node, Region
+from onnxite.graph.nodes import Node, Region, Update
 from onnxite.graph.printer import format_graph
 from onnxite.graph.tensor import Tensor
+from onnxite.runtime.program import StateInfo
 from onnxite.runtime.signature import Signature
+from onnxite.symbolic import Shape
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """An input that an output of the last run left, in memory that the caller keeps."""
+
+    info: StateInfo
+    given: Tensor  # as the model declares it, which names its dimensions
+    stored: Tensor  # the graph's input
+    final: Shape | None  # as `given` ends up; None if one of the last results replaces it
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,10 +40,21 @@ class Graph:
     # quantized weights round its activations to 8 bits.
     precisions: Mapping[str, Precision] = field(default_factory=dict)
     may_round: Mapping[str, bool] = field(default_factory=dict)
+    states: tuple[State, ...] = ()
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
         return self.body.results
+
+    @property
+    def fed(self) -> tuple[Tensor, ...]:
+        """The inputs that are no states."""
+        return self.inputs[: len(self.inputs) - len(self.states)]
+
+    @property
+    def returned(self) -> tuple[Tensor, ...]:
+        """The outputs that replace no state."""
+        return self.outputs[: len(self.outputs) - sum(x.final is None for x in self.states)]
 
     def with_regions(self, change: Callable[[Region], Region]) -> Graph:
         """`change` applied to every region, from the innermost out."""
@@ -47,6 +70,12 @@ class Graph:
     def memory_order(self, x: Tensor) -> list[int]:
         """The tensor's axes from slowest to fastest, but for those of length 1."""
         return [d for d in self.layouts.get(x, range(x.rank)) if x.shape[d] != 1]
+
+    def state_numbers(self) -> dict[Tensor, int]:
+        """The tensors that lie in a state's memory."""
+        updates = (node for node in self.body.walk() if isinstance(node, Update))
+        first = {state.stored: number for number, state in enumerate(self.states)}
+        return first | {node.outputs[0]: node.state for node in updates} if first else {}
 
     def reader_counts(self) -> Counter[Tensor]:
         """How many nodes use each tensor. Being a region's result counts too."""

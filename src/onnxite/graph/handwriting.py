@@ -20,9 +20,11 @@ class Writable:
         self.tensor = Tensor(dtype.wide if dtype.is_half else dtype, shape)
         self._builder, self.shape, self.dtype = builder, self.tensor.shape, dtype
         self.buffer = Buffer(parameter("out"), self.tensor.dtype, as_index(self.tensor.size))
+        self.accesses: list[tuple[Expr, ...]] = []  # the elements that are stored or read back
 
     def _position(self, at: Dim | Sequence[Dim]) -> Expr:
-        return ravel(at if isinstance(at, (tuple, list)) else (at,), self.shape)
+        self.accesses.append(tuple(map(as_index, at if isinstance(at, (tuple, list)) else (at,))))
+        return ravel(self.accesses[-1], self.shape)
 
     def __getitem__(self, at: Dim | Sequence[Dim]) -> Expr:
         return cast(self.buffer[self._position(at)], self.dtype)
@@ -38,13 +40,15 @@ def handwritten(
     *,
     tasks: Dim = 1,
     work: Dim = 1,
+    only_overwrites: bool = False,
 ) -> list[Tensor]:
     """The outputs that `write(builder, task, *outputs)` fills, for each task below `tasks`.
 
     Tasks may run at once, so no two may touch one element; `work` is a rough count of the
     operations in one. An output given as a tensor starts as a copy of it, and must precede those
     given as (dtype, shape), which start undefined. Scratch memory is an output that is not used.
-    A kernel cannot fail: `require` what it needs before it.
+    A kernel cannot fail: `require` what it needs before it. One that `only_overwrites` has one
+    output, and one store to it, at indices that it has `let`.
     """
     copies = tuple(x for x in outputs if isinstance(x, Tensor))
     assert tuple(outputs[: len(copies)]) == copies, "outputs that start as copies come first"
@@ -60,6 +64,7 @@ def handwritten(
             task=task,
             work=as_index(work),
             body=tuple(builder.body),
+            overwrites=handles[0].accesses[0] if only_overwrites else (),
             origins=tracer.origins,
         )
     )

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeAlias
 
 from onnxite.graph.tensor import Read, Tensor
-from onnxite.loops import ir
-from onnxite.symbolic import INT_MAX, Expr, Var, find, substitute
+from onnxite.loops import ir, parameter
+from onnxite.symbolic import INT_MAX, Expr, Var, as_index, convert, find, ravel, substitute
 
 ExprMap: TypeAlias = Callable[[Expr], Expr]
 
@@ -137,6 +137,8 @@ class Handwritten(Node):
     task: Var
     work: Expr  # roughly, operations in each task
     body: tuple[ir.Stmt, ...]
+    # If it has one store, which only overwrites: the element, in the loops' variables.
+    overwrites: tuple[Expr, ...] = ()
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
@@ -149,6 +151,24 @@ class Handwritten(Node):
 
     def map(self, change: ExprMap) -> Self:
         return replace(self, body=tuple(ir.map_statements(self.body, change)))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Update(Handwritten):
+    """Overwrites a state in place, which first grows to the output's size. The operand is the state
+    so far, if any of that is to stay. It runs even if nothing reads its output.
+    """
+
+    state: int
+
+    def storing(self, output: Tensor, at: Sequence[Expr]) -> Update:
+        """The same values, in another element of another tensor."""
+        buffer = ir.Buffer(parameter("out"), output.dtype, as_index(output.size))
+        body = tuple(ir.map_statements(self.body, lambda expr: expr))
+        (store,) = (stmt for stmt in ir.statements(body) if isinstance(stmt, ir.Store))
+        store.buffer, store.index = buffer, ravel(at, output.shape)
+        store.value = convert(store.value, output.dtype)
+        return replace(self, outputs=(output,), buffers=(buffer,), body=body, overwrites=tuple(at))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

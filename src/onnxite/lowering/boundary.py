@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxite.dtypes import int64
-from onnxite.graph import Tensor, nodes
+from onnxite.graph import Graph, Tensor, nodes
 from onnxite.graph.tracer import literal
 from onnxite.loops import Buffer
 from onnxite.lowering.records import field
@@ -19,12 +19,14 @@ def ports(tensors: Sequence[Tensor]) -> tuple[Port, ...]:
     return tuple(Port(x.dtype.name, x.rank) for x in tensors)
 
 
-def bind_inputs(w: EntryWriter, inputs: Sequence[Tensor], records: Expr) -> None:
+def bind_inputs(w: EntryWriter, graph: Graph) -> None:
     """Check the dimensions that are given, and give the symbols their values."""
-    b, sources = w.b, dict[Var, Tensor]()
-    for position, x in enumerate(inputs):
-        w.storage.addresses[x] = b.let(field(records, 2 * position), "input")
-        shape = b.let(field(records, 2 * position + 1), "shape")
+    b, sources, shapes = w.b, dict[Var, Tensor](), dict[Tensor, Expr]()
+    for position, x in enumerate(graph.fed):
+        w.storage.addresses[x] = b.let(field(w.inputs, 2 * position), "input")
+        shapes[x] = b.let(field(w.inputs, 2 * position + 1), "shape")
+    shapes |= {x.given: w.storage.keeper.shape(number) for number, x in enumerate(graph.states)}
+    for x, shape in shapes.items():
         given = [b.let(field(shape, d), "dim") for d in range(x.rank)]
         quoted, pairs = given[: ERROR_VALUES - 1], list(zip(x.shape, given, strict=True))
         got = ", ".join(f"{{{d}}}" for d in range(len(quoted)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from onnxite.lowering.records import call_runtime, enter_float_mode, field, word
 from onnxite.lowering.storage import Mortal
 from onnxite.lowering.writer import EntryWriter
 from onnxite.runtime.abi import ENTRY, Context, Table
-from onnxite.runtime.program import HostCall, Plan
+from onnxite.runtime.program import KEEPER, HostCall, Plan
 from onnxite.symbolic import Expr, find, show
 from onnxite.symbolic.shapes import sum_of
 
@@ -57,6 +57,9 @@ class _Nodes:
                     self._draw(node)
                 case nodes.Concat():
                     self._concat(node)
+                case nodes.Update():
+                    w.storage.keeper.grow(node)
+                    w.launches.launch(node)
                 case _:
                     self._kernel(node)
 
@@ -111,19 +114,33 @@ class _Nodes:
         w.b.store(words(w.b.let(w.storage.address(result))), 0, count)
 
 
+def _commit_states(w: EntryWriter, graph: Graph, renewed: Mapping[Tensor, int]) -> None:
+    """Nothing can fail any more. `renewed` has the slots of the results that replace states."""
+    keeper, replacements = w.storage.keeper, iter(renewed.items())
+    for number, state in enumerate(graph.states):
+        if (shape := state.final) is None:
+            x, slot = next(replacements)
+            keeper.exchange(number, slot)
+            shape = x.shape
+        keeper.note_shape(number, [*map(w.scalar, shape)])
+
+
 def lower(graph: Graph, back_end: KernelWriter[Any]) -> Lowered:
-    w, inputs, shapes = EntryWriter(graph, back_end), parameter("inputs"), parameter("shapes")
+    w, shapes = EntryWriter(graph, back_end), parameter("shapes")
     body = _Nodes(w, graph.body)
     w.b.define(nodes.MAX_MEMORY, field(w.context, Context.MAX_MEMORY))
-    bind_inputs(w, graph.inputs, inputs)
-    body.region(graph.body, range(len(graph.outputs)), {})
-    for position, dim in enumerate(dim for x in graph.outputs for dim in x.shape):
+    bind_inputs(w, graph)
+    renewed = {x: w.storage.slots.acquire(x.size) for x in graph.outputs[len(graph.returned) :]}
+    body.region(graph.body, [*range(len(graph.returned)), *renewed.values()], {})
+    for position, dim in enumerate(dim for x in graph.returned for dim in x.shape):
         w.b.store(words(shapes), position, w.scalar(dim))
-    entry = Function(ENTRY, (w.context, inputs, shapes), w.b.body, exported=True)
+    _commit_states(w, graph, renewed)
+    entry = Function(ENTRY, (w.context, w.inputs, shapes), w.b.body, exported=True)
     plan = Plan(
         signature=graph.signature,
-        inputs=ports(graph.inputs),
-        outputs=ports(graph.outputs),
+        inputs=(*ports(graph.fed), *[KEEPER] * bool(graph.states)),
+        outputs=ports(graph.returned),
+        states=tuple(state.info for state in graph.states),
         slots=len(w.storage.slots),
         checks=tuple(w.checks),
         host_calls=tuple(body.host_calls),

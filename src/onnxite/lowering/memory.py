@@ -69,7 +69,7 @@ class Views:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self._layouts = graph.layouts
+        self._layouts, self._states = graph.layouts, graph.state_numbers()
         self._inside: dict[Tensor, tuple[Tensor, int, Dim]] = {}
         self._aliases: dict[Tensor, Tensor] = {}
         self.idle: set[nodes.Node] = set()  # their outputs are in place already
@@ -101,8 +101,8 @@ class Views:
                 made.add(node.output)
 
     def is_whole(self, x: Tensor) -> bool:
-        """Whether it fills a block."""
-        return x.constant is None and x not in self._inside
+        """Whether it fills a block of the run's."""
+        return x.constant is None and x not in self._inside and x not in self._states
 
     def reshaped(self, node: nodes.Node) -> Tensor | None:
         """The tensor whose memory the node only copies."""

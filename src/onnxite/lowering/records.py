@@ -22,6 +22,14 @@ def slot_record(context: Expr, slot: Dim) -> Buffer:
     return words(words(context).address_of(Context.SLOTS + slot * int(Slot.WORDS)))
 
 
+def swap_blocks(b: Builder, one: Buffer, other: Buffer) -> None:
+    """Those of two slots' records."""
+    for name in (Slot.ADDRESS, Slot.CAPACITY):
+        kept = b.let(one[name])
+        b.store(one, name, other[name])
+        b.store(other, name, kept)
+
+
 def call_runtime(b: Builder, context: Expr, function: Table, *args: Dim) -> Var:
     return b.call(field(field(context, Context.TABLE), function), *args)
 

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from onnxite.graph import Graph, Tensor, nodes
 from onnxite.loops import Builder
 from onnxite.lowering.memory import Slots, Views, Weights, size_in_bytes
-from onnxite.lowering.records import call_runtime, field, slot_record
+from onnxite.lowering.records import call_runtime, field, slot_record, swap_blocks
+from onnxite.lowering.states import Keeper
 from onnxite.runtime.abi import Context, Slot, Status, Table
 from onnxite.symbolic import TRUE, Dim, Expr, equal
 from onnxite.target.costs import Costs
@@ -17,10 +18,10 @@ Mortal = Mapping[Tensor, int]  # tensors that nothing later reads, and their slo
 
 
 class Storage:
-    def __init__(self, b: Builder, context: Expr, graph: Graph, costs: Costs) -> None:
-        self._b, self._context = b, context
+    def __init__(self, b: Builder, context: Expr, inputs: Expr, graph: Graph, costs: Costs) -> None:
+        self._b, self._context, self.keeper = b, context, Keeper(b, context, inputs, graph)
         self.views, self.weights = Views(graph), Weights()
-        self._outputs = len(graph.outputs)
+        self._outputs = len(graph.returned)
         self.slots = Slots(self._outputs, costs.memory)
         self.addresses: dict[Tensor, Expr] = {}
         # A loop's next states that grow in place: the state that each extends, and its slot.
@@ -81,6 +82,8 @@ class Storage:
     def address(self, x: Tensor) -> Expr:
         if x.constant is not None:
             return self._weights_address + self.weights.offset(x)
+        if x in self.keeper:
+            return self.keeper.block(x)
         view = self.views[x]
         return self.addresses[view.root] + view.offset * x.dtype.itemsize
 
@@ -122,8 +125,4 @@ class Storage:
         self.addresses[x] = self._b.let_index(block, "block")
 
     def swap(self, one: int, other: int) -> None:
-        a, b = slot_record(self._context, one), slot_record(self._context, other)
-        for name in (Slot.ADDRESS, Slot.CAPACITY):
-            kept = self._b.let(a[name])
-            self._b.store(a, name, b[name])
-            self._b.store(b, name, kept)
+        swap_blocks(self._b, slot_record(self._context, one), slot_record(self._context, other))

@@ -22,8 +22,9 @@ from onnxite.symbolic import TRUE, Dim, Expr, Var, as_index, const
 class EntryWriter:
     def __init__(self, graph: Graph, back_end: KernelWriter[Any]) -> None:
         self.b, self.context = Builder(), parameter("context")
+        self.inputs = parameter("inputs")
         self._target, self._costs = back_end.target, back_end.costs
-        self.storage = Storage(self.b, self.context, graph, back_end.costs)
+        self.storage = Storage(self.b, self.context, self.inputs, graph, back_end.costs)
         self.launches = Launches(self.b, self.context, self.storage, back_end)
         self.checks: list[CheckInfo] = []
 

@@ -9,6 +9,10 @@ from onnxite.graph.primitives import define
 from onnxite.symbolic import TRUE
 
 
+def _updates(node: nodes.Node) -> bool:
+    return any(isinstance(inner, nodes.Update) for inner in nodes.Region((node,), ()).walk())
+
+
 def remove_unused(graph: Graph) -> Graph:
     """Drop what no output or check needs. Symbols stay bound, since shapes may hold them."""
     needed: set[Tensor] = set()
@@ -19,7 +23,8 @@ def remove_unused(graph: Graph) -> Graph:
         for node in reversed(region.nodes):
             if isinstance(node, nodes.Check) and node.condition is TRUE:
                 continue
-            if node.outputs and not node.binds and needed.isdisjoint(node.outputs):
+            is_idle = node.outputs and not node.binds and needed.isdisjoint(node.outputs)
+            if is_idle and not (graph.states and _updates(node)):
                 continue
             if node.regions:
                 node = replace(node, regions=tuple(map(prune, node.regions)))

@@ -90,12 +90,26 @@ def _is_view(body: Expr, costs: FusionCosts) -> bool:
     return isinstance(body, Read) and not any(index.reads for index in body.args)
 
 
-def _is_broadcast(node: nodes.Node) -> TypeGuard[nodes.Compute]:
-    """Whether it only repeats a tensor, as the Expand of a scatter's indices does."""
+def _is_scaled(node: nodes.Compute) -> bool:
+    """Whether it only widens another tensor's elements, or multiplies all by one number."""
+    value = node.body
+    while is_op(value, "mul") or (is_op(value, "cast") and value.args[0].dtype.is_half):
+        varying = [x for x in value.args if not x.free.isdisjoint(node.axes)]
+        if len(varying) != 1:
+            return False
+        (value,) = varying
+    return isinstance(value, Read) and not find(Read, *value.args)
+
+
+def _is_rearranged(node: nodes.Node) -> TypeGuard[nodes.Compute]:
     if not isinstance(node, nodes.Compute) or not isinstance(node.body, Read):
         return False
-    repeats = any(isinstance(v, Var) and v not in node.body.free for v in node.axes)
-    return repeats and not any(index.reads for index in node.body.args)
+    return not any(index.reads for index in node.body.args)
+
+
+def _is_broadcast(node: nodes.Compute) -> bool:
+    """Whether it repeats a tensor, as the Expand of a scatter's indices does."""
+    return any(isinstance(v, Var) and v not in node.body.free for v in node.axes)
 
 
 def _formula_among(producers: Mapping[Tensor, nodes.Compute], node: Expr) -> Expr | None:
@@ -203,10 +217,13 @@ class _Fuser:
             for n in region.nodes
             if isinstance(n, nodes.Compute) and not find(Reduce, n.body)
         }
-        broadcasts = {n.output: n for n in region.nodes if _is_broadcast(n)}
+        views = {n.output: n for n in region.nodes if _is_rearranged(n)}
+        broadcasts = {x: n for x, n in views.items() if _is_broadcast(n)}
         kept: list[nodes.Node | _Stage] = []
         for node in reversed(region.nodes):
-            if isinstance(node, nodes.Handwritten) and broadcasts:
+            if isinstance(node, nodes.Update):
+                node = node.map(rewriter(partial(_formula_among, views)))
+            elif isinstance(node, nodes.Handwritten) and broadcasts:
                 node = node.map(rewriter(partial(_formula_among, broadcasts)))
             if isinstance(node, nodes.Concat) and node.outputs[0] not in stored:
                 is_few = len(node.operands) <= self._costs.most_inlined_parts
@@ -263,6 +280,8 @@ class _Fuser:
             return self._as_product(stage.node, once_folded=True) is not None
         if producer.output not in self._fixed and is_decoding(producer):
             return not in_product or not self._as_product(stage.node)
+        if in_product and _is_scaled(producer) and self._is_packed_for(producer, stage.node):
+            return True
         if not alone:
             return False
         axes = [v for v in stage.node.axes if isinstance(v, Var)]
@@ -285,6 +304,11 @@ class _Fuser:
         if in_product and self._as_product(stage.node):
             return False
         return len({use.read for use in uses}) == 1 or self._is_cheap_to_repeat(producer, len(uses))
+
+    def _is_packed_for(self, producer: nodes.Compute, reader: nodes.Compute) -> bool:
+        """Packing copies it anyway, as it does a cache of keys, which several heads may share."""
+        product = None if producer.output in self._from_products else self._as_product(reader)
+        return product is not None and bool(product.batch)
 
     def _is_small_table(self, view: nodes.Compute, reader: nodes.Compute) -> bool:
         """One that repeats each value a few times. Stored, it leaves its reader's axes whole."""

@@ -8,6 +8,10 @@ Every field is an int64 word, and every function takes and returns such words.
 dimensions. On success output `i` is the block in slot `i`, which the caller may take and later
 `free`, and `shapes` holds the dimensions of all outputs, one after another.
 
+A model with states takes one more input, a *keeper*, and updates it. That is a context of its own,
+of which `MAX_MEMORY`, `MEMORY` and `VALUES` are used, with a slot for each state; and after those,
+the dimensions of all states. A run that fails leaves the dimensions as they were.
+
 The entry computes in a floating-point mode of its own on every thread, and restores the caller's.
 """
 

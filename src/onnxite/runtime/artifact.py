@@ -24,7 +24,7 @@ from onnxite.target import host_features
 
 FilePath: TypeAlias = "str | os.PathLike[str]"
 
-FORMAT = 1
+FORMAT = 2
 MAGIC = b"\x89OXT\r\n\x1a\n"
 TEMPORARY_SUFFIX = ".partial"
 _PAGE = 4 << 10

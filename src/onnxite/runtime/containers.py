@@ -7,6 +7,7 @@ table with a row for each element. An array of varying rank is a sequence of one
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,12 @@ MAX_UNDECLARED_RANK = 6  # of the arrays in a container that does not declare th
 
 def _is_packed(info: TensorInfo) -> bool:
     return info.sequence or info.shape is None
+
+
+def first_ports(infos: Sequence[TensorInfo]) -> dict[str, int]:
+    """Where the ports of each begin."""
+    starts = accumulate((1 + info.optional + _is_packed(info) for info in infos), initial=0)
+    return {info.name: start for info, start in zip(infos, starts, strict=False)}
 
 
 def _element(info: TensorInfo, value: Any) -> Array:

@@ -9,6 +9,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,6 +77,13 @@ class Control:
     log: Array | None = None  # what `Context.PROFILE` points to
     stopped: bool = False
     running: dict[int, Array] = field(default_factory=dict)  # the contexts of calls under way
+
+    @classmethod
+    def within(cls, timeout: Any) -> Control:
+        """From the user's argument, which is checked."""
+        if not (isinstance(timeout, Real) and float(timeout) > 0):
+            raise InputError(f"timeout must be a positive number of seconds, got {timeout!r}")
+        return cls(float(timeout))
 
     def stop(self) -> None:
         """From any thread: end the calls under this control."""
@@ -184,6 +192,9 @@ class Executable:
         frame.context[Context.MAX_MEMORY] = self.max_memory
         frame.context[Context.FLUSH_DENORMALS] = self.flush_denormals
         return frame
+
+    def runtime_function(self, function: Table, arity: int) -> Callable[..., int]:
+        return runtime_function(self._shared.table, function, arity)
 
     def attempt(self, arguments: tuple[Any, ...]) -> tuple[Array, ...] | None:
         """The cheapest call, for a program that never `needs_python`. The arguments may be

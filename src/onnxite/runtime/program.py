@@ -25,6 +25,9 @@ class Port(NamedTuple):
     rank: int
 
 
+KEEPER = Port("int64", 1)  # the last input of a model with states
+
+
 class CheckInfo(NamedTuple):
     kind: str  # "input", "run" or "assumption"
     message: str  # a format string over the context's values
@@ -47,6 +50,30 @@ class KernelInfo(NamedTuple):
     result: str
 
 
+class Cut(NamedTuple):
+    """One dimension of a state's memory, whose index is `at[axis] // step % size`.
+
+    A size of 0 is as many as the axis needs.
+    """
+
+    axis: int
+    step: int = 1
+    size: int = 0
+
+
+class StateInfo(NamedTuple):
+    """An output that stays in the caller's memory, as an input of the next run."""
+
+    input: str
+    output: str
+    element: str  # as it is stored
+    layout: tuple[Cut, ...]
+    # Its shape before the first run: sizes, or the name and the axis of an input that has the size.
+    start: tuple[int | tuple[str, int], ...]
+    grows: int | None = None  # the axis along which rows are appended
+    forgets: bool = True  # whether a run may replace what earlier ones left
+
+
 @dataclass(frozen=True)
 class Plan:
     """What a caller must know about an entry point."""
@@ -63,6 +90,7 @@ class Plan:
     flops: str = ""  # likewise, with each kernel counted once, in a loop or not
     precision: str = "f32"
     widened: Mapping[str, str] = field(default_factory=dict)  # layers kept wider than that, by name
+    states: tuple[StateInfo, ...] = ()  # they are in the signature, and have no ports
     # Host operators by name, as a model has bound them: to register one again does not change it.
     functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict, metadata=UNSAVED)
 

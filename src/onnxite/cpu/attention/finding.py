@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import product
 
 from onnxite.cpu.attention.nodes import Attention
+from onnxite.cpu.description import Cpu
 from onnxite.cpu.products.nodes import PackedProduct, axes_at
 from onnxite.dtypes import float32
 from onnxite.graph import Graph, Read, Tensor, nodes
@@ -16,6 +17,7 @@ from onnxite.symbolic import (
     Expr,
     Reduce,
     Var,
+    as_index,
     extent_of,
     find,
     is_nan,
@@ -83,7 +85,7 @@ def _aligned(scores: PackedProduct, values: PackedProduct, read: Read) -> Packed
 
 
 def _ending_in(
-    values: PackedProduct, private: Mapping[Tensor, nodes.Node]
+    values: PackedProduct, private: Mapping[Tensor, nodes.Node], cpu: Cpu
 ) -> tuple[Attention, list[nodes.Node]] | None:
     """And the nodes that it takes in. `private` has the makers of tensors with one reader."""
     if values.taps or values.guard is not TRUE:
@@ -112,17 +114,20 @@ def _ending_in(
     if (scores := _aligned(maker, values, read)) is None:
         return None
     taken.append(maker)
+    panels = max(cpu.costs.attention.keys // scores.panel, 1)
     found = Attention(
         outputs=values.outputs,
         origins=tuple(dict.fromkeys(o for node in (*taken[::-1], values) for o in node.origins)),
         scores=scores,
         values=replace(values, left=read),
         clears_nans=share is not weight,
+        block=panels * scores.panel,
+        leaps=(panels * scores.steps, as_index(panels * scores.panel)),
     )
     return found, taken
 
 
-def find_attention(graph: Graph) -> Graph:
+def find_attention(graph: Graph, cpu: Cpu) -> Graph:
     readers = graph.reader_counts()
 
     def visit(region: nodes.Region) -> nodes.Region:
@@ -133,7 +138,7 @@ def find_attention(graph: Graph) -> Graph:
             if node in absorbed:
                 continue
             if isinstance(node, PackedProduct) and _is_plain(node):
-                node, taken = _ending_in(node, private) or (node, [])
+                node, taken = _ending_in(node, private, cpu) or (node, [])
                 absorbed.update(taken)
             body.append(node)
         return nodes.Region(tuple(reversed(body)), region.results)

@@ -21,6 +21,8 @@ class Attention(BackEndNode):
     scores: PackedProduct
     values: PackedProduct
     clears_nans: bool  # whether a row of weights that are NaN counts as zeros
+    block: int  # keys that are taken together
+    leaps: tuple[Expr, Expr]  # the steps of each stage's operand from one block to the next
 
     @property
     def stages(self) -> tuple[PackedProduct, PackedProduct]:
@@ -28,7 +30,9 @@ class Attention(BackEndNode):
 
     @property
     def symbols_used(self) -> frozenset[Var]:
-        return self.scores.symbols_used | self.values.symbols_used
+        return self.scores.symbols_used.union(
+            self.values.symbols_used, *[x.free for x in self.leaps]
+        )
 
     def inputs(self) -> list[Tensor]:
         used = (*self.scores.inputs(), *self.values.inputs())

@@ -64,6 +64,8 @@ class AttentionFormula:
     values: FlatProduct
     mask: Expr
     clears_nans: bool
+    block: int
+    leaps: tuple[Expr, Expr]
 
     @classmethod
     def of(cls, node: Attention, operands: Operands) -> AttentionFormula:
@@ -71,7 +73,7 @@ class AttentionFormula:
         operands.windows[x] = Window(Buffer(as_index(0), x.dtype), 0, (0,) * x.rank)
         scores, values = (flattened(stage, operands) for stage in node.stages)
         mask = operands.lower(_mask_of(node.scores.epilogue, node.scores.total))
-        return cls(scores, values, mask, node.clears_nans)
+        return cls(scores, values, mask, node.clears_nans, node.block, node.leaps)
 
     def schedule(self, cpu: Cpu, threads: Dim) -> Schedule:
         return _Blocks(self, cpu).schedule()
@@ -85,7 +87,7 @@ class _Blocks:
         scores, values = formula.scores, formula.values
         self.keys, self.features = extent_of(scores.column), extent_of(values.column)
         self.queries = as_index(product(extents(values.rows)))
-        self.most_keys = scores.panel * max(costs.keys // scores.panel, 1)
+        self.most_keys = formula.block
         self.blocks = as_index(ceil_div(self.keys, self.most_keys))
         # An odd number of vectors, so that rows do not meet in the cache's sets.
         self.pitch = (self.most_keys // lanes | 1) * lanes
@@ -96,7 +98,8 @@ class _Blocks:
         height = clamp(self.keys // costs.keys_per_query, costs.fewest_queries, self.most_rows)
         self.shares = as_index(ceil_div(self.queries, minimum(height, self.most_rows)))
 
-        self.first, self.start = axis("first", self.queries), axis("start", self.keys)
+        self.first, self.block = axis("first", self.queries), axis("block", self.blocks)
+        self.start = self.block * self.most_keys
         self.count = Var("count", bounds=(1, self.most_rows), estimate=costs.fewest_queries)
         self.width: Expr = Var("width", bounds=(1, self.most_keys))
         if self.blocks == 1 and isinstance(self.keys, Const):
@@ -128,7 +131,7 @@ class _Blocks:
             column=self.key,
             left=_as_load(left),
             guard=guard,
-            first_step=p.first_step + self.start // p.panel * p.panel_steps,
+            first_step=p.first_step + self.block * self.formula.leaps[0],
             epilogue=epilogue,
             destination=_as_load(self.weights[self.row * self.pitch + self.key]),
         )
@@ -143,7 +146,7 @@ class _Blocks:
             rows=(self.row,),
             run=self.key,
             left=_as_load(self.weights[self.row * self.pitch + self.key]),
-            first_step=p.first_step + self.start,
+            first_step=p.first_step + self.block * self.formula.leaps[1],
             epilogue=earlier * self.rows.shrink[self.row] + p.total,
             destination=earlier,
         )
@@ -206,8 +209,7 @@ class _Blocks:
                 b.store(rows.largest, r, LOWEST_FLOAT32)
             for zeros, each in (rows.totals, lanes), (self.sums, self.sums_pitch):
                 b.call("memset", zeros.address, 0, self.count * each * float32.itemsize)
-            with b.loop(self.blocks, name="block") as block:
-                b.define(self.start, block * self.most_keys)
+            with b.over(self.block, 0, self.blocks):
                 if isinstance(self.width, Var):
                     b.define(self.width, minimum(self.keys - self.start, self.most_keys))
                 with b.when(not self._may_skip() or self._is_needed(b)):

@@ -13,6 +13,7 @@ from onnxite.graph import (
     elementwise,
     require,
 )
+from onnxite.graph.tracer import current
 from onnxite.ops.movement.reshaping import view
 from onnxite.ops.support.operands import converted, require_all, require_shape
 from onnxite.symbolic import Dim, Expr, as_index
@@ -71,8 +72,11 @@ class Lengths:
     def origin(self, n: Expr) -> Dim:
         return self.evicted(self.past(n))
 
-    def joined(self, past: Tensor | None, new: Tensor, rows: Dim) -> Tensor:
-        """The tokens in the past, then the new ones, then zeros."""
+    def joined(self, past: Tensor | None, new: Tensor, keys: Dim) -> Tensor:
+        """The tokens in the past, then the new ones, then zeros. In a state, as in a buffer that
+        ONNX Runtime shares between past and present, the rows beyond the `keys` stay as they were.
+        """
+        is_shared = self.window is None and bool(current().recall(("state", id(past))))
         batch, heads, _, width = new.shape
         require_shape(past, "the past", batch, heads, self.capacity, width)
         if past is not None:
@@ -82,9 +86,10 @@ class Lengths:
             row = j - (self.past(n) - self.origin(n))
             count = self.fresh if self.query_seqlens is None else self.total(n) - self.past(n)
             value = sym.branch(sym.within(row, count), new[n, h, row, d], 0)
-            return value if past is None else sym.branch(row < 0, past[n, h, j, d], value)
+            is_old = (row < 0) | sym.all_of((is_shared, j >= keys))
+            return value if past is None else sym.branch(is_old, past[n, h, j, d], value)
 
-        return compute((batch, heads, rows, width), element)
+        return compute((batch, heads, sym.maximum(keys, self.capacity), width), element)
 
     def present(self, joined: Tensor) -> Tensor:
         if self.window is None:

@@ -219,10 +219,9 @@ def group_query_attention(
         q, k = turned_heads(q, k, cos, sin, position_ids, rotary_interleaved)
 
     keys = longest if evicting is None else capacity + k.shape[2]
-    rows = sym.as_dim(sym.maximum(keys, capacity))
 
     def cached(past: Tensor | None, new: Tensor, coding: Coding) -> tuple[Tensor, Tensor]:
-        joined = lengths.joined(past, coding.encode(new, dtype), rows)
+        joined = lengths.joined(past, coding.encode(new, dtype), keys)
         used = compute((*joined.shape[:2], keys, joined.shape[3]), lambda *at: joined[at])
         return coding.decode(used, q.dtype), lengths.present(joined)
 

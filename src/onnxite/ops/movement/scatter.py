@@ -46,7 +46,7 @@ def _scatter(
                 out[place] = term(at) if how == "none" else sym.apply(how, out[place], term(at))
 
         tasks, work = product(updates.shape[:apart]), 8 * product(updates.shape[apart:])
-        return handwritten(write, [start], tasks=tasks, work=work)[0]
+        return handwritten(write, [start], tasks=tasks, work=work, only_overwrites=how == "none")[0]
 
     def total(part: Callable[[Expr, Sequence[Expr]], Expr], how: str = "add") -> Tensor:
         """The combination of `part(value, its place in x)` over x and its updates."""

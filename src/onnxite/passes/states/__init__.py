@@ -1,0 +1,1 @@
+"""Outputs that the next run takes as inputs, and that stay where they are meanwhile."""
