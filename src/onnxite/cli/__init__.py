@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import onnxite
-from onnxite.cli import bench, deploy, inspect, profile, run, verify
+from onnxite.cli import bench, chat, deploy, inspect, profile, run, verify
 from onnxite.cli.common import Exit, complain
 from onnxite.errors import InputError, ModelError, OnnxiteError, UnsupportedError
 
@@ -27,7 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run.run, inspect.inspect, verify.verify, bench.bench, profile.profile):
+for command in (run.run, inspect.inspect, verify.verify, bench.bench, profile.profile, chat.chat):
     app.command()(command)
 deploy.register(app)
 

@@ -64,9 +64,9 @@ def _printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: repr(m[0])[1:-1], text)
 
 
-def say(text: str) -> None:
+def say(text: str, end: str = "\n") -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print(_printable(text).encode(encoding, "backslashreplace").decode(encoding))
+    print(_printable(text).encode(encoding, "backslashreplace").decode(encoding), end=end)
 
 
 def complain(text: str) -> None:
@@ -88,7 +88,7 @@ def say_json(report: Mapping[str, Any]) -> None:
     print(json.dumps(_strict(report), indent=2))
 
 
-def _pairs(specs: Sequence[str] | None, pattern: str, form: str) -> dict[str, str]:
+def parse_pairs(specs: Sequence[str] | None, pattern: str, form: str) -> dict[str, str]:
     pairs = {}
     for spec in specs or ():
         if not (match := re.fullmatch(rf"(.+)=\s*({pattern})\s*", spec, re.ASCII)):
@@ -102,7 +102,7 @@ def parse_shapes(specs: Sequence[str] | None) -> dict[str, list[int | str | None
         return int(text) if text.isdigit() else None if text in ("?", "-1") else text
 
     size = r"(?:\d+|-1|\?|(?!x\d)[A-Za-z_]\w*)"
-    pairs = _pairs(specs, rf"\[?(?:{size}(?:\s*,\s*{size})*)?\]?", "--shape INPUT=1,3,h,w")
+    pairs = parse_pairs(specs, rf"\[?(?:{size}(?:\s*,\s*{size})*)?\]?", "--shape INPUT=1,3,h,w")
     return {n: [dim(d) for d in re.findall(r"[-\w?]+", text)] for n, text in pairs.items()} or None
 
 
@@ -120,11 +120,13 @@ def open_model(
     threads: int | None = None,
     shapes: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
+    **keeping: Any,
 ) -> onnxite.Model:
     if sources.is_artifact(path):
-        if shapes or outputs or narrowing.is_asked:
+        if shapes or outputs or keeping or narrowing.is_asked:
             raise InputError(
-                "an artifact is compiled already: its shapes, outputs and precision cannot change"
+                "an artifact is compiled already: "
+                "its shapes, outputs, state and precision cannot change"
             )
         return onnxite.load(path, threads=threads)
     model = compile_with(
@@ -134,6 +136,7 @@ def open_model(
         outputs=outputs or None,
         keep_recipe=True,
         **narrowing.arguments(path),
+        **keeping,
     )
     if model.widened:
         complain(describe_widened(model.widened))
@@ -145,7 +148,7 @@ def run_once(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The inputs that the options mean, and their outputs. Made-up ones are announced."""
     given = tensors.read_inputs(inputs or (), feeds.input_names(model))
-    sizes = {name: int(size) for name, size in _pairs(dims, r"\d+", "--dim NAME=SIZE").items()}
+    sizes = {name: int(size) for name, size in parse_pairs(dims, r"\d+", "--dim NAME=SIZE").items()}
     fed, results = feeds.complete(model, given, sizes, seed)
     if made := [f"{name}{list(x.shape)}" for name, x in fed.items() if name not in given]:
         more = f" and {len(made) - 4} more" * (len(made) > 4)

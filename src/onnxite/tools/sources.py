@@ -18,26 +18,43 @@ if TYPE_CHECKING:
 HUB_PREFIX = "hf:"
 
 
+def fetch(repository: str, file: str) -> Path | None:
+    """A file on the hub, in the hub's cache. None if it is not there or, offline, in the cache."""
+    try:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
+    except ImportError:
+        raise UnsupportedError(f"{repository} needs the hub: pip install huggingface_hub") from None
+    try:
+        return Path(hf_hub_download(repository, file))
+    except EntryNotFoundError:
+        return None
+    except Exception as error:  # the hub's errors have no common base
+        cause = str(error).strip().splitlines()[0] if str(error).strip() else repr(error)
+        raise ModelError(f"cannot fetch {file} of {repository}: {cause}") from error
+
+
+def not_fetched(repository: str, file: str) -> ModelError:
+    cause = "there is no such file, or the hub cannot be reached"
+    return ModelError(f"cannot fetch {file} of {repository}: {cause}")
+
+
+def fetch_model(repository: str, file: str) -> Path | None:
+    """As `fetch`, with the model's external data."""
+    path = fetch(repository, file)
+    for location in _external_files(path) if path else ():
+        if not fetch(repository, part := (Path(file).parent / location).as_posix()):
+            raise not_fetched(repository, part)
+    return path
+
+
 def _download(name: str) -> Path:
     owner, _, rest = name.removeprefix(HUB_PREFIX).partition("/")
     repository, _, file = rest.partition("/")
     if not (owner and repository and file):
         raise InputError(f"expected hf:OWNER/REPO/FILE, got {name!r}")
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise UnsupportedError(f"{name} needs the hub: pip install huggingface_hub") from None
-
-    def fetch(wanted: str) -> Path:
-        try:
-            return Path(hf_hub_download(f"{owner}/{repository}", wanted))
-        except Exception as error:  # the hub's errors have no common base
-            cause = str(error).strip().splitlines()[0] if str(error).strip() else repr(error)
-            raise ModelError(f"cannot fetch {wanted} of {owner}/{repository}: {cause}") from error
-
-    path = fetch(file)
-    for location in _external_files(path):
-        fetch((Path(file).parent / location).as_posix())
+    if (path := fetch_model(f"{owner}/{repository}", file)) is None:
+        raise not_fetched(f"{owner}/{repository}", file)
     return path
 
 
