@@ -10,7 +10,7 @@ export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: compat demo test lint bench zoo
+.PHONY: compat demo test lint bench zoo bench-language language-zoo
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -29,6 +29,13 @@ bench: $(VENV)/.bench zoo
 
 zoo: $(ZOO_VENV)/.ready
 	$(ZOO_VENV)/bin/python -m benchmarks.zoo get $(or $(MODELS),--all)
+
+bench-language: $(VENV)/.language language-zoo
+	$(BIN)/python -m benchmarks language $(MODELS) $(ARGS)
+
+language-zoo: $(VENV)/export-genai/.ready $(VENV)/export-optimum/.ready
+	$(VENV)/export-genai/bin/python -m benchmarks.language.export genai
+	$(VENV)/export-optimum/bin/python -m benchmarks.language.export optimum
 
 # Packages written for ONNX Runtime: their results on it, then on Onnxite with it uninstalled.
 compat: | $(BIN)/pip
@@ -55,6 +62,16 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 # --no-deps leaves out openvino-telemetry; its only other dependency is NumPy.
 $(VENV)/.bench: $(VENV)/.dev
 	$(BIN)/pip install --quiet --no-deps '$(OPENVINO)'
+	@touch $@
+
+# llama.cpp is built from source, for this CPU.
+$(VENV)/.language: $(VENV)/.dev
+	$(BIN)/pip install --quiet --no-binary llama-cpp-python gguf llama-cpp-python onnxruntime-genai
+	@touch $@
+
+$(VENV)/export-%/.ready: benchmarks/language/requirements-%.txt | $(BIN)/pip
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r $<
 	@touch $@
 
 # The exporters are pinned and large, so they get an environment of their own.

@@ -5,12 +5,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import cliffs, precisions, report
+from benchmarks import cliffs, language, precisions, report
 from benchmarks.check import check
 from benchmarks.cliffs.catalog import CASES
 from benchmarks.cliffs.finder import find_cliffs
 from benchmarks.engines import ENGINES, OURS, hold_to_avx2
+from benchmarks.language import catalog, speed
 from benchmarks.measure import Effort, measure
+from benchmarks.process import EngineError
 from benchmarks.startup import startup
 from benchmarks.workloads import HEADLINE_SETS, Workload, ZooModel
 from benchmarks.zoo.catalog import ENTRIES
@@ -145,6 +147,53 @@ def _perplexity(argv: Sequence[str]) -> int:
     return 0
 
 
+def _language(argv: Sequence[str]) -> int:
+    parser = _parser("python -m benchmarks language", language.__doc__, *catalog.TIMED)
+    parser.set_defaults(dir=language.DEFAULT_DIR)
+    add = parser.add_argument
+    add("--threads", type=_positive, nargs="+", default=[1, 2], metavar="N", help="default: 1 2")
+    lengths = {"default": [64, 512, 4096], "metavar": "N", "help": "default: %(default)s"}
+    add("--contexts", type=_positive, nargs="+", **lengths)
+    add("--figures", choices=speed.FIGURES, nargs="+", default=speed.FIGURES, help="default: all")
+    add("--engines", choices=speed.ENGINES, nargs="+", default=speed.ENGINES, help="default: all")
+    args = parser.parse_intermixed_args(argv)
+    if unknown := set(args.models) - set(catalog.TIMED):
+        parser.error(f"{', '.join(sorted(unknown))}: the models are {', '.join(catalog.TIMED)}")
+    homes = [Path(args.dir).expanduser().absolute() / name for name in args.models]
+    _require_built(parser, [home / catalog.INT4 for home in homes])
+    plan = speed.Plan(args.figures, args.contexts, list(dict.fromkeys(args.engines)))
+    try:
+        speed.report(homes, args.threads, plan)
+    except EngineError as error:
+        parser.exit(1, f"an engine failed: {error}\n")
+    return 0
+
+
+def _language_check(argv: Sequence[str]) -> int:
+    from benchmarks.language import check as greedy  # imports ONNX Runtime
+
+    parser = argparse.ArgumentParser("python -m benchmarks language-check", None, greedy.__doc__)
+    add = parser.add_argument
+    add("files", nargs="*", type=Path, metavar="FILE", help="default: each float32 model in --dir")
+    add("--dir", default=language.DEFAULT_DIR, help="default: %(default)s")
+    add("--threads", type=_positive, default=2, help="default: %(default)s")
+    args = parser.parse_intermixed_args(argv)
+    files = args.files or [
+        Path(args.dir).expanduser() / name / form / "model.onnx"
+        for name, entry in catalog.ENTRIES.items()
+        for form in entry.forms
+        if form != catalog.INT4
+    ]
+    _require_built(parser, files)
+    verdicts = [greedy.check(file, args.threads) for file in files]
+    return 0 if all(verdicts) else 1
+
+
+def _require_built(parser: argparse.ArgumentParser, paths: Sequence[Path]) -> None:
+    if missing := [str(path) for path in paths if not path.exists()]:
+        parser.error(f"missing: {', '.join(missing)}. `make language-zoo` builds the models")
+
+
 def _benchmark(argv: Sequence[str]) -> int:
     parser = _parser("python -m benchmarks", "Latency, compile time and memory beside the peers.")
     parser.epilog = f"Each with its own --help: {', '.join(_COMMANDS)}."
@@ -246,4 +295,6 @@ _COMMANDS = {
     "units": _units,
     "precision": _precision,
     "perplexity": _perplexity,
+    "language": _language,
+    "language-check": _language_check,
 }

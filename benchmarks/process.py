@@ -19,13 +19,13 @@ class EngineError(Exception):
 
 
 class EngineProcess:
-    def __init__(self) -> None:
+    def __init__(self, worker: str = "benchmarks.worker") -> None:
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
             # Its own process group: should we be killed, the kernel hangs up on a stopped
             # orphan, where it would otherwise stay for ever.
             self._child = subprocess.Popen(
-                [sys.executable, "-m", "benchmarks.worker", str(theirs.fileno())],
+                [sys.executable, "-m", worker, str(theirs.fileno())],
                 cwd=Path(__file__).parent.parent,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,

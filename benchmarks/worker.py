@@ -50,8 +50,7 @@ class Worker:
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
-def serve(connection: Connection) -> None:
-    worker = Worker()
+def serve(connection: Connection, worker: Worker) -> None:
     while True:
         try:
             method, arguments = connection.recv()
@@ -64,4 +63,4 @@ def serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    serve(Connection(int(sys.argv[1])), Worker())

@@ -1,0 +1,3 @@
+"""Generation beside onnxruntime-genai and llama.cpp."""
+
+DEFAULT_DIR = "~/.cache/onnx-zoo-language"
