@@ -124,6 +124,7 @@ class AttentionCosts:
     block_bytes: int  # of scores, which leaves room in cache for the keys and values
     fewest_queries: int = 48  # in a unit, which pay for its start
     keys_per_query: int = 16  # a unit takes a query more for so many keys, which it must fetch
+    most_parts: int = 32  # of the keys, for threads to share if one unit has all of the queries
     cycles_to_weigh: int = 12  # a vector of scores
 
 

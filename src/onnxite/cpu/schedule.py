@@ -8,12 +8,14 @@ from typing import Protocol
 
 from onnxite.cpu.description import Cpu
 from onnxite.loops import Builder, Function
-from onnxite.symbolic import Dim, Expr, Var, as_dim, as_index, select
+from onnxite.symbolic import INT_MAX, Dim, Expr, Var, as_dim, as_index, select
 
 # It may shape units, never arithmetic.
 THREADS = Var("threads", bounds=(1, 2**31), estimate=1, standard=True)
 # The launcher defines it for a task that mentions it, so no count of units or bytes may use it.
 HAS_MATRICES = Var("has_matrices", bounds=(0, 1), estimate=1, standard=True)
+# The address of a kernel's `common` memory, which the launcher defines likewise.
+COMMON = Var("common", bounds=(0, INT_MAX), standard=True)
 
 
 class Routine(Protocol):
@@ -47,6 +49,8 @@ class Schedule:
     note: str
     emit: Callable[[TaskBuilder, Expr, Expr, Expr], None]  # (builder, begin, end, scratch address)
     scratch: Dim = 0  # bytes for each thread
+    common: Dim = 0  # bytes for all of them together
+    cleared: Dim = 0  # so many of those start as zeros
 
 
 def either(condition: Expr, then: Schedule, otherwise: Schedule) -> Schedule:

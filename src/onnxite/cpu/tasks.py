@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from onnxite.cpu.description import Cpu
 from onnxite.cpu.native.pool import MAX_THREADS
-from onnxite.cpu.schedule import HAS_MATRICES, THREADS, Routine, Schedule, TaskBuilder
+from onnxite.cpu.schedule import COMMON, HAS_MATRICES, THREADS, Routine, Schedule, TaskBuilder
 from onnxite.dtypes import int64
 from onnxite.loops import Builder, Function, address_of, parameter
 from onnxite.loops.ir import MOST_STACK, Allocate, Stmt, free_variables, stack_bytes
@@ -76,9 +76,12 @@ def launcher_of(kernel: Kernel[object], task: Task, site: Site, cpu: Cpu) -> Fun
     with b.when(profiled):
         b.assign(started, call_runtime(b, context, Table.CLOCK))
     if task.scratch_each != 0:
-        wanted = (site.scratch_slot, THREADS * task.scratch_each, 0)
+        wanted = (site.scratch_slot, THREADS * task.scratch_each + schedule.common, 0)
         b.define(task.scratch, call_runtime(b, context, Table.RESERVE, context, *wanted))
         b.return_if(equal(task.scratch, 0), Status.OUT_OF_MEMORY)
+    if COMMON in task.captured:
+        b.define(COMMON, task.scratch + THREADS * task.scratch_each)
+        b.call("memset", COMMON, 0, schedule.cleared)
     if HAS_MATRICES in task.captured:
         b.define(HAS_MATRICES, call_runtime(b, context, Table.ALLOW_MATRICES))
     closure = b.stack(int64, len(task.captured), "closure")

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from onnxite.cpu.attention.nodes import Attention
+from onnxite.cpu.attention.parts import Parts
 from onnxite.cpu.attention.softmax import Rows, Weighing
 from onnxite.cpu.description import Cpu
 from onnxite.cpu.maps.formula import MapFormula
@@ -20,6 +21,7 @@ from onnxite.cpu.schedule import Schedule, TaskBuilder
 from onnxite.dtypes import LOWEST_FLOAT32, float32
 from onnxite.loops import Buffer, Builder, Load, across, lane
 from onnxite.lowering.operands import Operands, Window
+from onnxite.lowering.vector_math.expansion import expand
 from onnxite.runtime.abi import ALIGNMENT
 from onnxite.symbolic import (
     Const,
@@ -28,6 +30,7 @@ from onnxite.symbolic import (
     Var,
     as_index,
     axis,
+    cast,
     ceil_div,
     clamp,
     const,
@@ -37,6 +40,7 @@ from onnxite.symbolic import (
     minimum,
     product,
     reduce,
+    rewriter,
     select,
     substitute,
     substituter,
@@ -120,6 +124,10 @@ class _Blocks:
         self.sums = Buffer(after, float32, as_index(self.most_rows * self.sums_pitch))
         used = self.sums.address_of(self.most_rows * self.sums_pitch) - self.scratch
         self.own_bytes = ceil_div(used, ALIGNMENT) * ALIGNMENT
+        self.heads = product(extents(values.batch))
+        are_few = self.queries <= minimum(costs.fewest_queries, self.most_rows)
+        parts = as_index(select(are_few, clamp(self.blocks, 1, costs.most_parts), 1))
+        self.parts = Parts(parts, self.heads, self.queries, self.sums_pitch, lanes)
 
     def _scoring(self) -> ProductFormula:
         p = self.formula.scores
@@ -161,74 +169,109 @@ class _Blocks:
         body = substitute(self.at_row(p.epilogue), {p.total: total})
         return MapFormula((self.row, p.column), _as_load(self.at_row(p.destination)), body)
 
-    def _is_needed(self, b: Builder) -> Expr:
-        """Unless the mask rules out the whole block, and its keys and values are all finite."""
-        needed = b.variable(self.blocks < 2, "needed")
-        mask = self.in_block(self.formula.mask)
-        with b.over(self.row, 0, self.count):
-            b.break_if(needed)
+    def _needed(self, b: Builder, width: Expr) -> Expr:
+        """The block's keys, less any last panels that the mask rules out and that are finite."""
+        panel, kept = self.formula.scores.panel, b.variable(0, "kept")
+        b.assign(kept, width)
+        with b.forever():
+            b.break_if(kept <= 0)
+            first, count = Var("first", bounds=(0, self.most_keys)), Var("count", bounds=(1, panel))
+            b.define(first, (kept - 1) // panel * panel)
+            b.define(count, kept - first)
+            b.break_if(self._shows(b, first, count))
+            b.break_if(self._has_special(b, first, count))
+            b.assign(kept, first)
+        return b.let(kept)
+
+    def _shows(self, b: Builder, first: Expr, count: Expr) -> Expr:
+        shows, mask = b.variable(False, "shows"), self.in_block(self.formula.mask)
+        with b.loop(self.count) as r:
+            b.break_if(shows)
+            b.define(self.row, self.count - 1 - r)  # under a causal mask, it sees the most
             floor = select(self.rows.largest[self.row] > -_OUTWEIGHS / 2, -_OUTWEIGHS, -math.inf)
-            shows = lambda k: ~(substitute(mask, {self.key: k}) <= floor)
-            b.assign(needed, self._any(b, self.width, shows))
+            is_seen = lambda k: ~(substitute(mask, {self.key: first + k}) <= floor)
+            b.assign(shows, self._any(b, [count], is_seen))
+        return shows
+
+    def _has_special(self, b: Builder, first: Expr, count: Expr) -> Expr:
+        """Among these keys of the block, or their values."""
         scores, values = self._scoring().product, self._summing().product
-        with b.when(~needed):
-            steps = ceil_div(self.width, scores.panel) * scores.panel_steps
-            b.assign(needed, self._any_special(b, scores, scores.first_step, steps))
-        with b.loop(ceil_div(self.features, values.panel)) as panel, b.when(~needed):
-            first = values.first_step + panel * values.panel_steps
-            b.assign(needed, self._any_special(b, values, first, self.width))
-        return needed
+        expanded = rewriter(lambda node: expand(node, self.cpu.target))
 
-    def _any(self, b: Builder, count: Dim, test: Callable[[Expr], Expr]) -> Expr:
-        return self.cpu.emitter(b).values([reduce("max", [count], test)])[0]
+        def any_in(p: FlatProduct, step: Expr, steps: Dim, columns: Dim) -> Expr:
+            weight = lambda k, j: expanded(cast(p.right[(step + k) * p.panel + j], float32))
+            return self._any(b, [steps, columns], lambda k, j: ~(abs(weight(k, j)) < math.inf))
 
-    def _any_special(self, b: Builder, p: FlatProduct, first: Expr, steps: Dim) -> Expr:
-        start = first * p.panel
-        return self._any(b, steps * p.panel, lambda i: ~(abs(p.right[start + i]) < math.inf))
+        step = scores.first_step + first // scores.panel * scores.panel_steps
+        found = b.variable(any_in(scores, step, extent_of(scores.run), count), "special")
+        with b.loop(ceil_div(self.features, values.panel)) as panel:
+            step = values.first_step + panel * values.panel_steps + first
+            columns = minimum(self.features - panel * values.panel, values.panel)
+            b.assign(found, found | any_in(values, step, count, columns))
+        return found
+
+    def _any(self, b: Builder, counts: list[Dim], test: Callable[..., Expr]) -> Expr:
+        return self.cpu.emitter(b).values([reduce("max", counts, test)])[0]
+
+    def _clear(self, b: Builder) -> None:
+        for zeros, each in (self.rows.totals, self.cpu.lanes()), (self.sums, self.sums_pitch):
+            b.call("memset", zeros.address, 0, self.count * each * float32.itemsize)
+
+    def _run(self, b: TaskBuilder, stage: Schedule) -> None:
+        with b.block():
+            stage.emit(
+                b, as_index(0), b.let_index(stage.units), b.let(self.scratch + self.own_bytes)
+            )
+
+    def _take_block(self, b: TaskBuilder, scoring: Schedule, summing: Schedule) -> None:
+        width = minimum(self.keys - self.start, self.most_keys)
+        width = self._needed(b, width) if self._may_skip() else width
+        with b.when(width > 0):
+            if isinstance(self.width, Var):
+                b.define(self.width, width)
+            self._run(b, scoring)
+            mode = b.call("float_mode.enter", 1)
+            weighing, sizes = (
+                Weighing(self.most_rows, self.pitch),
+                (self.count, self.width, self.keys),
+            )
+            b.call_routine(weighing, self.scratch, self.rows.largest.address, *sizes)
+            self._run(b, summing)
+            b.call("float_mode.restore", mode)
 
     def _emit(
         self, stages: list[Schedule], b: TaskBuilder, begin: Expr, end: Expr, scratch: Expr
     ) -> None:
         batch, lanes, rows = self.formula.values.batch, self.cpu.lanes(), self.rows
-        scoring, summing, finishing = stages
+        (scoring, summing, finishing), parts = stages, self.parts
         b.define(self.scratch, scratch)
-
-        def run(stage: Schedule) -> None:
-            with b.block():
-                stage.emit(
-                    b, as_index(0), b.let_index(stage.units), b.let(scratch + self.own_bytes)
-                )
-
         with b.loop(end, start=begin, name="unit") as unit:
-            *position, share = unravel(unit, [*extents(batch), self.shares])
-            for var, value in zip(batch, position, strict=True):
+            # The heads of one part lie side by side in a cache.
+            part, head, share = map(b.let, unravel(unit, [parts.count, self.heads, self.shares]))
+            for var, value in zip(batch, unravel(head, extents(batch)), strict=True):
                 b.define(var, value)
             b.define(self.first, self.queries * share // self.shares)
             b.define(self.count, self.queries * (share + 1) // self.shares - self.first)
             with b.loop(self.count) as r:
                 b.store(rows.largest, r, LOWEST_FLOAT32)
-            for zeros, each in (rows.totals, lanes), (self.sums, self.sums_pitch):
-                b.call("memset", zeros.address, 0, self.count * each * float32.itemsize)
-            with b.over(self.block, 0, self.blocks):
-                if isinstance(self.width, Var):
-                    b.define(self.width, minimum(self.keys - self.start, self.most_keys))
-                with b.when(not self._may_skip() or self._is_needed(b)):
-                    run(scoring)
-                    mode = b.call("float_mode.enter", 1)
-                    weighing = Weighing(self.most_rows, self.pitch)
-                    sizes = self.count, self.width, self.keys
-                    b.call_routine(weighing, scratch, rows.largest.address, *sizes)
-                    run(summing)
-                    b.call("float_mode.restore", mode)
-            with b.loop(self.count) as r:
-                total = across("add", rows.totals[r * lanes + lane(lanes)])
-                b.store(rows.shrink, r, select(self.keys > 0, 1 / total, 0))
-            run(finishing)
+            self._clear(b)
+            with b.over(self.block, *(self.blocks * n // parts.count for n in (part, part + 1))):
+                self._take_block(b, scoring, summing)
+            is_whole = b.variable(parts.count < 2, "whole")
+            if parts.count != 1:
+                with b.when(~is_whole):
+                    b.assign(is_whole, parts.leave(b, head, part, rows, self.sums))
+                    with b.when(is_whole):
+                        self._clear(b)
+                        parts.gather(b, head, rows, self.sums)
+            with b.when(is_whole):
+                with b.loop(self.count) as r:
+                    total = across("add", rows.totals[r * lanes + lane(lanes)])
+                    b.store(rows.shrink, r, select(self.keys > 0, 1 / total, 0))
+                self._run(b, finishing)
 
     def _may_skip(self) -> bool:
-        f = self.formula
-        are_wide = f.scores.right.dtype is f.values.right.dtype is float32
-        return are_wide and self.blocks.hi > 1 and f.scores.column in f.mask.free
+        return isinstance(self.width, Var) and self.formula.scores.column in self.formula.mask.free
 
     def schedule(self) -> Schedule:
         parts = self._scoring(), self._summing(), self._finishing()
@@ -241,12 +284,12 @@ class _Blocks:
             substituter({v: as_index(n[i]) for v, n in sizes.items() if isinstance(v, Var)})
             for i in range(2)
         )
-        heads, own = product(extents(self.formula.values.batch)), as_index(0)
+        heads, own = self.heads, as_index(0)
         for stage in stages:
             own = maximum(own, largest(as_index(stage.scratch)))
         weighing = self.queries * self.keys * self.cpu.costs.attention.cycles_to_weigh
         return Schedule(
-            units=heads * self.shares,
+            units=self.parts.count * heads * self.shares,
             cycles=heads
             * sum((whole(as_index(s.cycles)) for s in stages), weighing // self.cpu.lanes()),
             flops=heads * sum(whole(as_index(stage.flops)) for stage in stages),
@@ -255,6 +298,8 @@ class _Blocks:
             ),
             emit=lambda *args: self._emit(stages, *args),
             scratch=self.own_bytes + own,
+            common=self.parts.bytes,
+            cleared=self.parts.counter_bytes,
         )
 
 
