@@ -240,6 +240,77 @@ def test_a_merged_decoder_keeps_the_encoders_cache():
     assert_allclose(stream.state["past_heard"], -heard)
 
 
+@pytest.mark.parametrize(
+    "otherwise",
+    ["Constant<value = float[0, 8] {}>()", "Gather(past, order)", "Neg(x)"],
+    ids=["emptied", "from the past", "renewed"],
+)
+def test_a_branch_appends_or_starts_over(otherwise):
+    proto = parsed(f"""
+    g (bool more, float[s, 8] x, int64[m] order, float[p, 8] past) => (float[] present)
+    {{
+        present = If(more) <
+            then_branch = t () => (float[] longer) {{ longer = Concat<axis = 0>(past, x) }},
+            else_branch = e () => (float[] other) {{ other = {otherwise} }}>
+    }}""")
+    order = np.array([2, 1, 0] * 9)
+    steps = [{"more": np.array(m), "x": noise(3, 8), "order": order} for m in [True, False] * 2]
+    start = {"past": np.zeros((0, 8), np.float32)}
+    assert_follows(proto, onnxite.compile(proto, state=True), steps, start)
+
+
+def test_a_state_starts_as_its_default():
+    proto = parsed("""
+    g (float[2] x, float[2] h) => (float[] hn) <float[2] h = {3, 4}> { hn = Mul(h, x) }""")
+    stream = onnxite.compile(proto, state=True).stream()
+    for _ in range(2):
+        stream.run({"x": [1, 2]})
+    assert stream.state["h"].tolist() == [3, 16]
+
+
+def test_states_of_unequal_lengths_are_not_cut_back():
+    proto = parsed("""
+    g (float[1] x, float[p] a, float[q] b) => (float[] new_a, float[] new_b)
+    { new_a = Concat<axis = 0>(a, x)  new_b = Concat<axis = 0>(b, x, x) }""")
+    stream = onnxite.compile(proto, state=True).stream()
+    for x in (1, 2):
+        stream.run({"x": [x]})
+    stream.truncate(stream.length)
+    with pytest.raises(onnxite.InputError, match="'b' is not one that only grows with"):
+        stream.truncate(1)
+    assert stream.state["b"].tolist() == [1, 1, 2, 2]
+
+
+def test_a_recognisers_caches_by_their_usual_names():
+    """A count, a running mean, a window of keys and a convolution's left context."""
+    proto = parsed("""
+    g (float[n, 4, 8] x, int64[1, n] cached_len, float[n, 1, 8] cached_avg,
+       float[6, n, 8] cached_key, float[n, 8, 2] cache_last_time, float[8, 1, 3] w)
+        => (float[] y, int64[] new_cached_len, float[] new_cached_avg, float[] new_cached_key,
+            float[] cache_last_time_next)
+    <int64[1] four = {4}, int64[1] end = {99}, int64[1] zero = {0}, int64[1] one = {1},
+     int64[1] two = {2}, int64[3] column = {-1, 1, 1}>
+    {
+        new_cached_len = Add(cached_len, four)
+        counts = Reshape(new_cached_len, column)  count = Cast<to = 1>(counts)
+        apart = Sub(x, cached_avg)  sum = ReduceSum(apart, one)  step = Div(sum, count)
+        new_cached_avg = Add(cached_avg, step)
+        frames = Transpose<perm = [1, 0, 2]>(apart)  keys = Concat<axis = 0>(cached_key, frames)
+        new_cached_key = Slice(keys, four, end, zero)
+        turned = Transpose<perm = [1, 2, 0]>(keys)  scores = MatMul(x, turned)
+        weights = Softmax(scores)  values = Transpose<perm = [1, 0, 2]>(keys)
+        heard = MatMul(weights, values)  channels = Transpose<perm = [0, 2, 1]>(heard)
+        padded = Concat<axis = 2>(cache_last_time, channels)
+        cache_last_time_next = Slice(padded, four, end, two)
+        y = Conv<group = 8>(padded, w)
+    }""")
+    shapes = {"cached_avg": (3, 1, 8), "cached_key": (6, 3, 8), "cache_last_time": (3, 8, 2)}
+    start = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+    start["cached_len"] = np.zeros((1, 3), np.int64)
+    steps = [{"x": noise(3, 4, 8), "w": noise(8, 1, 3)} for _ in range(4)]
+    assert_follows(proto, onnxite.compile(proto, state=True), steps, start)
+
+
 def test_cutting_back_and_copying(decoder):
     first, second, third = heads(600), heads(30), heads(2)
     stream, fresh = decoder.stream(), decoder.stream()

@@ -61,15 +61,15 @@ class Stream:
                 raise InputError(
                     f"the stream has {self.length} rows, and cannot be cut to {length!r}"
                 )
-            lost = [x.input for x in self._states.executable.program.plan.states if x.forgets]
-            if length == 0 and lost:
+            if (lost := self._states.irreversible()) is None:
+                self._states.truncate(int(length))
+            elif length == 0:
                 self.reset()
-            elif length < self.length and lost:
+            elif length < self.length:
                 raise InputError(
-                    f"the state {lost[0]!r} is not one that only grows, so it cannot be cut back: "
-                    "keep a copy of the stream instead"
+                    f"the state {lost!r} is not one that only grows with the stream's length, "
+                    "so it cannot be cut back: keep a copy of the stream instead"
                 )
-            self._states.truncate(int(length))
 
     def reset(self) -> None:
         """Back to before the first run."""
@@ -104,7 +104,8 @@ class Stream:
         elif not self._is_started:
             states = states if states.executable is self._first else States(self._first)
             for name in self._infos:
-                states.put(name, given[name]) if name in given else states.start(name, values)
+                first = values[name]  # what is fed, or else the model's default
+                states.start(name, values) if first is None else states.put(name, first)
         try:
             if overrides or states.executable is not self._first:
                 raise AssumptionError

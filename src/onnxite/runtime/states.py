@@ -6,7 +6,7 @@ import ctypes
 import math
 import weakref
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -47,8 +47,7 @@ class States:
         self._numbers = {name: number for number, name in enumerate(self._infos)}
         self._shapes = {x: self.keeper[ends[i] : ends[i + 1]] for x, i in self._numbers.items()}
         self._slots = self.keeper[Context.SLOTS : first].reshape(-1, Slot.WORDS)
-        growing = ((at, x.grows) for at, x in zip(ends, plan.states, strict=False))
-        self._lengths = [at + axis for at, axis in growing if axis is not None]
+        self._growing = {x.input: x.grows for x in plan.states if x.grows is not None}
         self._reserve = executable.runtime_function(Table.RESERVE, 4)
         release, count = executable.runtime_function(Table.RELEASE, 2), len(plan.states)
         self._release = weakref.finalize(self, lambda x: release(x.ctypes.data, count), self.keeper)
@@ -62,10 +61,18 @@ class States:
 
     @property
     def length(self) -> int:
-        return int(self.keeper[self._lengths[0]]) if self._lengths else 0
+        return next((int(self._shapes[name][axis]) for name, axis in self._growing.items()), 0)
+
+    def irreversible(self) -> str | None:
+        """A state whose earlier values are not had by cutting all to one length."""
+        length = self.length
+        lost = (name for name, info in self._infos.items() if info.forgets)
+        unequal = (x for x, axis in self._growing.items() if self._shapes[x][axis] != length)
+        return next(chain(lost, unequal), None)
 
     def truncate(self, length: int) -> None:
-        self.keeper[self._lengths] = np.minimum(self.keeper[self._lengths], length)
+        for name, axis in self._growing.items():
+            self._shapes[name][axis] = length
 
     def get(self, name: str) -> Array:
         """A dense copy, in the type that the model declares."""
@@ -117,10 +124,8 @@ class States:
 
     def _stored(self, name: str) -> Array:
         info = self._infos[name]
-        shape, dtype = (
-            _stored_shape(info.layout, self._shapes[name].tolist()),
-            as_dtype(info.element),
-        )
+        shape = _stored_shape(info.layout, self._shapes[name].tolist())
+        dtype = as_dtype(info.element)
         address = int(self._slots[self._numbers[name], Slot.ADDRESS])
         memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
         return np.frombuffer(memoryview(memory), dtype.numpy).reshape(shape)

@@ -37,7 +37,7 @@ class Changed(NamedTuple):
 
 
 class Renewed(NamedTuple):
-    """One arm of a branch makes all of it anew."""
+    """One arm of a branch makes all of it anew, from other things."""
 
     tensor: Tensor
 
@@ -124,8 +124,7 @@ class Finder:
         """None if it cannot be made in place."""
         x, axes, types = self._origin(present)
         is_straight = axes == tuple(range(past.rank))
-        # The branch of a merged decoder that reads the encoder's cache gives an empty stand-in.
-        if (x is past and is_straight) or (path and x.constant is not None and 0 in x.shape):
+        if x is past and is_straight:
             return Unchanged(types)
         node, place = self._makers.get(x, (None, None))
         found: Change | None = None
@@ -133,10 +132,13 @@ class Finder:
             found = self._branched(past, node, node.outputs.index(x), path, types)
         elif node is not None and place == path:
             found = self._changed(past, node, path, Origin(x, axes, types))
-        if found is None and path and x is not past:
-            places = (place for _, place in self._readers[past])
-            if all(at[: len(path)] == path or _are_exclusive(at, path) for at in places):
-                return Renewed(present)
+        # Renewing frees the old value, so nothing that runs with this arm may read that.
+        if (
+            found is None
+            and path
+            and all(_are_exclusive(at, path) for _, at in self._readers[past])
+        ):
+            return Renewed(present)
         return found
 
     def _branched(
@@ -144,13 +146,16 @@ class Finder:
     ) -> Branched | None:
         if len(self._readers[node.outputs[position]]) > 1:
             return None
-        arms = tuple(
-            change
-            for arm, region in enumerate(node.regions)
-            if (change := self.change(past, region.results[position], (*path, (node, arm))))
-            is not None
-        )
-        if len(arms) < len(node.regions) or all(isinstance(arm, Renewed) for arm in arms):
+        results = [region.results[position] for region in node.regions]
+        found = [self.change(past, x, (*path, (node, arm))) for arm, x in enumerate(results)]
+        for arm, other in (0, 1), (1, 0):
+            # A merged decoder makes the encoder's cache in one arm. The other, which only reads it,
+            # gives an empty stand-in.
+            x, _, its_types = self._origin(results[arm])
+            if x.constant is not None and 0 in x.shape and isinstance(found[other], Renewed):
+                found[arm] = Unchanged(its_types)
+        arms = tuple(change for change in found if change is not None)
+        if len(arms) < len(found) or all(isinstance(arm, Renewed) for arm in arms):
             return None
         return Branched(node, position, arms, types)
 

@@ -27,7 +27,18 @@ from onnxite.runtime.containers import first_ports
 from onnxite.runtime.pairs import state_pairs
 from onnxite.runtime.program import Cut, StateInfo
 from onnxite.runtime.signature import TensorInfo
-from onnxite.symbolic import MAX_SIZE, Dim, Expr, Shape, Var, convert, estimate, rewriter
+from onnxite.symbolic import (
+    MAX_SIZE,
+    Dim,
+    Expr,
+    Shape,
+    Var,
+    as_index,
+    convert,
+    estimate,
+    maximum,
+    rewriter,
+)
 
 
 def _check_pair(past: TensorInfo, present: TensorInfo) -> None:
@@ -156,6 +167,16 @@ def _growing_axes(change: Change, past: Tensor) -> set[int]:
     }
 
 
+def _only_overwrites(change: Change | None, past: Tensor) -> bool:
+    """A dense array's rows would have to move if it shrank. To grow it is refused at run time."""
+    if not isinstance(change, Changed) or isinstance(change.node, nodes.Concat):
+        return False
+    if (axis := change.along) is None:
+        return True
+    size, old = as_index(change.node.outputs[0].shape[axis]), past.shape[change.axes[axis]]
+    return maximum(size, old) is size
+
+
 def _narrowest(change: Change, past: Tensor) -> DType | None:
     """A state that the model rounds to 16 bits on its way is stored so."""
     types = {t for part in parts_of(change) if not isinstance(part, Renewed) for t in part.types}
@@ -179,7 +200,7 @@ class _Keeper:
         growing = set() if change is None else _growing_axes(change, given)
         if dtype is None or len(growing) > 1:
             change, dtype, growing = None, past.dtype, set()
-        if self._lent and not (isinstance(change, Changed) and dtype is past.dtype):
+        if self._lent and not (dtype is past.dtype and _only_overwrites(change, past)):
             return False
         grows = min(growing, default=None)
         store = _Store(len(self._states), given, dtype, None if self._lent else grows)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from onnxite.graph import Graph, Tensor, nodes
-from onnxite.symbolic import Const, Dim, Shape, Var, as_dim, as_index, is_op
+from onnxite.symbolic import Const, Dim, Shape, Var, as_dim, as_index, is_op, stride
 
 
 class Sizes:
@@ -41,9 +41,11 @@ class Sizes:
         """A size that no other input names is 0, unless it comes out fixed, or as their batch's."""
 
         def size(axis: int, dim: Dim) -> int | tuple[str, int]:
-            if isinstance(dim, int) or axis == grows:
+            if not isinstance(dim, Var) or axis == grows:
                 return dim if isinstance(dim, int) else 0
             outcomes = self._outcomes(present, axis)
+            if any(n is not dim and stride(as_index(n), dim) == 1 for n in outcomes):
+                return self._named.get(dim, 0)  # it grows, if not in place
             later = (n if isinstance(n, int) else self._batches.get(n) for n in outcomes)
             return self._named.get(dim) or next(filter(None, later), 0)
 
