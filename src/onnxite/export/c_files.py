@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from string import Formatter, Template
 
 from onnxite import platforms
 from onnxite.errors import UnsupportedError
+from onnxite.export import states
 from onnxite.export.interface import Interface, Member, distinct
+from onnxite.export.literals import comment, indented, string
 from onnxite.export.templates import template
 from onnxite.runtime import abi
 from onnxite.runtime.program import Program
@@ -18,23 +20,8 @@ _EXAMPLE_SIZE = "argc > 2 ? atoll(argv[2]) : 256"  # 256 suits the strides of mo
 
 
 def _filled(file: str, program: Program, **values: object) -> str:
-    return Template(template(file, platforms.named(program.platform))).substitute(values)
-
-
-def _lines(lines: Iterable[str]) -> str:
-    return "\n".join(f"    {line}" for line in lines)
-
-
-def _string(text: str) -> str:
-    """A C literal. `?` is escaped too, since it could start a trigraph."""
-    escape = lambda match: b"\\%03o" % match[0][0]
-    content = re.sub(rb'[^ -~]|["\\?]', escape, text.encode(errors="replace"))
-    return f'"{content.decode()}"'
-
-
-def _comment(text: str) -> str:
-    harmless = re.sub(r"[^ -~]|\\|(?<=\*)/|(?<=/)\*|(?<=\?)\?", "_", text)
-    return f"/* {harmless} */"
+    text = template(file, platforms.named(program.platform), has_state=bool(program.plan.states))
+    return Template(text).substitute(values)
 
 
 def _struct(members: Sequence[Member], qualifier: str) -> str:
@@ -42,8 +29,8 @@ def _struct(members: Sequence[Member], qualifier: str) -> str:
         shape = f" int64_t shape[{member.rank}];" if member.rank else ""
         return f"struct {{ {qualifier}{member.element} *data;{shape} }} {member.name};"
 
-    lines = [line for x in members for line in (_comment(repr(x.info)), declaration(x))]
-    return _lines(lines or ["char none; /* C has no empty struct */"])
+    lines = [line for x in members for line in (comment(repr(x.info)), declaration(x))]
+    return indented(lines or ["char none; /* C has no empty struct */"])
 
 
 def header(interface: Interface, program: Program) -> str:
@@ -54,13 +41,14 @@ def header(interface: Interface, program: Program) -> str:
         arch=program.arch,
         inputs=_struct(interface.inputs, "const "),
         outputs=_struct(interface.outputs, ""),
+        **states.header_fields(interface),
     )
 
 
 def _message(message: str) -> str:
     """A Python format string for the glue, where value `i` is the two bytes 1 and `i` + 1."""
     parts = Formatter().parse(message)
-    return _string(
+    return string(
         "".join(
             re.sub("[\0\1]", "?", text) + (f"\1{int(field) + 1:c}" if field else "")
             for text, field, _, _ in parts
@@ -72,9 +60,9 @@ def _ports(struct: str, members: Sequence[Member]) -> str:
     def port(x: Member) -> str:
         data = f"offsetof({struct}, {x.name}.data)"
         shape = f"offsetof({struct}, {x.name}.shape)" if x.rank else "0"
-        return f"{{{_string(x.info.name)}, {data}, {shape}, {x.rank}}},"
+        return f"{{{string(x.info.name)}, {data}, {shape}, {x.rank}}},"
 
-    return _lines(map(port, members))
+    return indented(map(port, members))
 
 
 def _cpu_test(feature: str) -> str:
@@ -93,17 +81,18 @@ def glue(interface: Interface, program: Program, *, entry: str, runtime: str, st
         name=name,
         entry=entry,
         runtime=runtime,
-        stamp=_string(stamp),
+        stamp=string(stamp),
         weights_size=program.weights.size,
-        abi=_lines(f"{r.__name__.upper()}_{x.name} = {x.value}," for r in records for x in r),
+        abi=indented(f"{r.__name__.upper()}_{x.name} = {x.value}," for r in records for x in r),
         slots=program.plan.slots,
         input_count=len(interface.inputs),
         output_count=len(interface.outputs),
         dimensions=sum(member.rank for member in interface.outputs),
         inputs=_ports(f"{name}_inputs", interface.inputs),
         outputs=_ports(f"{name}_outputs", interface.outputs),
-        checks=_lines(f"{_message(check.message)}," for check in program.plan.checks),
-        cpu_tests=_lines(map(_cpu_test, program.features)),
+        checks=indented(f"{_message(check.message)}," for check in program.plan.checks),
+        cpu_tests=indented(map(_cpu_test, program.features)),
+        **states.glue_fields(interface, program),
     )
 
 
@@ -131,7 +120,7 @@ def example(interface: Interface, program: Program) -> str:
         "example.c",
         program,
         name=interface.name,
-        fill=_lines(fill),
-        show=_lines(show),
-        free=_lines(f"free((void *)in.{x.name}.data);" for x in interface.inputs),
+        fill=indented(fill),
+        show=indented(show),
+        free=indented(f"free((void *)in.{x.name}.data);" for x in interface.inputs),
     )

@@ -91,8 +91,9 @@ def _members(infos: Sequence[TensorInfo], side: str) -> tuple[Member, ...]:
 @dataclass(frozen=True)
 class Interface:
     name: str
-    inputs: tuple[Member, ...]
+    inputs: tuple[Member, ...]  # this and the next leave out the states
     outputs: tuple[Member, ...]
+    states: tuple[Member, ...]
 
     @classmethod
     def of(cls, plan: Plan, name: str) -> Interface:
@@ -105,5 +106,10 @@ class Interface:
             raise UnsupportedError(
                 f"a C library cannot hold host operators, which run in Python: {'; '.join(calls)}"
             )
-        signature = plan.signature
-        return cls(name, _members(signature.inputs, "input"), _members(signature.outputs, "output"))
+        pairs, inputs = {x.input: x.output for x in plan.states}, plan.signature.inputs
+        return cls(
+            name,
+            _members([x for x in inputs if x.name not in pairs], "input"),
+            _members([x for x in plan.signature.outputs if x.name not in pairs.values()], "output"),
+            _members([x for x in inputs if x.name in pairs], "state"),
+        )

@@ -20,6 +20,7 @@ _FIELDS = {
     "arch": r"\w+",
     "inputs": _STRUCT_LINES,
     "outputs": _STRUCT_LINES,
+    "states": r"(?:    \w+, /\* .* \*/\n)+",
     "fill": r"""(?:(?:    (?:const int64_t \w+ = (?:1|argc > 2 \? atoll\(argv\[2\]\) : 256)"""
     r"""|in\.\w+\.shape\[\d+\] = \w+"""
     r"""|in\.\w+\.data = calloc\((?:1|count\([\w.]+, \d+\)), sizeof\([\w ]+\)\));)?\n)+""",
@@ -33,18 +34,24 @@ def stamp_of(weights: memoryview) -> str:
     return hashlib.sha256(weights).hexdigest()[:_STAMP_BYTES]
 
 
-def _pattern(file: str, platform: Platform) -> str:
-    pieces = re.split(r"\$\{(\w+)\}\n?", template(file, platform))
+def _forms(file: str, platform: Platform) -> list[str]:
+    """An export with states may replace one without, and the other way round."""
+    return [template(file, platform, has_state=has_state) for has_state in (False, True)]
+
+
+def _pattern(form: str) -> str:
+    pieces = re.split(r"\$\{(\w+)\}\n?", form)
     return "".join(_FIELDS[x] if i % 2 else re.escape(x) for i, x in enumerate(pieces))
 
 
 def is_unedited(file: str, platform: Platform, path: Path) -> bool:
-    return re.fullmatch(_pattern(file, platform), path.read_text("latin-1")) is not None
+    text = path.read_text("latin-1")
+    return any(re.fullmatch(_pattern(form), text) for form in _forms(file, platform))
 
 
 def began_as_example(platform: Platform, path: Path) -> bool:
     """Edited or not."""
-    first_line = _pattern("example.c", platform).partition("\\\n")[0]
+    first_line = _pattern(template("example.c", platform, has_state=False).partition("\n")[0])
     return re.match(first_line, path.read_text("latin-1")) is not None
 
 
@@ -66,7 +73,8 @@ def is_static_library(path: Path) -> bool:
 
 def is_shared_library(name: str, platform: Platform, path: Path) -> bool:
     """One that the user has linked again, with functions of their own, is theirs."""
-    declared = re.findall(r"\$\{name\}(_\w+)\(", template("header.h", platform))
+    declared = (re.findall(r"\$\{name\}(_\w+)\(", form) for form in _forms("header.h", platform))
+    interfaces = [{name + suffix for suffix in suffixes} for suffixes in declared]
     functions = platform.linking().exported_functions(path.read_bytes())
     runtimes = {function for function in functions if function.startswith(abi.RUNTIME_TABLE)}
-    return len(runtimes) == 1 and functions - runtimes == {name + suffix for suffix in declared}
+    return len(runtimes) == 1 and functions - runtimes in interfaces
