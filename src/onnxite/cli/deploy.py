@@ -5,12 +5,12 @@ from __future__ import annotations
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from onnxite.api import recipe_of
-from onnxite.cli import common
+from onnxite.cli import common, state
 from onnxite.cli.precision import Calibration, MaxError, Narrowing, Precision, describe_widened
 from onnxite.driver import cache
 from onnxite.driver.guard import Output, check_outputs
@@ -27,15 +27,16 @@ Target = Annotated[
 
 
 def _program(
-    path: Path, target: str | None, shapes: list[str] | None, narrowing: Narrowing
+    path: Path, target: str | None, shapes: list[str] | None, narrowing: Narrowing, **keeping: Any
 ) -> Program:
     if sources.is_artifact(path):
-        if target or shapes or narrowing.is_asked:
+        if target or shapes or keeping or narrowing.is_asked:
             raise InputError(
-                "an artifact is compiled already: its target, shapes and precision cannot change"
+                "an artifact is compiled already: "
+                "its target, shapes, state and precision cannot change"
             )
         return artifact.read(path, verify_weights=True, any_cpu=True)
-    fixed, arguments = common.parse_shapes(shapes), narrowing.arguments(path)
+    fixed, arguments = common.parse_shapes(shapes), narrowing.arguments(path) | keeping
     program = recipe_of(path, shapes=fixed, target=target or "host", **arguments).build()
     if program.plan.widened:
         common.say(describe_widened(program.plan.widened))
@@ -57,6 +58,9 @@ def compile(
     precision: Precision = None,
     calibration: Calibration = None,
     max_error: MaxError = None,
+    usual_state: state.Usual = False,
+    state_pairs: state.Pairs = None,
+    state_precision: state.Precision = None,
 ) -> None:
     """Compile a model into an artifact, which loads with no compiler.
 
@@ -66,10 +70,11 @@ def compile(
       onnxite compile model.onnx --target x86-64-v3 --shape x=1,3,224,224
     """
     path, narrowing = sources.locate(source), Narrowing(precision, calibration, max_error)
+    keeping = state.arguments(usual_state, state_pairs, state_precision)
     is_named, output = output is not None, output or Path(f"{path.stem}.oxt")
     is_ours = None if is_named else partial(sources.has_magic, output)
     check_outputs([Output(output, is_ours)], chain(sources.files_of(path), narrowing.files()))
-    artifact.write(_program(path, target, shapes, narrowing), output)
+    artifact.write(_program(path, target, shapes, narrowing, **keeping), output)
     _announce(output)
 
 
@@ -87,6 +92,9 @@ def export(
     precision: Precision = None,
     calibration: Calibration = None,
     max_error: MaxError = None,
+    usual_state: state.Usual = False,
+    state_pairs: state.Pairs = None,
+    state_precision: state.Precision = None,
 ) -> None:
     """Write a model as a C library: a header, libraries, weights and an example.
 
@@ -94,14 +102,16 @@ def export(
     Examples:
       onnxite export model.onnx -o build --name vad
       onnxite export model.onnx -o build --target aarch64
+      onnxite export model.onnx -o build --state
     """
     from onnxite.export import destinations, export
     from onnxite.export.interface import library_name
 
     path, narrowing = sources.locate(source), Narrowing(precision, calibration, max_error)
+    keeping = state.arguments(usual_state, state_pairs, state_precision)
     chosen = library_name(path.stem) if name is None else name
     destinations(output, chosen, chain(sources.files_of(path), narrowing.files()))
-    written = export(_program(path, target, shapes, narrowing), output, chosen)
+    written = export(_program(path, target, shapes, narrowing, **keeping), output, chosen)
     for file in written:
         _announce(file)
     if (example := output / "example.c") not in written:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from onnxite.api import recipe_of
-from onnxite.cli import common
+from onnxite.cli import common, state
 from onnxite.cli.precision import Calibration, MaxError, Narrowing, Precision
 from onnxite.errors import InputError
 from onnxite.tools import sources
@@ -16,15 +16,19 @@ from onnxite.tools.facts import facts
 
 
 def _stage_text(
-    path: Path, shapes: list[str] | None, stage: str, target: str, narrowing: Narrowing
+    path: Path,
+    shapes: list[str] | None,
+    stage: str,
+    target: str,
+    narrowing: Narrowing,
+    **keeping: Any,
 ) -> str:
     from onnxite.driver import compiler
 
     if sources.is_artifact(path):
         raise InputError("an artifact holds only machine code: inspect the model that it came from")
-    recipe = recipe_of(
-        path, shapes=common.parse_shapes(shapes), target=target, **narrowing.arguments(path)
-    )
+    arguments = narrowing.arguments(path) | keeping
+    recipe = recipe_of(path, shapes=common.parse_shapes(shapes), target=target, **arguments)
     return compiler.stage_text(recipe.graph(), recipe.options, stage)
 
 
@@ -33,6 +37,11 @@ def _scaled(count: int | str, unit: str) -> str:
         return f"{count} {unit}"
     power = min((len(str(count)) - 1) // 3, 4)
     return f"{count / 1000**power:.4g} {' kMGT'[power].strip()}{unit}"
+
+
+def _describe_state(x: dict[str, Any]) -> str:
+    growth = "" if x["grows"] is None else f", growing along axis {x['grows']}"
+    return f"  {x['input']} <- {x['output']}: kept as {x['stored_as']}{growth}"
 
 
 def inspect(
@@ -51,6 +60,9 @@ def inspect(
     precision: Precision = None,
     calibration: Calibration = None,
     max_error: MaxError = None,
+    usual_state: state.Usual = False,
+    state_pairs: state.Pairs = None,
+    state_precision: state.Precision = None,
     as_json: common.Json = False,
 ) -> None:
     """Show a model's signature, operators, work and memory; or its IR.
@@ -61,18 +73,21 @@ def inspect(
       onnxite inspect model.onnx --shape x=1,3,224,224 --stage loops
     """
     path, narrowing = sources.locate(source), Narrowing(precision, calibration, max_error)
+    keeping = state.arguments(usual_state, state_pairs, state_precision)
     if stage is not None:
-        text = _stage_text(path, shapes, stage, target, narrowing)
+        text = _stage_text(path, shapes, stage, target, narrowing, **keeping)
         common.say_json({"stage": stage, "text": text}) if as_json else common.say(text)
         return
     if target != "host":
         raise InputError("--target needs --stage")
-    found = facts(common.open_model(path, narrowing, shapes=shapes), path)
+    found = facts(common.open_model(path, narrowing, shapes=shapes, **keeping), path)
     if as_json:
         common.say_json(found)
         return
     for side in ("inputs", "outputs"):
         common.say("\n".join([side, *[f"  {x['name']}: {x['type']}" for x in found[side]]]))
+    if found["state"]:
+        common.say("\n".join(["state", *map(_describe_state, found["state"])]))
     lines = {
         "operators": ", ".join(f"{name} x{count}" for name, count in found["operators"].items()),
         "host operators": ", ".join(found["host_operators"]) or "none",

@@ -42,6 +42,10 @@ def facts(model: Model, path: Path) -> dict[str, Any]:
     return {
         "inputs": [{"name": x.name, "type": x.type} for x in model.inputs],
         "outputs": [{"name": x.name, "type": x.type} for x in model.outputs],
+        "state": [
+            {"input": x.input, "output": x.output, "stored_as": x.element, "grows": x.grows}
+            for x in plan.states
+        ],
         "metadata": model.metadata,
         "operators": _operators(path),
         "host_operators": [call.origin for call in plan.host_calls],
