@@ -47,16 +47,22 @@ def _clashing_names(infos: Sequence[TensorInfo], values: Mapping[str, Array]) ->
     return {name for name, found in sizes.items() if len(found) > 1}
 
 
-def _call(executable: Executable, values: Mapping[str, Any], control: Control | None) -> list[Any]:
+def _call(
+    executable: Executable, values: Mapping[str, Any], control: Control | None, *, lends: bool
+) -> list[Any]:
     plan = executable.program.plan
     signature = plan.signature
     if not plan.states:
         arrays = flatten(signature.inputs, [values[info.name] for info in signature.inputs])
         return list(unflatten(signature.outputs, executable.call(arrays, control)))
     states = States(executable)
-    for state in plan.states:
-        states.put(state.input, values[state.input])
-    results = states.run(values, control) | {x.output: states.get(x.input) for x in plan.states}
+    if lends:
+        states.lend(values)
+    else:
+        for state in plan.states:
+            states.put(state.input, values[state.input])
+    results = states.run(values, control)
+    results |= {x.output: values[x.input] if lends else states.get(x.input) for x in plan.states}
     return [results[info.name] for info in signature.outputs]
 
 
@@ -91,9 +97,13 @@ class Variants:
         return self.recipe.options.tuning if self.recipe else Tuning()
 
     def with_shapes(self, shapes: Overrides) -> Variants:
-        """The same version of the model, for other shapes. It must have kept its recipe."""
         assert self.recipe is not None
-        recipe = self.recipe.with_shapes(shapes)
+        return self.with_options(shapes=self.recipe.with_shapes(shapes).options.shapes)
+
+    def with_options(self, **changes: Any) -> Variants:
+        """The same version of the model, compiled otherwise. It must have kept its recipe."""
+        assert self.recipe is not None
+        recipe = replace(self.recipe, options=replace(self.recipe.options, **changes))
         return Variants(recipe.first_form(), recipe, self._settings, self._functions)
 
     def to_plain(self) -> dict[str, Any]:
@@ -170,12 +180,12 @@ class Variants:
         self, values: Mapping[str, Any], overrides: Overrides, control: Control | None
     ) -> tuple[Executable, list[Any]]:
         """The outputs, and the variant that gave them."""
-        first_error = None
+        first_error, lends = None, self.recipe is not None and self.recipe.options.lends_state
         while True:
             try:
                 executable = self.executable(overrides)
                 values = {**executable.program.declared.defaults, **values}
-                return executable, _call(executable, values, control)
+                return executable, _call(executable, values, control, lends=lends)
             except AssumptionError as error:
                 first_error = first_error or str(error)
                 needed = overrides | self._shapes_avoiding(error, executable, values)

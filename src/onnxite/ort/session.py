@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,8 +23,10 @@ from onnxite.errors import (
 from onnxite.model import Model
 from onnxite.ort import errors
 from onnxite.ort.options import RunOptions, SessionOptions
+from onnxite.ort.sharing import lending_form, shared_pairs
 from onnxite.ort.values import IOBinding, OrtValue, tensor_type
 from onnxite.runtime.arguments import check_destination
+from onnxite.runtime.executable import Control
 from onnxite.runtime.signature import TensorInfo
 
 CPU = "CPUExecutionProvider"
@@ -79,7 +82,7 @@ class InferenceSession:
                 path_or_bytes,
                 threads=max(options.intra_op_num_threads, 0) or None,
                 flush_denormals=options._entries.get("session.set_denormal_as_zero") == "1",
-                keep_recipe=True,  # for `_fit_scalars`
+                keep_recipe=True,  # for `_fit_scalars` and `_in_place`
                 precision=options._entries.get("onnxite.precision", "f32"),
                 dimensions=dict(options._dimensions),
             )
@@ -88,10 +91,11 @@ class InferenceSession:
         self._output_positions = {info.name: i for i, info in enumerate(model.outputs)}
         self._scalar_inputs = [info.name for info in model.inputs if info.shape == ()]
         self._with_vectors: dict[tuple[str, ...], Model] = {}
+        self._lending: dict[tuple[Model, frozenset[tuple[str, str]]], Model | None] = {}
 
     def __setstate__(self, state: Any) -> None:
         attributes, slots = state if isinstance(state, tuple) else (state, {})  # of a subclass
-        vars(self).update(attributes)
+        vars(self).update({"_lending": {}} | attributes)  # release 0.1.0 had none
         for name, value in slots.items():
             setattr(self, name, value)
         model = attributes.get("_compiled")
@@ -105,6 +109,15 @@ class InferenceSession:
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        return self._outputs_for(output_names, input_feed, run_options, None)
+
+    def _outputs_for(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None,
+        shared: Mapping[str, str] | None,
     ) -> list[Any]:
         positions = self._output_positions
         if unknown := [name for name in output_names or () if name not in positions]:
@@ -121,13 +134,29 @@ class InferenceSession:
         feeds = {n: x.numpy() if isinstance(x, OrtValue) else x for n, x in input_feed.items()}
         try:
             model = self._fit_scalars(feeds) if self._scalar_inputs else self._compiled
-            if run_options is None:
-                results = model._results(feeds)
-            else:
-                results = model._execute(feeds, run_options._control)[1]
+            control = None if run_options is None else run_options._control
+            results = self._in_place(model, shared, feeds, control) if shared else None
+            if results is None:
+                results = model._execute(feeds, control)[1] if control else model._results(feeds)
         except OnnxiteError as error:
             raise _translated(error) from error.__cause__
         return [results[positions[name]] for name in output_names] if output_names else [*results]
+
+    def _in_place(
+        self,
+        model: Model,
+        shared: Mapping[str, str],
+        feeds: Mapping[str, Any],
+        control: Control | None,
+    ) -> tuple[Any, ...] | None:
+        """None leaves it to a plain run, which also words any error, such as a full buffer's."""
+        key = model, frozenset(shared.items())
+        if key not in self._lending:
+            self._lending[key] = lending_form(model, shared)
+        if form := self._lending[key]:
+            with suppress(OnnxiteError):
+                return form._execute(feeds, control)[1]
+        return None
 
     def _fit_scalars(self, feeds: dict[str, Any]) -> Model:
         """The model for these feeds, in which a scalar input may have the shape [1]."""
@@ -162,13 +191,15 @@ class InferenceSession:
         bound = iobinding._outputs
         if not bound:
             raise errors.InvalidArgument("no output is bound")
-        results = InferenceSession.run(self, list(bound), iobinding._inputs, run_options)
+        shared = shared_pairs(iobinding._inputs, bound)
+        results = self._outputs_for(list(bound), iobinding._inputs, run_options, shared)
         for position, (name, into) in enumerate(bound.items()):
             if into is not None:
                 try:
                     check_destination(name, results[position], into)
                 except InputError as error:
                     raise _translated(error) from None
+                # NumPy copies nothing if the result is this very memory.
                 into[...], results[position] = results[position], into
         iobinding._results = results
 
