@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import onnxite
 from onnxite.api import compile_with
+from onnxite.runtime.pairs import state_pairs
 
 HEADER = '<ir_version: 11, opset_import: ["" : 24, "com.microsoft" : 1]>'
 
@@ -400,6 +401,20 @@ def test_pairs_that_cannot_be_are_refused(state, message):
     proto = parsed("g (float[2] x, int64[2] i) => (float[] y) { y = Gather(x, i) }")
     with pytest.raises(onnxite.InputError, match=message):
         onnxite.compile(proto, state=state)
+
+
+def test_the_usual_names():
+    pairs = {
+        "past_key_values.0.key": "present.0.key",
+        "past_value_cross_1": "present_value_cross_1",
+        "h0": "hn",
+        "processed_lens": "new_processed_lens",
+        "cache_last_channel": "cache_last_channel_next",
+        "cache_last_channel_len": "cache_last_channel_next_len",
+        "conv_cache_in": "conv_cache_out",
+        "in_state": "out_state",
+    }
+    assert state_pairs(True, ["audio_in", *pairs], ["audio_out", *pairs.values()]) == pairs
 
 
 def test_a_model_without_state_has_no_stream():

@@ -17,6 +17,7 @@ _USUAL = (
     (r"(.+)", r"new_\1"),
     (r"(.+)", r"next_\1"),
     (r"(.+)", r"\1_next"),
+    (r"(.+)_len", r"\1_next_len"),
     (rf"({_REMEMBERS}?)(?:_in)?", r"\1_out"),
     (rf"(?:in_)?({_REMEMBERS})", r"out_\1"),
 )
