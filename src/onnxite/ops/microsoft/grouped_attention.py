@@ -169,6 +169,8 @@ def group_query_attention(
     hides every key, and the lowest finite bias hides a key too. In the other, a padding row has the
     last token's window, and a bias of all minus infinity gives NaN. A window of 0 gives zeros.
     `position_ids` that are wider than the sequence are read as if their rows were that long.
+    The present's rows beyond an entry's length are zeros. In a state, or in a buffer that past and
+    present share, those beyond `total_sequence_length` stay as they were.
     """
     require((past_key is None) == (past_value is None), "past_key and past_value go together")
     dtype = query.dtype
