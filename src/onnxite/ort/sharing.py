@@ -23,6 +23,8 @@ def _can_lend(given: Array, into: Array) -> bool:
 
 def shared_pairs(inputs: Mapping[str, Any], outputs: Mapping[str, Array | None]) -> dict[str, str]:
     """The outputs' names by the inputs'. Memory that a third tensor has a part in is left out."""
+    if all(into is None for into in outputs.values()):
+        return {}
     spans: dict[tuple[int, int], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, arrays in enumerate((inputs, outputs)):
         for name, x in arrays.items():
