@@ -260,6 +260,19 @@ def test_a_branch_appends_or_starts_over(otherwise):
     assert_follows(proto, onnxite.compile(proto, state=True), steps, start)
 
 
+def test_a_cache_that_is_only_read_may_be_paired_with_itself():
+    proto = parsed("""
+    g (float[1, 2, s, 16] q, float[1, 2, e, 16] k, float[1, 2, e, 16] v) => (float[] y)
+    { y = Attention(q, k, v) }""")
+    model = onnxite.compile(proto, outputs=["y", "k", "v"], state={"k": "k", "v": "v"})
+    heard = {"k": noise(1, 2, 90, 16), "v": noise(1, 2, 90, 16)}
+    stream, feeds = model.stream(), {"q": noise(1, 2, 1, 16)}
+    stream.run(heard | {"q": noise(1, 2, 3, 16)})
+    (want,) = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, feeds | heard)
+    assert_allclose(stream.run(feeds)["y"], want, atol=1e-5)
+    assert stored(model) == {("float32", 6)}
+
+
 def test_a_state_starts_as_its_default():
     proto = parsed("""
     g (float[2] x, float[2] h) => (float[] hn) <float[2] h = {3, 4}> { hn = Mul(h, x) }""")
