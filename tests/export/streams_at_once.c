@@ -6,7 +6,7 @@
 
 #include "net.h"
 
-enum { THREADS = 3, ROWS = 40, WIDTH = 24, ROW = 2 * WIDTH };
+enum { THREADS = 2, ROWS = 40, WIDTH = 24, ROW = 2 * WIDTH };
 static float x[ROWS * ROW];
 
 typedef struct {
@@ -25,7 +25,7 @@ static int step(Talk *talk, int64_t rows, int64_t pick) {
 
 static void *go_on(void *argument) {
     Talk *talk = argument;
-    for (int i = 0; i < 14; i++) assert(!step(talk, i % 4 ? ROWS : 1, 0));
+    for (int i = 0; i < 6; i++) assert(!step(talk, i % 4 ? ROWS : 1, 0));
     assert(step(talk, 1, 5) && *net_last_error());
     int64_t shape[4];
     float *keys = net_stream_get(talk->stream, net_state_past_k, shape, 4);

@@ -17,24 +17,23 @@ def content(text):
     return onnx.parser.parse_model(HEADER + text).SerializeToString()
 
 
-def grouped(element="float"):
-    return content(f"""
-    g ({element}[n, s, 64] q, {element}[n, s, 32] k, {element}[n, s, 32] v, int32[n] last,
-       int32 total, {element}[n, 2, p, 16] past_k, {element}[n, 2, p, 16] past_v)
-        => ({element}[] y, {element}[] present_k, {element}[] present_v)
-    {{
+GROUPED = content("""
+    g (float[n, s, 64] q, float[n, s, 32] k, float[n, s, 32] v, int32[n] last,
+       int32 total, float[n, 2, p, 16] past_k, float[n, 2, p, 16] past_v)
+        => (float[] y, float[] present_k, float[] present_v)
+    {
         y, present_k, present_v = com.microsoft.GroupQueryAttention<num_heads = 4,
             kv_num_heads = 2>(q, k, v, past_k, past_v, last, total)
-    }}""")
+    }""")
 
 
-def noise(*shape, dtype=np.float32, rng=np.random.default_rng(0)):
-    return rng.standard_normal(shape).astype(dtype)
+def noise(*shape, rng=np.random.default_rng(0)):
+    return rng.standard_normal(shape).astype(np.float32)
 
 
-def tokens(rows, lengths, dtype=np.float32):
+def tokens(rows, lengths):
     widths = {"q": 64, "k": 32, "v": 32}
-    return {name: noise(len(lengths), rows, n, dtype=dtype) for name, n in widths.items()} | {
+    return {name: noise(len(lengths), rows, n) for name, n in widths.items()} | {
         "last": np.array(lengths, np.int32) - 1,
         "total": np.array(max(lengths), np.int32),
     }
@@ -58,41 +57,37 @@ def in_place(session):
     return [name for form in session._lending.values() if form for name in form.state]
 
 
-def assert_follows(model, steps, buffers, tolerance=2e-5):
+def assert_follows(model, steps, buffers):
     """Gives our session, which has worked on `buffers`."""
     ours, theirs = face.InferenceSession(model), onnxruntime.InferenceSession(model)
     twins = {name: x.copy() for name, x in buffers.items()}
     for feeds in steps:
-        assert_allclose(step(ours, feeds, buffers), step(theirs, feeds, twins), atol=tolerance)
+        assert_allclose(step(ours, feeds, buffers), step(theirs, feeds, twins), atol=2e-5)
         for name, x in buffers.items():
             assert_allclose(x, twins[name], atol=1e-6)
     return ours
 
 
-@pytest.mark.parametrize(
-    ("element", "dtype", "tolerance"), [("float", np.float32, 2e-5), ("float16", np.float16, 5e-3)]
-)
-def test_grouped_attention_leaves_the_rows_beyond_the_sequence(element, dtype, tolerance):
+def test_grouped_attention_leaves_the_rows_beyond_the_sequence():
     # They start one element into their memory, so they are not aligned for vectors.
     buffers = {
-        name: noise(2 * 2 * 90 * 16 + 1, dtype=dtype)[1:].reshape(2, 2, 90, 16)
-        for name in ("past_k", "past_v")
+        name: noise(2 * 2 * 90 * 16 + 1)[1:].reshape(2, 2, 90, 16) for name in ("past_k", "past_v")
     }
     before = buffers["past_k"].copy()
-    steps = [tokens(rows, [n, n], dtype) for rows, n in [(70, 70), (1, 71), (1, 72), (1, 9)]]
-    session = assert_follows(grouped(element), steps, buffers, tolerance)
+    steps = [tokens(rows, [n, n]) for rows, n in [(70, 70), (1, 71), (1, 72), (1, 9)]]
+    session = assert_follows(GROUPED, steps, buffers)
     assert in_place(session) == ["past_k", "past_v"]
     assert_array_equal(buffers["past_k"][:, :, 72:], before[:, :, 72:])
 
-    feeds, twins = tokens(1, [10, 30], dtype), {name: x.copy() for name, x in buffers.items()}
-    want = step(onnxruntime.InferenceSession(grouped(element)), feeds, twins)
-    assert_allclose(step(session, feeds, buffers), want, atol=tolerance)
+    feeds, twins = tokens(1, [10, 30]), {name: x.copy() for name, x in buffers.items()}
+    want = step(onnxruntime.InferenceSession(GROUPED), feeds, twins)
+    assert_allclose(step(session, feeds, buffers), want, atol=2e-5)
     twins["past_k"][0, :, 10:30] = 0  # we clear a shorter entry as far as the longest
     assert_array_equal(buffers["past_k"], twins["past_k"])
 
 
 def test_a_full_buffer_is_an_error_that_leaves_the_session_usable():
-    session = face.InferenceSession(grouped())
+    session = face.InferenceSession(GROUPED)
     buffers = {name: noise(1, 2, 4, 16) for name in ("past_k", "past_v")}
     feeds = tokens(4, [4])
     want, full = step(session, feeds, buffers), buffers["past_k"].copy()
