@@ -20,20 +20,18 @@ from onnxite.errors import RunError
 from onnxite.language.settings import Settings
 from onnxite.model import Model
 
-_BLOCK = 32  # tokens; a search goes through the blocks first, and then within a few of them
+_BLOCK = 64  # tokens; a search goes through the blocks first, and then within a few of them
 _KNOBS = ("penalty", "coldness", "top_p", "min_p", "floor", "draw", "second_draw")
 _FLOOR, _DRAW, _SECOND_DRAW = map(_KNOBS.index, ("floor", "draw", "second_draw"))
 _COLDNESS_RANGE = 1e-30, 1e30  # float32 must hold it, as neither 0 nor infinity
-_NOT_FINITE = -1
 
-# It gives `token`, and `rejected`: the weight of a token that has to be drawn again, or else 0.
+# It gives the token; or minus the weight of one that is rejected; or NaN for broken logits.
 _GRAPH = Template("""
 <ir_version: 10, opset_import: ["": 21]>
-sample ($element[$size] logits, bool[$size] seen, float[$knob_count] knobs, int64[1] k)
-    => (int64[1] token, float[1] rejected)
+sample ($element[$size] logits, bool[$size] seen, float[$knob_count] knobs) => (double[1] answer)
 <int64[1] first = {0}, int64[1] second = {1}, int64 along = {0}, int64[1] flat = {-1},
  int64[2] pads = {0, $padding}, int64[2] grid = {$blocks, $block}, int64[1] block = {$block},
- int64[1] blocks = {$blocks}, float zero = {0}, float one = {1}, int64[1] not_finite = {-1}>
+ int64[1] k = {$k}, int64[1] some = {$some}, float zero = {0}, float one = {1}>
 {
     $knobs = Split<num_outputs = $knob_count>(knobs)
     wide = Cast<to = 1>(logits)
@@ -45,9 +43,9 @@ sample ($element[$size] logits, bool[$size] seen, float[$knob_count] knobs, int6
     maxima = ReduceMax<keepdims = 0>(scores, second)
     top = ReduceMax(maxima)
     $choose
-    nothing = Sub(top, top)
-    is_finite = Equal(nothing, zero)
-    token = Where(is_finite, chosen, not_finite)
+    zero_or_nan = Sub(top, top)
+    poison = Cast<to = 11>(zero_or_nan)
+    answer = Add(outcome, poison)
 }""")
 
 _PENALIZE = """
@@ -68,7 +66,6 @@ _DRAW_INDEX = Template("""
 
 # The k best tokens lie in the k blocks with the highest maxima.
 _AMONG_BEST = f"""
-    some = Min(k, blocks)
     unused, leaders = TopK(maxima, some)
     rows = Gather(scores, leaders)
     candidates = Reshape(rows, flat)
@@ -90,7 +87,7 @@ _AMONG_BEST = f"""
     leader = Gather(leaders, row)
     start = Mul(leader, block)
     chosen = Add(start, column)
-    rejected = Mul(floor, zero)"""
+    outcome = Cast<to = 11>(chosen)"""
 
 # Top-p with no sort. A token is drawn from all above a floor, and is rejected if the likelier ones
 # already fill the nucleus. That rules out all that are no likelier, so it becomes the next floor.
@@ -117,21 +114,27 @@ _AMONG_ALL = f"""
     total = ReduceSum(every)
     nucleus = Mul(total, top_p)
     is_outside = Greater(before, nucleus)
-    rejected = Where(is_outside, weight, zero)"""
+    token = Cast<to = 11>(chosen)
+    negated = Neg(weight)
+    rejected = Cast<to = 11>(negated)
+    outcome = Where(is_outside, rejected, token)"""
 
 
 @lru_cache(maxsize=16)
-def _compiled(element: str, size: int, penalizes: bool, has_top_k: bool) -> Model:
+def _compiled(element: str, size: int, penalizes: bool, top_k: int) -> Model:
+    blocks = -(-size // _BLOCK)
     text = _GRAPH.substitute(
         element={"float32": "float", "float64": "double"}.get(element, element),
         size=size,
         block=_BLOCK,
-        blocks=-(-size // _BLOCK),
+        blocks=blocks,
+        k=top_k,
+        some=min(top_k, blocks),
         padding=-size % _BLOCK,
         knobs=", ".join(_KNOBS),
         knob_count=len(_KNOBS),
         penalize=_PENALIZE if penalizes else "penalized = Identity(wide)",
-        choose=_AMONG_BEST if has_top_k else _AMONG_ALL,
+        choose=_AMONG_BEST if top_k else _AMONG_ALL,
     )
     return compile(text.encode(), threads=1)
 
@@ -149,11 +152,13 @@ class Sampler:
         self._seen = np.zeros(size, bool)
         self._seen[prompt] = True
         top_k = 1 if settings.is_greedy else settings.top_k
-        self._k = np.array([top_k if top_k < size else 0], np.int64)
+        self._top_k = int(top_k) if top_k < size else 0
         least, most = _COLDNESS_RANGE
         coldness = 1 / min(max(settings.temperature, least), most)
         self._knobs = np.zeros(len(_KNOBS), np.float32)
         self._knobs[:_FLOOR] = settings.repetition_penalty, coldness, settings.top_p, settings.min_p
+        # Cold, a memoryview takes a number far sooner than an array does.
+        self._set_seen, self._set_knobs = self._seen.data, self._knobs.data.cast("B").cast("f")
         seed = None if settings.seed is None else f"{settings.seed} {row}"
         self._uniform = random.Random(seed).random
         self._model: Model | None = None
@@ -165,16 +170,14 @@ class Sampler:
                 raise _not_finite()
             return token
         if self._model is None:
-            kind = logits.dtype.name, len(logits), self._penalizes, bool(self._k[0])
-            self._model = _compiled(*kind)
-        knobs, floor = self._knobs, 0.0
+            self._model = _compiled(logits.dtype.name, len(logits), self._penalizes, self._top_k)
+        knobs, answer = self._set_knobs, 0.0
         while True:
-            knobs[_FLOOR] = floor
+            knobs[_FLOOR] = -answer
             knobs[_DRAW], knobs[_SECOND_DRAW] = 1 - self._uniform(), 1 - self._uniform()
-            chosen, rejected = self._model(logits, self._seen, knobs, self._k)
-            token, floor = int(chosen.item()), rejected.item()
-            if token == _NOT_FINITE:
+            answer = self._model(logits, self._seen, self._knobs).item()
+            if answer >= 0:
+                self._set_seen[int(answer)] = True
+                return int(answer)
+            if answer != answer:
                 raise _not_finite()
-            if not floor:
-                self._seen[token] = True
-                return token
