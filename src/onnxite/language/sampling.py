@@ -35,11 +35,13 @@ sample ($element[$size] logits, bool[$size] seen, float[$knob_count] knobs) => (
 {
     $knobs = Split<num_outputs = $knob_count>(knobs)
     wide = Cast<to = 1>(logits)
-    $penalize
     minus_one = Neg(one)
     lowest = Div(minus_one, zero)
-    padded = Pad(penalized, pads, lowest)
-    scores = Reshape(padded, grid)
+    padded = Pad(wide, pads, lowest)
+    raw = Reshape(padded, grid)
+    seen_padded = Pad(seen, pads)
+    marks = Reshape(seen_padded, grid)
+    $penalize
     maxima = ReduceMax<keepdims = 0>(scores, second)
     top = ReduceMax(maxima)
     $choose
@@ -48,12 +50,20 @@ sample ($element[$size] logits, bool[$size] seen, float[$knob_count] knobs) => (
     answer = Add(outcome, poison)
 }""")
 
-_PENALIZE = """
-    is_negative = Less(wide, zero)
-    inverse = Reciprocal(penalty)
-    factor = Where(is_negative, penalty, inverse)
-    lowered = Mul(wide, factor)
-    penalized = Where(seen, lowered, wide)"""
+# These two are applied to the whole, and again to the few rows that are gathered. So each result
+# has one reader, and is never stored.
+_PENALIZE = Template("""
+    ${result}_is_negative = Less($raw, zero)
+    ${result}_inverse = Reciprocal(penalty)
+    ${result}_factor = Where(${result}_is_negative, penalty, ${result}_inverse)
+    ${result}_lowered = Mul($raw, ${result}_factor)
+    $result = Where($marks, ${result}_lowered, $raw)""")
+_KEEP = Template("""
+    ${result}_is_above = Greater($weights, floor)
+    ${result}_is_likely = GreaterOrEqual($weights, min_p)
+    ${result}_is_kept = And(${result}_is_above, ${result}_is_likely)
+    $result = Where(${result}_is_kept, $weights, zero)""")
+_SPARE = Template("$result = Identity($raw)")
 
 # Draws an index in proportion to `weights`: the first whose running sum reaches the target.
 _DRAW_INDEX = Template("""
@@ -65,9 +75,11 @@ _DRAW_INDEX = Template("""
     $index = ReduceSum(${index}_ones)""")
 
 # The k best tokens lie in the k blocks with the highest maxima.
-_AMONG_BEST = f"""
+_AMONG_BEST = Template(f"""
     unused, leaders = TopK(maxima, some)
-    rows = Gather(scores, leaders)
+    raw_rows = Gather(raw, leaders)
+    marked_rows = Gather(marks, leaders)
+    $penalize
     candidates = Reshape(rows, flat)
     best, places = TopK(candidates, k)
     below = Sub(best, top)
@@ -87,7 +99,7 @@ _AMONG_BEST = f"""
     leader = Gather(leaders, row)
     start = Mul(leader, block)
     chosen = Add(start, column)
-    outcome = Cast<to = 11>(chosen)"""
+    outcome = Cast<to = 11>(chosen)""")
 
 # Top-p with no sort. A token is drawn from all above a floor, and is rejected if the likelier ones
 # already fill the nucleus. That rules out all that are no likelier, so it becomes the next floor.
@@ -95,14 +107,12 @@ _AMONG_ALL = f"""
     below = Sub(scores, top)
     cooled = Mul(below, coldness)
     weights = Exp(cooled)
-    is_above = Greater(weights, floor)
-    is_likely = GreaterOrEqual(weights, min_p)
-    is_kept = And(is_above, is_likely)
-    kept = Where(is_kept, weights, zero)
+    {_KEEP.substitute(result="kept", weights="weights")}
     shares = ReduceSum<keepdims = 0>(kept, second)
     {_DRAW_INDEX.substitute(index="row", weights="shares", draw="draw")}
-    rows = Gather(kept, row)
-    within = Reshape(rows, flat)
+    rows = Gather(weights, row)
+    line = Reshape(rows, flat)
+    {_KEEP.substitute(result="within", weights="line")}
     {_DRAW_INDEX.substitute(index="column", weights="within", draw="second_draw")}
     start = Mul(row, block)
     chosen = Add(start, column)
@@ -123,6 +133,8 @@ _AMONG_ALL = f"""
 @lru_cache(maxsize=16)
 def _compiled(element: str, size: int, penalizes: bool, top_k: int) -> Model:
     blocks = -(-size // _BLOCK)
+    penalize = (_PENALIZE if penalizes else _SPARE).substitute
+    of_rows = penalize(result="rows", raw="raw_rows", marks="marked_rows")
     text = _GRAPH.substitute(
         element={"float32": "float", "float64": "double"}.get(element, element),
         size=size,
@@ -133,8 +145,8 @@ def _compiled(element: str, size: int, penalizes: bool, top_k: int) -> Model:
         padding=-size % _BLOCK,
         knobs=", ".join(_KNOBS),
         knob_count=len(_KNOBS),
-        penalize=_PENALIZE if penalizes else "penalized = Identity(wide)",
-        choose=_AMONG_BEST if top_k else _AMONG_ALL,
+        penalize=penalize(result="scores", raw="raw", marks="marks"),
+        choose=_AMONG_BEST.substitute(penalize=of_rows) if top_k else _AMONG_ALL,
     )
     return compile(text.encode(), threads=1)
 
