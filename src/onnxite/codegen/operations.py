@@ -203,11 +203,11 @@ def _dot(w: Writer, form: Dot, total: Value, a: Value, b: Value) -> Value:
     b = b if form.right.bits == form.left.bits else _cast(w, b, form.right, form.left)
     operands = [b, a] if form.right.kind == "uint" else [a, b]  # the unsigned one goes first
     if form.adds:
-        return w.call(form.instruction, [total, *operands], total.element, lanes)
-    sums = w.convert("bitcast", total, "i16", 2 * lanes) if form.in_halves else total
-    sums = w.binary("add", sums, w.call(form.instruction, operands, sums.element, sums.lanes))
-    if not form.in_halves:
-        return sums
-    # LLVM would regroup a chain of these sums, for which there are no registers to spare.
-    sums = w.emit(f'call {sums.type} asm sideeffect "", "=v,0"({sums})', sums.element, sums.lanes)
-    return w.convert("bitcast", sums, total.element, lanes)
+        sums = w.call(form.instruction, [total, *operands], total.element, lanes)
+    else:
+        sums = w.convert("bitcast", total, "i16", 2 * lanes) if form.in_halves else total
+        sums = w.binary("add", sums, w.call(form.instruction, operands, sums.element, sums.lanes))
+    if form.keeps_order and ".x86." in form.instruction:
+        barrier = f'call {sums.type} asm sideeffect "", "=v,0"({sums})'
+        sums = w.emit(barrier, sums.element, sums.lanes)
+    return w.convert("bitcast", sums, total.element, lanes) if form.in_halves else sums

@@ -24,16 +24,18 @@ class Blocks:
     """Packed weights that are (code - zero) * scale, with a scale for every `size` positions.
 
     A block is rows of 32-bit words: the scales, the zero points unless all are `zero`, and then
-    the unsigned codes, consecutive positions in a word from its lowest bits up.
+    the unsigned codes, consecutive positions in a word from its lowest bits up. With scales of
+    16 bits, a step is two blocks: one row has the scales of both, and the codes of both follow.
     """
 
     size: int
     bits: int
     zero: int | None
+    scale: DType = float32
 
     def __str__(self) -> str:
         zero = "" if self.zero is None else f"z{self.zero}"
-        return f"q{self.bits}x{self.size}{zero}"
+        return f"q{self.bits}x{self.size}{zero}" + f"_{self.scale}" * self.scale.is_half
 
     @property
     def centre(self) -> int:
@@ -41,12 +43,17 @@ class Blocks:
         return 2 ** (self.bits - 1) if self.zero is None else self.zero
 
     @property
+    def span(self) -> int:
+        """The positions in a step."""
+        return self.size * float32.itemsize // self.scale.itemsize
+
+    @property
     def head(self) -> int:
         return 2 if self.zero is None else 1
 
     @property
     def rows(self) -> int:
-        return self.head + self.size * self.bits // 32
+        return self.head + self.span * self.bits // 32
 
 
 @dataclass(frozen=True)
@@ -154,7 +161,7 @@ class Microkernel:
     @property
     def terms(self) -> int:
         """The summed positions in one step of a tile."""
-        return self.scales.size if self.scales else self.depth * self.words
+        return self.scales.span if self.scales else self.depth * self.words
 
     @property
     def step(self) -> int:
@@ -172,7 +179,14 @@ class Microkernel:
         if self.depth == 1:
             return apply("fma", left, right, total)
         name = self.square if self.takes_squares else self.instruction
-        form = Dot(self.left, self.right, name, self.adds, in_halves=bool(self.widening))
+        form = Dot(
+            self.left,
+            self.right,
+            name,
+            self.adds,
+            bool(self.widening),
+            keeps_order=bool(self.widening or self.scales),
+        )
         return dot(form, total, left, right)
 
     def widened(self, total: Expr, halves: Expr) -> Expr:

@@ -40,6 +40,8 @@ class Graph:
     # quantized weights round its activations to 8 bits.
     precisions: Mapping[str, Precision] = field(default_factory=dict)
     may_round: Mapping[str, bool] = field(default_factory=dict)
+    # The tables of floats that some tables of codes were rounded from.
+    rounded_tables: Mapping[Tensor, Tensor] = field(default_factory=dict)
     states: tuple[State, ...] = ()
 
     @property

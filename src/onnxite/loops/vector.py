@@ -41,6 +41,7 @@ class Dot(NamedTuple):
     instruction: str  # LLVM's name for one that takes both as wide as `left`, or else empty
     adds: bool  # whether that takes the total too
     in_halves: bool = False  # each half of a lane has a total of its own, of 16 bits, which wraps
+    keeps_order: bool = False  # among its like, which LLVM would regroup with no registers to spare
 
     def __str__(self) -> str:
         return f"{self.left} by {self.right}"

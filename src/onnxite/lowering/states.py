@@ -35,7 +35,7 @@ class Keeper:
 
     def grow(self, node: nodes.Update) -> None:
         b, size = self._b, size_in_bytes(node.outputs[0])
-        kept = size_in_bytes(node.operands[0]) if node.operands else 0
+        kept = size_in_bytes(node.operands[0]) if node.operands else 1  # a refusal loses nothing
         if (size <= kept) is TRUE and node.operands:
             return
         block = call_runtime(b, self._context, Table.RESERVE, self._address, node.state, size, kept)

@@ -2,15 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from onnxite.graph import Graph, Tensor, nodes
 from onnxite.graph.primitives import define
-from onnxite.symbolic import TRUE
+from onnxite.symbolic import TRUE, Dim
 
 
 def _updates(node: nodes.Node) -> bool:
     return any(isinstance(inner, nodes.Update) for inner in nodes.Region((node,), ()).walk())
+
+
+def sizes_only(shape: Sequence[Dim]) -> nodes.Compute:
+    """An empty tensor, from which a branch can still learn these sizes."""
+    return define([0, *shape], lambda *_: False)
+
+
+def _with_results(node: nodes.If, needed: Container[Tensor]) -> nodes.If:
+    """Of a result that nothing reads, only the sizes that no other result tells are kept."""
+    told = {dim for x in node.outputs if x in needed for dim in x.shape}
+    outputs, arms = list[Tensor](), [([*r.nodes], list[Tensor]()) for r in node.regions]
+    for position, x in enumerate(node.outputs):
+        if x not in needed and told.issuperset(n for n in x.shape if n in node.symbols):
+            continue
+        is_whole = x in needed or 0 in x.shape
+        outputs.append(x if is_whole else sizes_only(x.shape).output)
+        for (body, results), region in zip(arms, node.regions, strict=True):
+            results.append(region.results[position])
+            if not is_whole:
+                body.append(sizes_only(results[-1].shape))
+                (results[-1],) = body[-1].outputs
+    regions = tuple(nodes.Region(tuple(body), tuple(results)) for body, results in arms)
+    return replace(node, outputs=tuple(outputs), regions=regions)
 
 
 def remove_unused(graph: Graph) -> Graph:
@@ -26,6 +50,8 @@ def remove_unused(graph: Graph) -> Graph:
             is_idle = node.outputs and not node.binds and needed.isdisjoint(node.outputs)
             if is_idle and not (graph.states and _updates(node)):
                 continue
+            if isinstance(node, nodes.If):
+                node = _with_results(node, needed)
             if node.regions:
                 node = replace(node, regions=tuple(map(prune, node.regions)))
             needed.update(node.inputs())

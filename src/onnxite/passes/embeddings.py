@@ -24,6 +24,7 @@ class Embeddings:
 
     def __init__(self, depths: Container[int]) -> None:
         self._depths, self._codes = depths, cache(_in_codes)
+        self.tables: dict[Tensor, Tensor] = {}  # by their codes
 
     def narrowed(self, node: nodes.Node) -> nodes.Compute | None:
         """None unless the node looks embeddings up."""
@@ -39,6 +40,7 @@ class Embeddings:
         if (found := self._codes(read.tensor)) is None:
             return None
         codes, scales = found
+        self.tables[codes] = read.tensor
         return replace(node, body=cast(codes[row, column], float32) * scales[row, column // _BLOCK])
 
 

@@ -30,10 +30,10 @@ class _Assigner:
             for layer in self._layers.values()
         }
         self._lookups: dict[nodes.Node, nodes.Compute] = {}
+        self._embeddings = Embeddings({points(x.total.axes) for x in self._layers.values()})
         if tuning.precision == "int4":
-            embeddings = Embeddings({points(layer.total.axes) for layer in self._layers.values()})
             for node in graph.body.walk():
-                if narrow := embeddings.narrowed(node):
+                if narrow := self._embeddings.narrowed(node):
                     self._lookups[node] = narrow
                     self._narrowest.setdefault(self._name(node), "int8")
 
@@ -74,6 +74,7 @@ class _Assigner:
             narrow = (x for x in self._sites.uses if self._precision(x.node) != "f32")
             scales = {x: found[1] for x in narrow if (found := self._scales(x))}
             graph = with_static_layers(graph, self._layers, self._sites, scales)
+        graph = replace(graph, rounded_tables=self._embeddings.tables)
         return replace(graph.with_regions(visit), precisions=self._precisions)
 
     def observed(self) -> Graph:

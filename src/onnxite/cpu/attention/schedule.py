@@ -185,11 +185,14 @@ class _Blocks:
 
     def _shows(self, b: Builder, first: Expr, count: Expr) -> Expr:
         shows, mask = b.variable(False, "shows"), self.in_block(self.formula.mask)
+        floor = select(self.rows.largest[self.row] > -_OUTWEIGHS / 2, -_OUTWEIGHS, -math.inf)
+
+        def is_seen(key: Expr) -> Expr:
+            return ~(substitute(mask, {self.key: first + key}) <= floor)
+
         with b.loop(self.count) as r:
             b.break_if(shows)
             b.define(self.row, self.count - 1 - r)  # under a causal mask, it sees the most
-            floor = select(self.rows.largest[self.row] > -_OUTWEIGHS / 2, -_OUTWEIGHS, -math.inf)
-            is_seen = lambda k: ~(substitute(mask, {self.key: first + k}) <= floor)
             b.assign(shows, self._any(b, [count], is_seen))
         return shows
 
@@ -199,8 +202,10 @@ class _Blocks:
         expanded = rewriter(lambda node: expand(node, self.cpu.target))
 
         def any_in(p: FlatProduct, step: Expr, steps: Dim, columns: Dim) -> Expr:
-            weight = lambda k, j: expanded(cast(p.right[(step + k) * p.panel + j], float32))
-            return self._any(b, [steps, columns], lambda k, j: ~(abs(weight(k, j)) < math.inf))
+            def is_special(k: Expr, j: Expr) -> Expr:
+                return ~(abs(expanded(cast(p.right[(step + k) * p.panel + j], float32))) < math.inf)
+
+            return self._any(b, [steps, columns], is_special)
 
         step = scores.first_step + first // scores.panel * scores.panel_steps
         found = b.variable(any_in(scores, step, extent_of(scores.run), count), "special")

@@ -18,7 +18,8 @@ from onnxite.cpu.microkernels import (
 )
 from onnxite.cpu.narrow.activations import Rounder, Rows, rows_of
 from onnxite.cpu.narrow.halves import Halver
-from onnxite.cpu.narrow.weights import importance, in_blocks, in_panels
+from onnxite.cpu.narrow.ties import find_ties, with_ties
+from onnxite.cpu.narrow.weights import importance, in_blocks, in_panels, with_short_scales
 from onnxite.cpu.products.nodes import PackedProduct
 from onnxite.cpu.products.packing import panel_columns
 from onnxite.dtypes import PRECISIONS, Array, Precision, float32
@@ -70,19 +71,31 @@ def _block_size(depth: int, bits: int, cpu: Cpu) -> int:
     return min(sizes if bits == 8 else sizes[-1:], key=lambda size: (-depth % size, -size))
 
 
+def _bytes_of(x: Tensor) -> int:
+    return x.likely_size * x.dtype.itemsize
+
+
 class _Narrower:
     def __init__(self, graph: Graph, cpu: Cpu) -> None:
         self._graph, self._cpu, self._kernel = graph, cpu, cpu.microkernels.get("blocks")
         self._readers, self.halver = graph.reader_counts(), Halver(graph, cpu)
-        self._packed: dict[object, tuple[Microkernel, Tensor, int, Tensor | None]] = {}
+        self._packed: dict[object, tuple[Microkernel, Tensor, int]] = {}
+        self._factors: dict[Tensor, Tensor | None] = {}  # by packed operand
+        # By its first operand: each product in its widest form, and its activations' factors.
+        self.narrowed: dict[Tensor, tuple[PackedProduct, Tensor | None]] = {}
 
     def region(self, region: nodes.Region) -> nodes.Region:
         private = {x: n for n in region.nodes for x in n.outputs if self._readers[x] == 1}
         rounder, body = Rounder(self._graph, private), list[nodes.Node]()
         for node in region.nodes:
-            body.append(
-                self._narrowed(node, rounder, body) if type(node) is PackedProduct else node
-            )
+            if type(node) is PackedProduct:
+                weights, node = node.operands[0], self._narrowed(node, rounder, body)
+                forms = (
+                    (node, self._factors.get(node.operands[0])),
+                    *filter(None, [self.narrowed.get(weights)]),
+                )
+                self.narrowed[weights] = max(forms, key=lambda form: _bytes_of(form[0].operands[0]))
+            body.append(node)
         return nodes.Region(tuple(body), region.results)
 
     def _narrowed(
@@ -148,19 +161,23 @@ class _Narrower:
                     factors = stored(divisors := importance(floats))
                 is_short = bool(kernel.widening)
                 words, blocks = in_blocks(floats, divisors, size, bits, is_short=is_short)
-            kernel = replace(kernel, scales=blocks)
-            panel = panel_columns(columns, kernel, self._cpu)
+            panel = panel_columns(columns, replace(kernel, scales=blocks), self._cpu)
             words = in_panels(words.reshape(-1, steps * blocks.rows, node.panel), columns, panel)
-            self._packed[key] = kernel, stored(words), panel, factors
-        kernel, weights, panel, factors = self._packed[key]
+            if not kernel.left.is_float and depth % (2 * size) == 0:
+                words, blocks = with_short_scales(words, blocks)
+            self._packed[key] = replace(kernel, scales=blocks), stored(words), panel
+            self._factors[self._packed[key][1]] = factors
+        kernel, weights, panel = self._packed[key]
         node = replace(node, microkernel=kernel, operands=(weights,), panel=panel)
-        return replace(node, steps=as_index(steps)), factors
+        return replace(node, steps=as_index(steps * size // kernel.terms)), self._factors[weights]
 
 
 def narrow_products(graph: Graph, cpu: Cpu) -> Graph:
+    ties = find_ties(graph)
     if not graph.precisions and not any(graph.may_round.values()):
-        return graph
+        return with_ties(graph, ties, {})
     narrower = _Narrower(graph, cpu)
     graph = remove_unused(graph.with_regions(narrower.region))
     direct = partial(narrower.halver.without_copies, readers=graph.reader_counts())
-    return replace(graph.with_regions(direct), layouts=narrower.halver.layouts)
+    graph = replace(graph.with_regions(direct), layouts=narrower.halver.layouts, rounded_tables={})
+    return with_ties(graph, ties, narrower.narrowed)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from onnxite.cpu.microkernels import LONGEST_WEIGHTS, Blocks
 from onnxite.cpu.products.block_packing import joined_codes
-from onnxite.dtypes import Array
+from onnxite.dtypes import Array, bfloat16, float16
 
 _AT_ONCE = 1 << 16  # weights, which stay in cache through the search
 _TINY = np.finfo(np.float32).tiny
@@ -60,7 +61,8 @@ def _searched(weights: Array) -> tuple[Array, Array]:
     for codes in map(in_steps, _EXTREMES):
         merits.append(dot(codes, unit) ** 2 / np.maximum(dot(codes, codes), 1))
     codes = in_steps(_EXTREMES[np.argmax(merits, 0)])
-    return codes, dot(unit, unit) / np.maximum(dot(codes, unit), 1) * -extreme
+    scales = dot(unit, unit) / np.maximum(dot(codes, unit), 1) * -extreme
+    return codes, scales.astype(bfloat16.numpy).astype(np.float32)  # for `with_short_scales`
 
 
 def importance(weights: Array) -> Array:
@@ -102,6 +104,27 @@ def in_blocks(
             scales.view(np.int32),
             joined_codes(unsigned, bits).swapaxes(1, 2),
         )
+    return words, blocks
+
+
+def with_short_scales(words: Array, blocks: Blocks) -> tuple[Array, Blocks]:
+    """Packed blocks in pairs that share a row of scales, if 16 bits hold every scale exactly.
+
+    They do wherever the weights had 16 bits, and they save a tenth of what a step reads.
+    """
+    if blocks.zero is None:
+        return words, blocks
+    pairs = words.reshape(-1, 2, blocks.rows, words.shape[-1])
+    scales = pairs[:, :, 0].view(np.float32)
+    for dtype in (bfloat16, float16):
+        with np.errstate(over="ignore"):
+            short = scales.astype(dtype.numpy, order="C")
+        if np.array_equal(short.astype(np.float32), scales):
+            head = short.reshape(len(pairs), 1, -1).view(np.int32)
+            joined = np.concatenate([head, pairs[:, 0, 1:], pairs[:, 1, 1:]], 1)
+            return joined.reshape(*words.shape[:-2], -1, words.shape[-1]), replace(
+                blocks, scale=dtype
+            )
     return words, blocks
 
 

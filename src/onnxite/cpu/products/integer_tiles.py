@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from onnxite.cpu.description import Cpu
 from onnxite.cpu.microkernels import Blocks, Microkernel, Rounded
@@ -14,7 +15,8 @@ from onnxite.cpu.products.tile_calls import TileCall, cleared_sums, prefetch_ste
 from onnxite.dtypes import DType, float32, int32, uint32
 from onnxite.loops import Buffer, Builder, lane
 from onnxite.lowering.records import field
-from onnxite.symbolic import Expr, apply, cast, const, equal
+from onnxite.lowering.vector_math.expansion import expand
+from onnxite.symbolic import Dim, Expr, apply, as_index, cast, const, convert, equal, rewriter
 
 _EACH_BYTE = 0x0101_0101
 _ZERO = const(0, int32)
@@ -29,36 +31,44 @@ class _Step:
     lefts: Sequence[Expr]  # the address of each row's words
     weights: Expr
     out: Buffer
+    prefetch: Callable[[tuple[Dim, int], tuple[int, int]], None]
+    cpu: Cpu
 
-    def _row(self, number: int, dtype: DType) -> list[Expr]:
+    def _row(self, number: Dim, dtype: DType) -> list[Expr]:
         return [Buffer(self.weights, dtype)[number * self.panel + place] for place in self.places]
 
     def _sums(
-        self, starts: Sequence[Expr], words: range, rights: Callable[[int], list[Expr]]
+        self,
+        starts: Sequence[Expr],
+        first: Expr,
+        words: int,
+        rights: Callable[[int], list[Expr]],
+        part: tuple[Dim, int] = (0, 1),
     ) -> list[list[Expr]]:
-        """By row and vector, over these `words` of the left operand."""
+        """By row and vector, over so many `words` of the left operand from `first` on."""
         b, accumulate = self.b, self.kernel.accumulate
         sums = [[start] * len(self.places) for start in starts]
-        for number, word in enumerate(words):
-            row = [*map(b.let, rights(number))]
+        for word in range(words):
+            self.prefetch(part, (word, words))
+            row = [*map(b.let, rights(word))]
             for r, left in enumerate(self.lefts):
-                x = b.let(Buffer(left, int32)[word])
+                x = b.let(Buffer(left, int32)[first + word])
                 sums[r] = [b.let(accumulate(s, x, w)) for s, w in zip(sums[r], row, strict=True)]
         return sums
 
     def exact(self) -> None:
-        words, starts = range(self.kernel.words), [_ZERO] * len(self.lefts)
-        for r, row in enumerate(self._sums(starts, words, lambda word: self._row(word, int32))):
+        starts, rights = [_ZERO] * len(self.lefts), lambda word: self._row(word, int32)
+        for r, row in enumerate(self._sums(starts, as_index(0), self.kernel.words, rights)):
             for place, halves in zip(self.places, row, strict=True):
                 cell = r * self.panel + place
                 self.b.store(self.out, cell, self.kernel.widened(self.out[cell], halves))
 
-    def scaled(self, blocks: Blocks, rounded: Rounded, part: int) -> None:
-        """One block of activations, which is that `part` of a block of weights."""
+    def scaled(self, blocks: Blocks, rounded: Rounded, part: Expr) -> None:
+        """One block of activations, which is that `part` of a step."""
         b, kernel, each, first = self.b, self.kernel, 8 // blocks.bits, part * rounded.words
 
         def codes(word: int) -> list[Expr]:
-            row, place = divmod(part * rounded.size // 4 + word, each)
+            row, place = (part * (rounded.size // 4) + word) // each, word % each
             mask = (2**blocks.bits - 1) * _EACH_BYTE
             words = self._row(blocks.head + row, uint32)
             if each == 1:
@@ -66,8 +76,11 @@ class _Step:
             return [w >> place * blocks.bits & mask for w in words]
 
         starts = [b.let(Buffer(left, int32)[first + rounded.start]) for left in self.lefts]
-        sums = self._sums(starts, range(first, first + rounded.size // 4), codes)
-        scales = [*map(b.let, self._row(0, float32))]
+        parts = part, blocks.span // rounded.size
+        sums = self._sums(starts, first, rounded.size // 4, codes, parts)
+        widened = rewriter(lambda node: expand(node, self.cpu.target))
+        stored = self._row(part * rounded.size // blocks.size, blocks.scale)
+        scales = [b.let(widened(convert(scale, float32))) for scale in stored]
         shifts = self._row(1, float32) if rounded.has_sum else []
         shifts = [b.let(float(blocks.centre) - zero) for zero in shifts]
         for r, left in enumerate(self.lefts):
@@ -95,13 +108,15 @@ def write_integer_tile(
                 entries = (field(call.table, tap * call.table_stride + r) for r in range(height))
                 starts = [b.let(entry + call.first * left_bytes, "row") for entry in entries]
                 with b.loop(call.run, name="k") as k:
-                    prefetch_step(b, call, tap * call.run + k, step_bytes, height, cpu)
+                    ahead = partial(
+                        prefetch_step, b, call, tap * call.run + k, step_bytes, height, cpu
+                    )
                     lefts = [b.let(start + k * left_bytes) for start in starts]
                     weights = b.let(call.weights + (tap * call.run + k) * step_bytes)
-                    step = _Step(b, kernel, panel, places, lefts, weights, out)
+                    step = _Step(b, kernel, panel, places, lefts, weights, out, ahead, cpu)
                     if blocks is None or rounded is None:
                         step.exact()
                     else:
-                        for part in range(blocks.size // rounded.size):
+                        with b.loop(blocks.span // rounded.size, name="part") as part:
                             step.scaled(blocks, rounded, part)
             b.return_if(True, 0)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from onnxite.cpu.description import Cpu
 from onnxite.dtypes import DType
 from onnxite.loops import Buffer, Builder, Function, lane, parameter
-from onnxite.symbolic import Dim, as_index, const, equal
+from onnxite.symbolic import Dim, as_index, ceil_div, const, equal
 
 
 class TileCall(NamedTuple):
@@ -44,16 +44,29 @@ def cleared_sums(b: Builder, call: TileCall, dtype: DType, panel: int, cpu: Cpu)
 
 
 def prefetch_step(
-    b: Builder, call: TileCall, step: Dim, step_bytes: int, rows: int, cpu: Cpu
+    b: Builder,
+    call: TileCall,
+    step: Dim,
+    step_bytes: int,
+    rows: int,
+    cpu: Cpu,
+    part: tuple[Dim, int] = (0, 1),
+    word: tuple[int, int] = (0, 1),
 ) -> None:
-    """What a tile of so many `rows` fetches ahead during one of its steps."""
+    """What a tile of so many `rows` fetches ahead during a step; or during one `word` of one `part`
+    of a step, each out of so many.
+    """
     lines = max(step_bytes // cpu.target.cache_line, 1)
-    if rows > cpu.costs.products.streaming_rows:
-        lines = min(lines, prefetched_lines(step_bytes, cpu))
-    for i in range(lines):
-        b.call("prefetch", call.ahead + step * call.ahead_step + i * call.ahead_step // lines)
+    if rows > (few := cpu.costs.products.streaming_rows):
+        lines = min(lines, prefetched_lines(step_bytes, cpu, is_short=rows <= 2 * few))
+    each = -(-lines // part[1])
+    gap = ceil_div(call.ahead_step, each * part[1])
+    for i in range(each * word[0] // word[1], each * (word[0] + 1) // word[1]):
+        b.call("prefetch", call.ahead + step * call.ahead_step + (part[0] * each + i) * gap)
 
 
-def prefetched_lines(step_bytes: int, cpu: Cpu) -> int:
+def prefetched_lines(step_bytes: int, cpu: Cpu, *, is_short: bool = True) -> int:
+    """A short tile is likely to be one of only two."""
     costs = cpu.costs.products
-    return max(costs.prefetched_lines, step_bytes // cpu.target.cache_line // costs.fetching_tiles)
+    tiles = 2 if is_short else costs.fetching_tiles
+    return max(costs.prefetched_lines, step_bytes // cpu.target.cache_line // tiles)

@@ -11,7 +11,7 @@ from onnxite.errors import InputError
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.graph.graph import State
 from onnxite.graph.primitives import define
-from onnxite.passes.cleanup import remove_unused
+from onnxite.passes.cleanup import remove_unused, sizes_only
 from onnxite.passes.states import updates
 from onnxite.passes.states.finding import (
     Branched,
@@ -122,11 +122,11 @@ class _Editor:
                 )
         final = tuple(learnt.get(sizes, sizes[0]) for sizes in zip(*shapes, strict=True))
         for region, shape in zip(node.regions, shapes, strict=True):
-            empty = define([0, *region.results[change.position].shape, *shape], lambda *_: False)
+            empty = sizes_only([*region.results[change.position].shape, *shape])
             self._endings[region].append(empty)
             self._results[region, change.position] = empty.output
         x = node.outputs[change.position]
-        self._stand_ins[x] = Tensor(empty.output.dtype, [0, *x.shape, *final])
+        self._stand_ins[x] = sizes_only([*x.shape, *final]).output
         return final
 
     def rebuilt(self, region: nodes.Region) -> nodes.Region:
