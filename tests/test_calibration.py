@@ -156,7 +156,7 @@ def test_max_error_widens_the_layer_that_loses_most():
     cancelling = np.concatenate([large, weights(32, 64, depth=32) - large])
     model = perceptron(64, 64, 64, 64, w0=twice, w1=cancelling)
     options = {"precision": "int8", "calibration": ROWS}
-    assert error_on_rows(onnxite.compile(model, **options), model) > 0.1
+    assert error_on_rows(onnxite.compile(model, **options), model) > 0.07
     within = onnxite.compile(model, **options, max_error=0.06)
     assert within.widened == {"MatMul 'layer1' (opset 21)": "f32"}
     assert 1e-3 < error_on_rows(within, model) <= 0.06

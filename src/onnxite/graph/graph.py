@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from onnxite.dtypes import Precision
+from onnxite.dtypes import PRECISIONS, Precision
 from onnxite.graph.nodes import Node, Region, Update
 from onnxite.graph.printer import format_graph
 from onnxite.graph.tensor import Tensor
@@ -72,6 +72,11 @@ class Graph:
     def memory_order(self, x: Tensor) -> list[int]:
         """The tensor's axes from slowest to fastest, but for those of length 1."""
         return [d for d in self.layouts.get(x, range(x.rank)) if x.shape[d] != 1]
+
+    def precision_of(self, node: Node) -> Precision:
+        """A kernel may do the work of several layers, and is as wide as any of them must be."""
+        own = (self.precisions[origin] for origin in node.origins if origin in self.precisions)
+        return min(own, key=PRECISIONS.index, default="f32")
 
     def state_numbers(self) -> dict[Tensor, int]:
         """The tensors that lie in a state's memory."""

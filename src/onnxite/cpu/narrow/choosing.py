@@ -22,7 +22,7 @@ from onnxite.cpu.narrow.ties import find_ties, with_ties
 from onnxite.cpu.narrow.weights import importance, in_blocks, in_panels, with_short_scales
 from onnxite.cpu.products.nodes import PackedProduct
 from onnxite.cpu.products.packing import panel_columns
-from onnxite.dtypes import PRECISIONS, Array, Precision, float32
+from onnxite.dtypes import Array, Precision, float32
 from onnxite.graph import Graph, Tensor, nodes
 from onnxite.graph.tensor import stored
 from onnxite.passes.cleanup import remove_unused
@@ -31,12 +31,6 @@ from onnxite.symbolic import as_index, extent_of
 
 _BITS: dict[Precision, int] = {"int8": 8, "int4": 4}
 _LARGEST_WEIGHT = 2.0**100
-
-
-def _precision(node: nodes.Node, graph: Graph) -> Precision:
-    """A kernel may do the work of several layers, and is as wide as any of them must be."""
-    own = (graph.precisions[origin] for origin in node.origins if origin in graph.precisions)
-    return min(own, key=PRECISIONS.index, default="f32")
 
 
 def _model_allows_rounding(node: nodes.Node, graph: Graph) -> bool:
@@ -101,7 +95,7 @@ class _Narrower:
     def _narrowed(
         self, node: PackedProduct, rounder: Rounder, before: list[nodes.Node]
     ) -> PackedProduct:
-        precision, weights = _precision(node, self._graph), node.operands[0].constant
+        precision, weights = self._graph.precision_of(node), node.operands[0].constant
         count = points([*node.batch, node.column, *node.taps, node.run])
         if weights is None or node.total.dtype is not float32:
             return node

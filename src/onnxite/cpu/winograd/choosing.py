@@ -39,7 +39,8 @@ def _slides(node: PackedProduct, row: Var, tap: Var) -> bool:
     )
 
 
-def _best_block(node: PackedProduct, height: int, width: int, cpu: Cpu) -> int | None:
+def _best_block(node: PackedProduct, height: int, width: int, cpu: Cpu, pace: int) -> int | None:
+    """The direct sum runs at `pace` times the speed of float32."""
     costs, rate = cpu.costs.winograd, cpu.costs.multiply_adds
     lanes, depth = cpu.lanes(), points([node.run])
     vectors = math.ceil(points([node.column]) / lanes)
@@ -57,21 +58,21 @@ def _best_block(node: PackedProduct, height: int, width: int, cpu: Cpu) -> int |
         return with_weights(products, size) + patches * size * transforms
 
     block = min(_FILTER, key=cycles)
-    direct = with_weights(images * height * width * 9 * depth * vectors / rate, 9)
+    direct = with_weights(images * height * width * 9 * depth * vectors / rate, 9) / pace
     return block if cycles(block) < costs.worth_it * direct else None
 
 
-def _choice(node: PackedProduct, cpu: Cpu) -> tuple[int | None, int]:
+def _choice(node: PackedProduct, cpu: Cpu, pace: int) -> tuple[int | None, int]:
     """The block, and the fewest pixels for which it pays. An image of open size may be large."""
     sides = [extent_of(v) for v in node.rows[-2:]]
     growth = cpu.costs.winograd.large_image
     likely_height, likely_width = map(estimate, sides)
     height, width = (estimate(n) * (1 if isinstance(n, Const) else growth) for n in sides)
-    block = _best_block(node, height, width, cpu)
-    if block is None or block == _best_block(node, likely_height, likely_width, cpu):
+    block = _best_block(node, height, width, cpu, pace)
+    if block is None or block == _best_block(node, likely_height, likely_width, cpu, pace):
         return block, 0
     tried = range(block, max(height, width))
-    pays = (n * n for n in tried if _best_block(node, n, n, cpu) == block)
+    pays = (n * n for n in tried if _best_block(node, n, n, cpu, pace) == block)
     return block, points(node.rows[:-2]) * next(pays, height * width)
 
 
@@ -104,7 +105,15 @@ def _importance(packed: Array) -> Array | None:
     return np.stack([overall, common], -2).astype(np.float32)
 
 
-def _rewritten(node: nodes.Node, cpu: Cpu) -> nodes.Node:
+def _direct_pace(node: PackedProduct, graph: Graph, cpu: Cpu) -> int:
+    """Transformed operands stay float32, since they would round too much in bfloat16."""
+    kernel = cpu.microkernels.get("bfloat16") if graph.precision_of(node) == "bf16" else None
+    if kernel is None or points([node.run]) % kernel.depth:
+        return 1
+    return kernel.depth * (cpu.costs.products.matrix_speedup if kernel.matrix else 1)
+
+
+def _rewritten(node: nodes.Node, graph: Graph, cpu: Cpu) -> nodes.Node:
     if (
         type(node) is not PackedProduct
         or len(node.rows) < 2
@@ -116,7 +125,7 @@ def _rewritten(node: nodes.Node, cpu: Cpu) -> nodes.Node:
         return node
     if not all(_slides(node, *pair) for pair in zip(node.rows[-2:], node.taps, strict=True)):
         return node
-    block, fewest_pixels = _choice(node, cpu)
+    block, fewest_pixels = _choice(node, cpu, _direct_pace(node, graph, cpu))
     if block is None or not np.abs(weights).max() < _LARGEST_WEIGHT:
         return node
     if (importance := _importance(weights)) is None:
@@ -127,4 +136,4 @@ def _rewritten(node: nodes.Node, cpu: Cpu) -> nodes.Node:
 
 
 def use_winograd(graph: Graph, cpu: Cpu) -> Graph:
-    return graph.with_nodes(lambda node: _rewritten(node, cpu))
+    return graph.with_nodes(lambda node: _rewritten(node, graph, cpu))
