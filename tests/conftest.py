@@ -13,6 +13,7 @@ def pytest_configure(config):
     folder = os.environ["ONNXITE_CACHE_DIR"] = tempfile.mkdtemp(prefix="onnxite-cache-")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ["ONNXITE_COMPILE_WORKERS"] = "0"  # the tests keep every core busy
     pipeline.VERIFY_EACH_PASS = True
 
 

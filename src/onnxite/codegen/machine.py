@@ -6,8 +6,6 @@ import re
 from functools import cache
 from typing import Any
 
-import llvmlite.binding as llvm
-
 from onnxite import platforms
 from onnxite.target import Target
 
@@ -15,9 +13,18 @@ _SCALAR_FLOAT_LOAD = re.compile(r"load(?= (float|double), ptr \S+, align 1)")
 
 
 @cache
-def _machine(target: Target, level: int = 2) -> Any:
+def load_llvm() -> Any:
+    """A compile that finds all of its pieces in the cache never does."""
+    import llvmlite.binding as llvm
+
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    return llvm
+
+
+@cache
+def _machine(target: Target, level: int = 2) -> Any:
+    llvm = load_llvm()
     features = [f"+{name}" for name in sorted(target.features)]
     triple = platforms.named(target.platform).triple.format(arch=target.arch)
     return llvm.Target.from_triple(triple).create_target_machine(
@@ -27,7 +34,7 @@ def _machine(target: Target, level: int = 2) -> Any:
 
 def _optimized(text: str, target: Target) -> Any:
     """Schedules emit explicit vectors and hoist invariants, so little is left for LLVM's passes."""
-    machine = _machine(target)
+    llvm, machine = load_llvm(), _machine(target)
     module = llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()  # a fault that reached the back end would end the process

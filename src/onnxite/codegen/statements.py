@@ -150,8 +150,10 @@ class _FunctionWriter:
             return self._intrinsic(callee, args)
         elif callee in self._own:
             name = f"@{callee}"
-        else:
+        elif callee in self._prototypes:
             return externs.call(w, callee, self._prototypes[callee], args)
+        else:  # ours, in another piece of the program
+            name = w.declare(callee, "hidden i64", [arg.type for arg in args])
         return w.emit(f"call i64 {name}({', '.join(map(str, args))})", "i64")
 
     def _intrinsic(self, name: str, args: list[Value]) -> Value:
@@ -188,10 +190,11 @@ def to_llvm(module: ir.Module, target: Target) -> str:
     functions = [
         _FunctionWriter(target, declarations, own, prototypes).write(f) for f in module.functions
     ]
+    linkage = "weak hidden" if module.shares_globals else "internal"
     memory = [
         f"{ZEROS} = internal constant [{ZEROS_BYTES} x i8] zeroinitializer, align 64",
         *[
-            f"@{name} = internal global [{size} x i8] zeroinitializer, align 64"
+            f"@{name} = {linkage} global [{size} x i8] zeroinitializer, align 64"
             for name, size in module.globals.items()
         ],
     ]

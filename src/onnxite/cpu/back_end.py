@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from functools import partial
+from dataclasses import replace
+from typing import Any
 
 from onnxite.cpu.attention.nodes import Attention
 from onnxite.cpu.attention.schedule import AttentionFormula
@@ -20,16 +21,17 @@ from onnxite.cpu.products.formula import flattened
 from onnxite.cpu.products.nodes import PackedProduct
 from onnxite.cpu.products.schedule import ProductFormula
 from onnxite.cpu.schedule import THREADS, Formula
-from onnxite.cpu.tasks import can_fail, launcher_of, task_of
+from onnxite.cpu.tasks import launcher_of, task_of
 from onnxite.cpu.winograd.nodes import Winograd
 from onnxite.cpu.winograd.schedule import WinogradFormula
 from onnxite.dtypes import Array
 from onnxite.graph import Tensor, nodes
-from onnxite.lowering.kernel import Kernel, KernelCode, Site
+from onnxite.loops import Function
+from onnxite.lowering.kernel import Kernel, KernelCode
 from onnxite.lowering.operands import Operands
 from onnxite.passes.back_end import FastProduct
 from onnxite.passes.sums import points
-from onnxite.symbolic import Expr
+from onnxite.symbolic import Expr, Var
 
 
 class CpuBackEnd(Cpu):
@@ -72,13 +74,11 @@ class CpuBackEnd(Cpu):
         destination = operands.element(node.output, node.axes)
         return MapFormula(node.axes, destination, operands.lower(node.body))
 
-    def code_of(self, kernel: Kernel[Formula], site: Site) -> KernelCode:
-        task = task_of(f"{kernel.name}_task", kernel.formula.schedule(self, THREADS))
-        return KernelCode(
-            launcher=launcher_of(kernel, task, site, self),
-            own=(task.function,),
-            shared={routine.name: partial(routine.function, self) for routine in task.routines},
-            note=task.schedule.note,
-            flops=task.schedule.flops,
-            can_fail=can_fail(task, self),
-        )
+    def code_of(self, kernel: Kernel[Formula], name: str, symbols: Sequence[Var]) -> KernelCode:
+        task = task_of(f"{name}_task", kernel.formula.schedule(self, THREADS))
+        functions = task.function, launcher_of(kernel, name, symbols, task, self)
+        return KernelCode(functions, task.routines, task.schedule.note, task.schedule.flops)
+
+    def function_of(self, routine: Any) -> Function:
+        """Of one of a kernel's `routines`."""
+        return replace(routine.function(self), exported=True)

@@ -11,10 +11,10 @@ from onnxite.cpu.schedule import COMMON, HAS_MATRICES, THREADS, Routine, Schedul
 from onnxite.dtypes import int64
 from onnxite.loops import Builder, Function, address_of, parameter
 from onnxite.loops.ir import MOST_STACK, Allocate, Stmt, free_variables, stack_bytes
-from onnxite.lowering.kernel import Kernel, Site
+from onnxite.lowering.kernel import Kernel
 from onnxite.lowering.records import call_runtime, field
 from onnxite.runtime.abi import Context, Status, Table
-from onnxite.symbolic import TRUE, Dim, Expr, Var, as_index, equal, minimum
+from onnxite.symbolic import Dim, Expr, Var, as_index, equal, minimum
 
 
 class Task(NamedTuple):
@@ -63,20 +63,19 @@ def _is_brief(schedule: Schedule, cpu: Cpu) -> Expr:
     return as_index(schedule.cycles) < cpu.costs.worth_sharing
 
 
-def can_fail(task: Task, cpu: Cpu) -> bool:
-    return task.scratch_each != 0 or _is_brief(task.schedule, cpu) is not TRUE
-
-
-def launcher_of(kernel: Kernel[object], task: Task, site: Site, cpu: Cpu) -> Function:
+def launcher_of(
+    kernel: Kernel[object], name: str, symbols: Sequence[Var], task: Task, cpu: Cpu
+) -> Function:
     """The function that `lowering.kernel.KernelCode` describes."""
-    b, schedule, (context, number) = Builder(), task.schedule, map(parameter, ("context", "number"))
+    b, schedule = Builder(), task.schedule
+    context, number, slot = map(parameter, ("context", "number", "slot"))
     b.define(THREADS, minimum(field(context, Context.THREADS), MAX_THREADS))
     b.return_if(as_index(schedule.units) <= 0, Status.OK)
     profiled, started = field(context, Context.PROFILE) > 0, b.variable(0, "started")
     with b.when(profiled):
         b.assign(started, call_runtime(b, context, Table.CLOCK))
     if task.scratch_each != 0:
-        wanted = (site.scratch_slot, THREADS * task.scratch_each + schedule.common, 0)
+        wanted = (slot, THREADS * task.scratch_each + schedule.common, 0)
         b.define(task.scratch, call_runtime(b, context, Table.RESERVE, context, *wanted))
         b.return_if(equal(task.scratch, 0), Status.OUT_OF_MEMORY)
     if COMMON in task.captured:
@@ -94,10 +93,8 @@ def launcher_of(kernel: Kernel[object], task: Task, site: Site, cpu: Cpu) -> Fun
         status = call_runtime(b, context, Table.PARALLEL, context, *shared, schedule.cycles)
         b.return_if(~equal(status, Status.OK), status)
     with b.when(profiled):
-        figures = (number, started, schedule.flops, site.traffic)
+        figures = (number, started, schedule.flops, kernel.traffic)
         call_runtime(b, context, Table.RECORD, context, *figures)
 
     addresses = [x.address for x in kernel.buffers if isinstance(x.address, Var)]
-    fixed = (context, number, *addresses)
-    symbols = [v for v in free_variables(b.body) if v not in fixed]
-    return Function(kernel.name, (*fixed, *symbols), b.body)
+    return Function(name, (context, number, slot, *addresses, *symbols), b.body, exported=True)

@@ -30,6 +30,7 @@ from onnxite.driver.contents import (
     data_names,
     digest_of,
 )
+from onnxite.driver.kernel_cache import SUFFIX, KernelCache
 from onnxite.errors import OnnxiteError, UnsupportedError
 from onnxite.runtime import artifact
 from onnxite.runtime.program import Program
@@ -39,10 +40,10 @@ DEFAULT_LIMIT = 8 << 30
 _SECOND = 10**9
 _ABANDONED = 3600 * _SECOND  # a temporary file this old has lost its writer
 _BLOCK = 4096
+_MOST_PIECES = 4096  # every compile lists them
 _ENTRY = ".oxt"
-_OUR_NAMES = (
-    rf"[0-9a-f]{{64}}(\{_ENTRY}|\{NOTE_SUFFIX})|\.[0-9a-f]{{16}}\{artifact.TEMPORARY_SUFFIX}"
-)
+_SUFFIXES = "|".join(map(re.escape, (_ENTRY, NOTE_SUFFIX, SUFFIX)))
+_OUR_NAMES = rf"[0-9a-f]{{64}}({_SUFFIXES})|\.[0-9a-f]{{16}}\{artifact.TEMPORARY_SUFFIX}"
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LIBRARIES = ("llvmlite", "ml_dtypes", "numpy", "onnx")
 _IMPORTED = time.time_ns()
@@ -50,6 +51,9 @@ _IMPORTED = time.time_ns()
 
 class _UncacheableError(Exception):
     pass
+
+
+_UNCACHEABLE = _UncacheableError, OSError, TypeError, ValueError, OnnxiteError
 
 
 class Usage(NamedTuple):
@@ -167,9 +171,12 @@ def _files(folder: Path) -> list[tuple[Path, os.stat_result]]:
 
 def _trim(folder: Path, room: int) -> None:
     """Keep the most recently used files that fit."""
+    pieces = 0
     for path, found in sorted(_files(folder), key=lambda file: -file[1].st_atime_ns):
         if path.suffix == artifact.TEMPORARY_SUFFIX:
             is_kept = time.time_ns() - found.st_mtime_ns < _ABANDONED
+        elif path.suffix == SUFFIX and (pieces := pieces + 1) > _MOST_PIECES:
+            is_kept = False
         else:
             room -= max(found.st_size, _BLOCK)
             is_kept = room >= 0
@@ -177,25 +184,52 @@ def _trim(folder: Path, room: int) -> None:
             path.unlink(missing_ok=True)
 
 
-class Entry:
-    """The place of one compile's program. Trouble with the disk means only that it stays empty."""
+class Shelf:
+    """What this version of the compiler keeps in the folder."""
 
-    def __init__(self, folder: Path, source: Any, options: Any) -> None:
-        model = _digests(source)
-        self._compiler = Contents(list(_sources(_PACKAGE)), folder)
-        self._read = [self._compiler, *(source if isinstance(source, ModelFiles) else ())]
-        libraries = [_release(name) for name in _LIBRARIES]
-        parts = model, options, host(), self._compiler.digest, libraries, sys.version
-        self._path = folder / f"{digest_of(_spelled(parts).encode())}{_ENTRY}"
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._compiler = folder, Contents(list(_sources(_PACKAGE)), folder)
+        self._version = self._compiler.digest, [*map(_release, _LIBRARIES)], sys.version
 
     @classmethod
-    def of(cls, folder: Path | None, source: Any, options: Any) -> Entry | None:
+    def of(cls, folder: Path | None) -> Shelf | None:
+        with suppress(*_UNCACHEABLE):
+            return None if folder is None else cls(folder)
+        return None
+
+    def key(self, *parts: Any) -> str:
+        return digest_of(_spelled((parts, self._version)).encode())
+
+    def is_current(self) -> bool:
+        """Whether the code that runs is the code that the keys name."""
+        is_older = max(file.ctime for file in self._compiler.files) < _IMPORTED
+        return is_older and self._compiler.look_untouched()
+
+    def entry(self, source: Any, options: Any) -> Entry | None:
         """`source` is `ModelFiles`, bytes or a ModelProto. `options` is all else that decides the
         program, as plain values, collections and dataclasses. Anything else has no entry.
         """
-        with suppress(_UncacheableError, OSError, TypeError, ValueError, OnnxiteError):
-            return None if folder is None else cls(folder, source, options)
+        with suppress(*_UNCACHEABLE):
+            return Entry(self, source, options)
         return None
+
+    def kernels(self, *options: Any) -> KernelCache:
+        return KernelCache(self.folder, self.key(*options))
+
+    def keep(self, kernels: KernelCache, entry: Entry | None, program: Program) -> None:
+        if self.is_current():
+            has_grown = kernels.flush()
+            if (entry and entry.write(program)) or has_grown:
+                with suppress(OSError):
+                    _trim(self.folder, _limit())
+
+
+class Entry:
+    """The place of one compile's program. Trouble with the disk means only that it stays empty."""
+
+    def __init__(self, shelf: Shelf, source: Any, options: Any) -> None:
+        self._read = source if isinstance(source, ModelFiles) else ()
+        self._path = shelf.folder / f"{shelf.key(_digests(source), options, host())}{_ENTRY}"
 
     def read(self) -> Program | None:
         with suppress(OSError, ValueError, OnnxiteError):
@@ -205,15 +239,14 @@ class Entry:
             return program
         return None
 
-    def write(self, program: Program) -> None:
-        """Unless its compile may have read other files, or run other code, than the key names."""
-        is_compiler_current = max(file.ctime for file in self._compiler.files) < _IMPORTED
-        holds = is_compiler_current and all(files.look_untouched() for files in self._read)
-        if holds and program.weights.size < _limit():
+    def write(self, program: Program) -> bool:
+        """Unless its compile may have read other files than the key names. Says whether it did."""
+        if all(files.look_untouched() for files in self._read) and program.weights.size < _limit():
             with suppress(OSError, OnnxiteError):
                 artifact.write(program, self._path, durable=False)
                 _mark_used(self._path)
-                _trim(self._path.parent, _limit())
+                return True
+        return False
 
 
 def usage() -> Usage:

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import hashlib
+import pickle
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache
+from functools import partial
+from typing import Any
 
+from onnxite import platforms
 from onnxite.driver.background import in_background
 from onnxite.driver.lock import compiling
+from onnxite.driver.pieces import Pieces, request
+from onnxite.driver.shared_code import SharedCode
 from onnxite.platforms import default_float_mode
 
 with default_float_mode():  # Python rounds a module's constants as it imports it
     from onnxite import codegen
-    from onnxite.cpu import native
     from onnxite.cpu.back_end import CpuBackEnd
     from onnxite.driver.options import Options
     from onnxite.driver.pipeline import PASSES, optimize
@@ -22,56 +28,83 @@ with default_float_mode():  # Python rounds a module's constants as it imports i
     from onnxite.loops.printer import format_module
     from onnxite.lowering.checked import checked
     from onnxite.lowering.entry import in_own_float_mode, lower
+    from onnxite.lowering.kernel import Kernel
+    from onnxite.lowering.launches import KernelFacts
     from onnxite.lowering.outlining import outlined
+    from onnxite.runtime.abi import ENTRY
     from onnxite.runtime.program import Program
-    from onnxite.target import TARGETS, Target
+    from onnxite.symbolic import Var
+    from onnxite.target import Target
 
 _PASS_NAMES = [step.name for step in PASSES]
 STAGES = ("graph", *_PASS_NAMES, "optimized", "loops", "llvm", "asm")
 
 
-def to_object(module: Module, target: Target, *, quick: bool = False) -> bytes:
-    return compiling.run(
-        lambda: codegen.to_object(codegen.to_llvm(module, target), target, quick=quick)
-    )
-
-
-@cache
-def _shared_objects(arch: str, platform: str) -> tuple[bytes, bytes]:
-    """The runtime and the bridge serve every model in a process, so they ask least of the CPU."""
-    target = min((t for t in TARGETS.values() if t.arch == arch), key=lambda t: len(t.features))
-    target = replace(target, platform=platform)
-    modules = native.runtime_module(target), native.bridge_module()
-    runtime, bridge = (to_object(module, target) for module in modules)
-    return runtime, bridge
+def to_object(module: Module, target: Target) -> bytes:
+    return compiling.run(lambda: codegen.to_object(codegen.to_llvm(module, target), target))
 
 
 def build(
-    graph: Graph, options: Options, report: Callable[[str], None] = lambda _: None
+    graph: Graph,
+    options: Options,
+    report: Callable[[str], None] = lambda _: None,
+    pieces: Pieces | None = None,
 ) -> Program:
-    """`report` hears of each step as it starts."""
-    return compiling.run(lambda: _build(graph, options, report))
+    """`report` hears of each step as it starts. `pieces` may have started on the shared code."""
+    with nullcontext(pieces) if pieces else Pieces() as own:
+        return compiling.run(lambda: _build(graph, options, report, own))
 
 
-def _build(graph: Graph, options: Options, report: Callable[[str], None]) -> Program:
-    target = options.target
+def _build(
+    graph: Graph, options: Options, report: Callable[[str], None], pieces: Pieces
+) -> Program:
+    target, shared = options.target, SharedCode(options.target, pieces)
+
+    def order(kernel: Kernel[Any], symbols: tuple[Var, ...]) -> None:
+        ages = sorted(kernel.canonical.parts, key=lambda part: part.serial)
+        pieces.add(
+            kernel.name,
+            partial(request, "kernel", ages, kernel, symbols, kernel.name, options.checked),
+        )
+
     report("optimizing the graph")
     graph = optimize(graph, options)
-    report("scheduling kernels")
-    module, plan, constants = lower(graph, CpuBackEnd(target))
-    plan = replace(plan, precision=options.tuning.precision, widened=options.tuning.widened)
     report("generating machine code")
-    module = checked(module) if options.checked else module
-    with in_background(constants.block) as weights:  # LLVM and NumPy's copies release the GIL
-        code = to_object(in_own_float_mode(outlined(module)), target, quick=options.checked)
-        shared = _shared_objects(target.arch, target.platform)
-    features = tuple(sorted(target.features))
-    return Program(plan, target.arch, features, code, *shared, weights[0], platform=target.platform)
+    lowered = lower(graph, CpuBackEnd(target), order)
+    del graph
+    with in_background(lowered.weights.block) as weights:  # NumPy's copies release the GIL
+        module = checked(lowered.module, {*lowered.kernels}) if options.checked else lowered.module
+        text = codegen.to_llvm(in_own_float_mode(outlined(module)), target)
+        entry = f"entry_{hashlib.sha256(text.encode()).hexdigest()}"
+        pieces.add(entry, partial(request, "text", text, target, options.checked))
+        done = pieces.finish()
+    routines = sorted({name for kernel in lowered.kernels for name in done[kernel].needs})
+    objects = [done[name].code for name in (entry, *lowered.kernels, *routines)]
+    code = platforms.named(target.platform).linking().joined(objects, [ENTRY])
+    plan = lowered.plan(
+        {name: KernelFacts(*pickle.loads(done[name].facts)) for name in lowered.kernels}
+    )
+    plan = replace(plan, precision=options.tuning.precision, widened=options.tuning.widened)
+    parts = tuple(sorted(target.features)), code, *shared.objects(done), weights[0]
+    return Program(plan, target.arch, *parts, platform=target.platform)
 
 
 def stage_text(graph: Graph, options: Options, stage: str) -> str:
     """The graph as it stands after one of `STAGES`."""
     return compiling.run(lambda: _stage_text(graph, options, stage))
+
+
+def _as_one_module(graph: Graph, target: Target) -> Module:
+    back_end, whole = CpuBackEnd(target), {}
+
+    def order(kernel: Kernel[Any], symbols: tuple[Var, ...]) -> None:
+        code = back_end.code_of(kernel, kernel.name, symbols)
+        routines = (back_end.function_of(x) for x in code.routines if x.name not in whole)
+        for function in (*routines, *code.functions):
+            whole[function.name] = replace(function, exported=False)
+
+    entry = lower(graph, back_end, order).module
+    return replace(entry, functions=[*whole.values(), *entry.functions])
 
 
 def _stage_text(graph: Graph, options: Options, stage: str) -> str:
@@ -84,7 +117,7 @@ def _stage_text(graph: Graph, options: Options, stage: str) -> str:
     graph = optimize(graph, options)
     if stage == "optimized":
         return str(graph)
-    module = lower(graph, CpuBackEnd(options.target)).module
+    module = _as_one_module(graph, options.target)
     if stage == "loops":
         return format_module(module)
     text = codegen.to_llvm(in_own_float_mode(outlined(module)), options.target)

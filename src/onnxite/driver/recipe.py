@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import pickle
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -23,6 +24,7 @@ from onnxite.target import TARGETS, Target, resolve
 from onnxite.tuning import Tuning, precision_named
 
 if TYPE_CHECKING:
+    from onnxite.driver.pieces import Store
     from onnxite.frontend.inputs import Shapes
     from onnxite.graph import Graph
 
@@ -144,16 +146,20 @@ class Recipe:
         version, is_first = self.version, self.version.digests is None
         folder = cache.private_folder() if self.use_cache else None
         files = version.check(self.options, folder)
-        entry = cache.Entry.of(folder, files or version.source, self.options)
+        shelf = cache.Shelf.of(folder)
+        entry = shelf and shelf.entry(files or version.source, self.options)
         if entry and (found := entry.read()) and not version.is_custom(found):
             return found
-        program = self._compile_tidily()
+        kernels = shelf and shelf.kernels(self.options.target, self.options.checked)
+        program = self._compile_tidily(kernels)
         is_same = files is None or (files.model.are_same() and files.data.are_same())
         # A model's own file is read at once, so a first build from it alone is of one version.
         if files and not is_same and (files.data.files or not is_first):
             raise ModelError(f"{version.source!r} or its data changed while it was being compiled")
-        if entry and is_same and not version.is_custom(program):
-            entry.write(program)
+        if shelf and kernels:
+            shelf.keep(
+                kernels, entry if is_same and not version.is_custom(program) else None, program
+            )
         return program
 
     def to_plain(self) -> dict[str, Any] | None:
@@ -174,20 +180,28 @@ class Recipe:
         version = SourceVersion.from_plain(plain)
         return cls(version, _overlaid(Options(nearest), options), plain["use_cache"])
 
-    def _compile(self, report: Callable[[str], None]) -> Program:
-        from onnxite.driver import compiler
+    def _compile(self, report: Callable[[str], None], kernels: Store | None) -> Program:
+        from onnxite.driver.pieces import Pieces
+        from onnxite.driver.shared_code import SharedCode
 
-        graph, declared = self.version.graph(self.options)
-        program = replace(compiler.build(graph, self.options, report), declared=declared)
+        with Pieces(kernels) as pieces:
+            if "onnxite.driver.compiler" not in sys.modules:  # its start is hidden by the imports
+                pieces.hire()
+            SharedCode(self.options.target, pieces)
+            from onnxite.driver import compiler
+
+            graph, declared = self.version.graph(self.options)
+            program = compiler.build(graph, self.options, report, pieces)
+        program = replace(program, declared=declared)
         self.version.remember_code(self.options, graph, program)
         return program
 
-    def _compile_tidily(self) -> Program:
+    def _compile_tidily(self, kernels: Store | None) -> Program:
         source = self.version.source
         label = os.path.basename(source) if isinstance(source, str) else "the model"
         with compiling, progress(label) as report:
             started = time.process_time()
-            program = compiling.run(lambda: self._compile(report))
+            program = compiling.run(lambda: self._compile(report, kernels))
             if time.process_time() - started < _WORTH_TIDYING:
                 return program
             # The plan's small objects lie scattered among the garbage, and would pin its pages.

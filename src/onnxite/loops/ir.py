@@ -30,6 +30,9 @@ class Buffer:
     def __getitem__(self, index: Dim) -> Expr:
         return load(self, as_index(index))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Buffer, (self.address, self.dtype, self.extent)
+
     @property
     def free(self) -> frozenset[Var]:
         return self.address.free if self.extent is None else self.address.free | self.extent.free
@@ -58,6 +61,9 @@ class Load(Expr):
 
     def rebuild(self, args: Sequence[Expr]) -> Expr:
         return load(self.buffer, *args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load, (self.buffer, *self.args)
 
     def traits(self) -> tuple[Any, ...]:
         return (self.buffer,)
@@ -187,6 +193,7 @@ class Module:
     functions: list[Function] = field(default_factory=list)
     globals: dict[str, int] = field(default_factory=dict)  # zeroed memory: name and size
     externs: Mapping[str, Prototype] = field(default_factory=dict)  # beyond `STANDARD_C`
+    shares_globals: bool = False  # with the modules that it is joined to
 
 
 def blocks(stmt: Stmt) -> tuple[list[Stmt], ...]:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from onnxite.dtypes import bool_
-from onnxite.loops import Builder, Function, Load, Module, address_of, any_lane, ir
+from onnxite.loops import Builder, Load, Module, address_of, any_lane, ir
 from onnxite.lowering.records import words
 from onnxite.runtime.abi import WORD, Context, Status
 from onnxite.symbolic import Expr, as_index, equal, find
@@ -27,7 +27,7 @@ def _is_outside(access: Load, extent: Expr) -> Expr:
     return any_lane(access.mask & (below | make_op("le", bool_, (extent, access.index))))
 
 
-def _check(b: Builder, body: Sequence[ir.Stmt], function: Function, own: Collection[str]) -> None:
+def _check(b: Builder, body: Sequence[ir.Stmt], kernels: Collection[str]) -> None:
     fault = address_of(_FAULT)
     for stmt in body:
         # An index may hold a load, which is the older node, and must be tested first.
@@ -37,8 +37,8 @@ def _check(b: Builder, body: Sequence[ir.Stmt], function: Function, own: Collect
                     b.call("atomic.compare_swap", fault, 0, _UNPLACED)
                     b.return_if(True, Status.OUT_OF_BOUNDS)
         for block in b.reopen(stmt):
-            _check(b, block, function, own)
-        if function.exported and isinstance(stmt, ir.Call) and stmt.callee in own:
+            _check(b, block, kernels)
+        if isinstance(stmt, ir.Call) and stmt.callee in kernels:
             context, number = stmt.args[:2]
             with b.when(~equal(b.call("atomic.load", fault), 0)):
                 b.call("atomic.compare_swap", fault, _UNPLACED, number + 1)
@@ -46,11 +46,11 @@ def _check(b: Builder, body: Sequence[ir.Stmt], function: Function, own: Collect
                 b.return_if(True, Status.OUT_OF_BOUNDS)
 
 
-def checked(module: Module) -> Module:
-    """A model's module, with its accesses tested."""
-    own, functions = {function.name for function in module.functions}, []
+def checked(module: Module, kernels: Collection[str] = ()) -> Module:
+    """A part of a model's code, with its accesses tested. The entry calls the `kernels`."""
+    functions = []
     for function in module.functions:
         b = Builder()
-        _check(b, function.body, function, own)
+        _check(b, function.body, kernels)
         functions.append(replace(function, body=b.body))
-    return replace(module, functions=functions, globals={**module.globals, _FAULT: WORD})
+    return replace(module, functions=functions, globals={_FAULT: WORD}, shares_globals=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from onnxite.loops import Builder, Function, Module, parameter
 from onnxite.lowering.boundary import bind_inputs, call_host, ports
 from onnxite.lowering.control import LoopWriter, write_if
 from onnxite.lowering.kernel import KernelWriter
+from onnxite.lowering.launches import KernelFacts, Order
 from onnxite.lowering.memory import Weights
 from onnxite.lowering.records import call_runtime, enter_float_mode, field, words
 from onnxite.lowering.storage import Mortal
@@ -19,12 +20,12 @@ from onnxite.lowering.writer import EntryWriter
 from onnxite.runtime.abi import ENTRY, Context, Table
 from onnxite.runtime.program import KEEPER, HostCall, Plan
 from onnxite.symbolic import Expr, find, show
-from onnxite.symbolic.shapes import sum_of
 
 
 class Lowered(NamedTuple):
-    module: Module
-    plan: Plan
+    module: Module  # the entry alone
+    kernels: Sequence[str]
+    plan: Callable[[Mapping[str, KernelFacts]], Plan]
     weights: Weights
 
 
@@ -125,8 +126,9 @@ def _commit_states(w: EntryWriter, graph: Graph, renewed: Mapping[Tensor, int]) 
         keeper.note_shape(number, [*map(w.scalar, shape)])
 
 
-def lower(graph: Graph, back_end: KernelWriter[Any]) -> Lowered:
-    w, shapes = EntryWriter(graph, back_end), parameter("shapes")
+def lower(graph: Graph, back_end: KernelWriter[Any], order: Order) -> Lowered:
+    """`order` hears of each kernel as soon as it is first called."""
+    w, shapes = EntryWriter(graph, back_end, order), parameter("shapes")
     body = _Nodes(w, graph.body)
     w.b.define(nodes.MAX_MEMORY, field(w.context, Context.MAX_MEMORY))
     bind_inputs(w, graph)
@@ -145,11 +147,15 @@ def lower(graph: Graph, back_end: KernelWriter[Any]) -> Lowered:
         checks=tuple(w.checks),
         host_calls=tuple(body.host_calls),
         strings=graph.strings,
-        kernels=tuple(w.launches.kernels),
+        kernels=(),
         peak_memory=w.storage.slots.peak(),
-        flops=show(sum_of(w.launches.flops)),
     )
-    return Lowered(Module([*w.launches.functions.values(), entry]), plan, w.storage.weights)
+    launches = w.launches
+
+    def completed(facts: Mapping[str, KernelFacts]) -> Plan:
+        return replace(plan, kernels=launches.calls(facts), flops=show(launches.flops(facts)))
+
+    return Lowered(Module([entry]), [*launches.names], completed, w.storage.weights)
 
 
 def in_own_float_mode(module: Module) -> Module:

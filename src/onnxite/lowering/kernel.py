@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 from onnxite.graph.nodes import Node
 from onnxite.loops import Buffer, Function
 from onnxite.lowering.operands import Operands
-from onnxite.symbolic import Dim
+from onnxite.symbolic import Dim, Var
 from onnxite.symbolic.canonical import Canonical
 from onnxite.target import Target
 from onnxite.target.costs import Costs
@@ -30,6 +30,10 @@ class Kernel(Generic[_Formula_co]):
     formula: _Formula_co  # in the back end's terms
     buffers: tuple[Buffer, ...]  # its parameters, each with the span of memory that it may reach
     target: Target
+    traffic: Dim  # bytes of its tensors, for a profile
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Kernel, (self.formula, self.buffers, self.target, self.traffic)
 
     @cached_property
     def canonical(self) -> Canonical:
@@ -40,20 +44,17 @@ class Kernel(Generic[_Formula_co]):
         return f"kernel_{hashlib.sha256(self.canonical.bytes).hexdigest()[:20]}"
 
 
-class Site(NamedTuple):
-    """What a model adds to a kernel in order to call it."""
-
-    scratch_slot: int
-    traffic: Dim  # bytes of its tensors, for a profile
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
 
 
 class KernelCode(NamedTuple):
-    launcher: Function  # (context, number, *the buffers' addresses, *symbols) gives a status
-    own: tuple[Function, ...]  # what only it calls
-    shared: Mapping[str, Callable[[], Function]]  # what other kernels may call too, by name
+    # The last is exported: (context, number, scratch slot, *the buffers' addresses, *symbols).
+    functions: tuple[Function, ...]
+    routines: tuple[Named, ...]  # what other kernels may call too
     note: str
     flops: Dim
-    can_fail: bool
 
 
 class KernelWriter(Protocol[_Formula]):
@@ -66,4 +67,6 @@ class KernelWriter(Protocol[_Formula]):
     def formula_of(self, node: Node, operands: Operands) -> _Formula:
         """For a `Producer` or a `Handwritten` node. It asks `operands` for each tensor's memory."""
 
-    def code_of(self, kernel: Kernel[_Formula], site: Site) -> KernelCode: ...
+    def code_of(
+        self, kernel: Kernel[_Formula], name: str, symbols: Sequence[Var]
+    ) -> KernelCode: ...

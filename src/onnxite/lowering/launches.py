@@ -1,56 +1,86 @@
-"""The entry's calls of kernels. Each is compiled once, however many nodes it serves."""
+"""The entry's calls of kernels. Each is ordered once, however many nodes it serves."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
-from onnxite.graph import Tensor, nodes
+from onnxite.graph import Graph, Tensor, nodes
 from onnxite.graph.primitives import axes_of
-from onnxite.loops import Builder, Function
-from onnxite.lowering.kernel import Kernel, KernelCode, KernelWriter, Site
+from onnxite.loops import Builder
+from onnxite.lowering.kernel import Kernel, KernelWriter
 from onnxite.lowering.operands import Operands
 from onnxite.lowering.storage import Storage
 from onnxite.runtime.abi import Status
 from onnxite.runtime.program import KernelInfo
-from onnxite.symbolic import Dim, Expr, Var, as_index, equal, substituter
+from onnxite.symbolic import Dim, Expr, Var, as_index, equal, substitute
+from onnxite.symbolic.shapes import sum_of
+
+Order: TypeAlias = Callable[[Kernel[Any], tuple[Var, ...]], None]  # with the symbols that it takes
+
+
+class KernelFacts(NamedTuple):
+    """What is known once it has been scheduled."""
+
+    note: str
+    symbols: tuple[Var, ...]
+    flops: Dim
+
+
+def _symbols(graph: Graph) -> set[Var]:
+    """The variables that the entry defines."""
+    every = [*graph.body.walk()]
+    loops = [node for node in every if isinstance(node, nodes.Loop)]
+    given = (*graph.fed, *[state.given for state in graph.states])
+    found = {dim for x in given for dim in x.shape if isinstance(dim, Var)}
+    return found.union([nodes.MAX_MEMORY], [x.counter for x in loops], *[x.binds for x in every])
 
 
 class Launches:
     def __init__(
-        self, b: Builder, context: Expr, storage: Storage, back_end: KernelWriter[Any]
+        self,
+        b: Builder,
+        context: Expr,
+        storage: Storage,
+        graph: Graph,
+        back_end: KernelWriter[Any],
+        order: Order,
     ) -> None:
         self._b, self._context, self._storage, self._back_end = b, context, storage, back_end
-        self.functions: dict[str, Function] = {}
-        self.kernels: list[KernelInfo] = []  # one for each call
-        self.flops: list[Dim] = []
-        self._compiled: dict[str, tuple[KernelCode, list[Var]]] = {}  # with the variables it names
+        self._order, self._symbols = order, _symbols(graph)
+        self.names: dict[str, None] = {}
+        self._calls: list[KernelInfo] = []
+        self._arguments = Counter[tuple[str, tuple[Var, ...]]]()
 
     def launch(self, node: nodes.Node, reported: nodes.Node | None = None) -> None:
         """A profile names the `reported` node, which is by default the node itself."""
-        b, target = self._b, self._back_end.target
-        operands, reported = Operands(self._storage.views, target), reported or node
+        b, storage, target = self._b, self._storage, self._back_end.target
+        operands, reported = Operands(storage.views, target), reported or node
         formula = self._back_end.formula_of(node, operands)
-        kernel = Kernel(formula, tuple(operands.buffers.values()), target)
-        code, variables = self._compiled.get(kernel.name) or self._compile(kernel, operands)
-        here = substituter(dict(zip(variables, kernel.canonical.variables, strict=True)))
-        addresses = [*map(self._storage.address, operands.buffers)]
-        symbols = map(here, code.launcher.params[2 + len(addresses) :])
-        status = b.call(kernel.name, self._context, len(self.kernels), *addresses, *symbols)
-        if code.can_fail:
-            b.return_if(~equal(status, Status.OK), status)
-        self.flops.append(here(as_index(code.flops)))
+        traffic = sum_of(x.size * x.dtype.itemsize for x in operands.buffers)
+        kernel = Kernel(formula, tuple(operands.buffers.values()), target, traffic)
+        symbols = tuple(v for v in kernel.canonical.parts if v in self._symbols)
+        if kernel.name not in self.names:
+            self.names[kernel.name] = None
+            self._order(kernel, symbols)
+        fixed = self._context, len(self._calls), storage.slots.scratch
+        status = b.call(kernel.name, *fixed, *map(storage.address, operands.buffers), *symbols)
+        b.return_if(~equal(status, Status.OK), status)
+        self._arguments[kernel.name, symbols] += 1
         result = ", ".join(x.type for x in reported.outputs)
-        self.kernels.append(KernelInfo(kernel.name, code.note, reported.origins, result))
+        self._calls.append(KernelInfo(kernel.name, "", reported.origins, result))
 
     def copy(self, source: Tensor, into: Tensor, reported: nodes.Node) -> None:
         if 0 not in source.shape:
             axes = axes_of(source.shape)
             self.launch(nodes.Compute(outputs=(into,), axes=axes, body=source[axes]), reported)
 
-    def _compile(self, kernel: Kernel[Any], operands: Operands) -> tuple[KernelCode, list[Var]]:
-        traffic = sum(x.size * x.dtype.itemsize for x in operands.buffers)
-        code = self._back_end.code_of(kernel, Site(self._storage.slots.scratch, traffic))
-        self.functions |= {n: make() for n, make in code.shared.items() if n not in self.functions}
-        self.functions |= {function.name: function for function in (*code.own, code.launcher)}
-        self._compiled[kernel.name] = code, kernel.canonical.variables
-        return self._compiled[kernel.name]
+    def calls(self, facts: Mapping[str, KernelFacts]) -> tuple[KernelInfo, ...]:
+        return tuple(call._replace(schedule=facts[call.function].note) for call in self._calls)
+
+    def flops(self, facts: Mapping[str, KernelFacts]) -> Expr:
+        def of_call(own: KernelFacts, symbols: tuple[Var, ...]) -> Expr:
+            return substitute(as_index(own.flops), dict(zip(own.symbols, symbols, strict=True)))
+
+        return sum_of(of_call(facts[name], x) * n for (name, x), n in self._arguments.items())

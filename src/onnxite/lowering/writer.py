@@ -10,7 +10,7 @@ from onnxite.graph import Graph
 from onnxite.loops import Builder, parameter
 from onnxite.lowering.emitter import Emitter
 from onnxite.lowering.kernel import KernelWriter
-from onnxite.lowering.launches import Launches
+from onnxite.lowering.launches import Launches, Order
 from onnxite.lowering.operands import Operands
 from onnxite.lowering.records import words
 from onnxite.lowering.storage import Storage
@@ -20,12 +20,12 @@ from onnxite.symbolic import TRUE, Dim, Expr, Var, as_index, const
 
 
 class EntryWriter:
-    def __init__(self, graph: Graph, back_end: KernelWriter[Any]) -> None:
+    def __init__(self, graph: Graph, back_end: KernelWriter[Any], order: Order) -> None:
         self.b, self.context = Builder(), parameter("context")
         self.inputs = parameter("inputs")
         self._target, self._costs = back_end.target, back_end.costs
         self.storage = Storage(self.b, self.context, self.inputs, graph, back_end.costs)
-        self.launches = Launches(self.b, self.context, self.storage, back_end)
+        self.launches = Launches(self.b, self.context, self.storage, graph, back_end, order)
         self.checks: list[CheckInfo] = []
 
     def scalar(self, value: Dim) -> Expr:

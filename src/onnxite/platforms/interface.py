@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager
 from mmap import mmap
 from pathlib import Path
@@ -110,7 +110,7 @@ class SystemCalls(NamedTuple):
 
 
 class Linking(Protocol):
-    """How object code becomes a C library. `{name}` is the library's, and `{arch}` its target's."""
+    """How objects are joined. `{name}` is a C library's, and `{arch}` its target's."""
 
     STATIC_LIBRARY: str  # a file's name
     SHARED_LIBRARY: str
@@ -127,6 +127,9 @@ class Linking(Protocol):
 
     def exported_functions(self, library: bytes, /) -> set[str]:
         """Of a shared library, but for those that linkers add. Any other file has none."""
+
+    def joined(self, objects: Sequence[bytes], exported: Container[str], /) -> bytes:
+        """One object of several, in which only the `exported` functions stay visible."""
 
     def renamed(self, code: bytes, old: str, new: str, /, *, shared: bool) -> bytes:
         """The object with a function renamed, so that several models can be in one program.

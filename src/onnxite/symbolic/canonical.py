@@ -26,6 +26,7 @@ class Canonical:
     def __init__(self, value: Any) -> None:
         self._numbers: dict[int, str] = {}  # by serial
         self._lines: list[str] = []
+        self.parts: list[Any] = []  # all that it numbered
         self.variables: list[Var] = []  # but for the standard ones
         root = self.spell(value)
         # Their ages decide the order of terms, and so of instructions.
@@ -57,6 +58,7 @@ class Canonical:
     def _numbered(self, value: Any, text: str) -> str:
         number = self._numbers[value.serial] = f"${len(self._lines)}"
         self._lines.append(text)
+        self.parts.append(value)
         return number
 
     def _expression(self, root: Expr) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from weakref import ref
 
@@ -191,6 +192,9 @@ class Const(Expr):
         if dtype is int64:
             self.is_index, self.lo, self.hi = True, value, value
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return scalar.const, (self.value, self.dtype)
+
     def traits(self) -> tuple[Any, ...]:
         return (repr(self.value),)
 
@@ -238,6 +242,19 @@ class Var(Expr):
         self.standard, self.order = standard, (0, self.serial)
         if standard:
             self.order = (1, name, dtype.name, () if extent is None else order_of(extent), lanes)
+            if extent is None:
+                _standard[name, dtype] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a new variable, unless it is a standard one."""
+        if self.standard and self.extent is not None:
+            return shapes.axis, (self.name, self.extent, self.lanes)
+        if self.standard:
+            return _standard_variable, (self.name, self.dtype)
+        bounds = (self.lo, self.hi) if self.is_index else None
+        sizes = {"extent": self.extent, "bounds": bounds, "lanes": self.lanes}
+        options = sizes | {"mutable": self.mutable, "estimate": self.estimate}
+        return partial(type(self), **options), (self.name, self.dtype)
 
     def traits(self) -> tuple[Any, ...]:
         sizes = self.extent, self.lo, self.hi, self.lanes, self.estimate
@@ -245,6 +262,13 @@ class Var(Expr):
 
     def describe(self, args: Sequence[str]) -> str:
         return self.name
+
+
+_standard: dict[tuple[str, DType], Var] = {}  # those that modules define as they are imported
+
+
+def _standard_variable(name: str, dtype: DType) -> Var:
+    return _standard[name, dtype]
 
 
 _INFIX = {
@@ -265,6 +289,10 @@ class Op(Expr):
     def rebuild(self, args: Sequence[Expr]) -> Expr:
         return scalar.reapply(self, args)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        bounds = (self.lo, self.hi) if self.is_index else None
+        return _restored_op, (self.kind, self.dtype, self.args, self.detail, self.lanes, bounds)
+
     def traits(self) -> tuple[Any, ...]:
         return self.kind, repr(self.detail)
 
@@ -281,6 +309,22 @@ def make_op(kind: str, dtype: DType, args: Sequence[Expr], detail: Any = None) -
     """The node as written, with no simplification."""
     key = (kind, dtype, detail, *[arg.serial for arg in args])
     return intern(Op, key, kind, dtype, tuple(args), detail)
+
+
+def _restored_op(
+    kind: str,
+    dtype: DType,
+    args: Sequence[Expr],
+    detail: Any,
+    lanes: int,
+    bounds: tuple[int, int] | None,
+) -> Op:
+    node = make_op(kind, dtype, args, detail)
+    node.lanes = lanes
+    if bounds is not None:
+        node.is_index, (node.lo, node.hi) = True, bounds
+        order_of(node)
+    return node
 
 
 class Binder(Expr):
@@ -339,4 +383,4 @@ def is_op(expr: Expr, kind: str) -> bool:
     return isinstance(expr, Op) and expr.kind == kind
 
 
-from onnxite.symbolic import rewrite, scalar  # noqa: E402  (they build the nodes defined above)
+from onnxite.symbolic import rewrite, scalar, shapes  # noqa: E402  (they build the nodes defined above)

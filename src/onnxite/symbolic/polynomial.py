@@ -42,6 +42,9 @@ class Poly(Expr):
                 total[m] = total.get(m, 0) + c
         return from_terms(total)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, ([*self.terms.items()],)
+
     def traits(self) -> tuple[Any, ...]:
         return tuple(self.terms.items())
 
@@ -55,6 +58,10 @@ class Poly(Expr):
         text = "".join(f" {'-' if minus else '+'} {part}" for minus, _, part in sorted(parts))
         text = text[3:] if text[1] == "+" else "-" + text[3:]
         return f"({text})" if len(parts) > 1 else text
+
+
+def _restored(terms: Sequence[tuple[Monomial, int]]) -> Expr:
+    return from_terms({tuple(sorted(monomial, key=_order)): c for monomial, c in terms})
 
 
 @lru_cache(maxsize=4096)

@@ -27,6 +27,9 @@ class Reduce(Binder):
     def rebind(self, body: Expr, axes: Sequence[Var]) -> Expr:
         return reduce_over(self.combiner, body, axes)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _interned, (self.combiner, self.body, self.axes)
+
     def traits(self) -> tuple[Any, ...]:
         return self.combiner, self.axes
 
@@ -51,7 +54,11 @@ def reduce_over(combiner: Combiner, body: Expr, axes: Sequence[Var]) -> Expr:
     kept = tuple(v for v in renamed.values() if isinstance(v, Var))
     if not kept:
         return body
-    return intern(Reduce, (combiner, body.serial, *[v.serial for v in kept]), combiner, body, kept)
+    return _interned(combiner, body, kept)
+
+
+def _interned(combiner: Combiner, body: Expr, axes: tuple[Var, ...]) -> Reduce:
+    return intern(Reduce, (combiner, body.serial, *[v.serial for v in axes]), combiner, body, axes)
 
 
 def reduce(combiner: Combiner, extents: Sequence[Dim], element: Callable[..., Scalar]) -> Expr:

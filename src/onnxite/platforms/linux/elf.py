@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 SYMTAB, _DYNSYM = 2, 11
 SYMBOL = struct.Struct("<IBBHQQ")
-_SECTION = struct.Struct("<IIQQQQIIQQ")
+SECTION = struct.Struct("<IIQQQQIIQQ")
 _GLOBAL_FUNCTION, _WEAK_FUNCTION = 0x12, 0x22
 _VISIBLE, _HIDDEN = 0, 2
 
@@ -31,7 +31,7 @@ class Section(NamedTuple):
 def section_table(elf: bytes) -> tuple[int, list[Section]]:
     """Where the table is, and what it holds."""
     (table,), (count,) = struct.unpack_from("<Q", elf, 40), struct.unpack_from("<H", elf, 60)
-    rows = _SECTION.iter_unpack(elf[table : table + count * _SECTION.size])
+    rows = SECTION.iter_unpack(elf[table : table + count * SECTION.size])
     return table, [Section(*row) for row in rows]
 
 
@@ -57,7 +57,7 @@ def renamed(elf: bytes, old: str, new: str, *, shared: bool) -> bytes:
     grown = strings + new.encode() + b"\0"
     result = bytearray(elf + grown)
     moved = strtab._replace(offset=len(elf), size=len(grown))
-    _SECTION.pack_into(result, table + _SECTION.size * symtab.link, *moved)
+    SECTION.pack_into(result, table + SECTION.size * symtab.link, *moved)
     kind = (_WEAK_FUNCTION, _VISIBLE) if shared else (_GLOBAL_FUNCTION, _HIDDEN)
     for i, (name_at, _, _, *place) in enumerate(SYMBOL.iter_unpack(symtab.content(elf))):
         if strings.startswith(old.encode() + b"\0", name_at):

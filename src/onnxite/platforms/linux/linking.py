@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from importlib.resources import files
 
-from onnxite.platforms.linux import elf
+from onnxite.platforms.linux import elf, joining
 
 STATIC_LIBRARY = "lib{name}.a"
 SHARED_LIBRARY = "lib{name}.so"
@@ -19,7 +19,7 @@ COMPILE_FLAGS: tuple[str, ...] = ("-fPIC",)
 SHARED_FLAGS: tuple[str, ...] = (f"-Wl,-soname,{SHARED_LIBRARY}", "-Wl,-z,nodelete", "-Wl,-z,defs")
 LIBRARY_FLAGS: tuple[str, ...] = ("-lm", "-pthread")
 
-exported_functions, renamed = elf.exported_functions, elf.renamed
+exported_functions, renamed, joined = elf.exported_functions, elf.renamed, joining.joined
 
 
 def system_glue() -> str:

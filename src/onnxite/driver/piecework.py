@@ -1,0 +1,70 @@
+"""Compiling one piece of a program, in a worker or not."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from onnxite.driver.pieces import Piece, request
+from onnxite.platforms import default_float_mode
+
+with default_float_mode():  # Python rounds a module's constants as it imports it
+    from onnxite import codegen
+    from onnxite.cpu import native
+    from onnxite.cpu.back_end import CpuBackEnd
+    from onnxite.loops import Module
+    from onnxite.lowering.checked import checked
+    from onnxite.lowering.kernel import Kernel
+    from onnxite.symbolic import Var
+    from onnxite.target import Target
+
+_back_end = cache(CpuBackEnd)
+
+
+def _object(module: Module, target: Target, is_checked: bool = False) -> bytes:
+    text = codegen.to_llvm(checked(module) if is_checked else module, target)
+    return codegen.to_object(text, target, quick=is_checked)
+
+
+def _kernel(
+    _: Any, kernel: Kernel[Any], symbols: tuple[Var, ...], name: str, is_checked: bool
+) -> Piece:
+    """Its first argument has only made the kernel's variables, in the order of their ages."""
+    code = _back_end(kernel.target).code_of(kernel, name, symbols)
+    needs = {x.name: request("routine", x, kernel.target, is_checked) for x in code.routines}
+    facts = pickle.dumps((code.note, symbols, code.flops))
+    return Piece(_object(Module([*code.functions]), kernel.target, is_checked), needs, facts)
+
+
+def _routine(routine: Any, target: Target, is_checked: bool) -> Piece:
+    function = _back_end(target).function_of(routine)
+    return Piece(_object(Module([function]), target, is_checked), {}, b"")
+
+
+def _text(text: str, target: Target, quick: bool) -> Piece:
+    return Piece(codegen.to_object(text, target, quick=quick), {}, b"")
+
+
+def _runtime(target: Target) -> Piece:
+    return Piece(_object(native.runtime_module(target), target), {}, b"")
+
+
+def _bridge(target: Target) -> Piece:
+    return Piece(_object(native.bridge_module(), target), {}, b"")
+
+
+_KINDS: dict[str, Callable[..., Piece]] = {
+    function.__name__[1:]: function for function in (_kernel, _routine, _text, _runtime, _bridge)
+}
+
+
+def prepare() -> None:
+    codegen.load_llvm()
+
+
+def compiled(text: bytes) -> bytes:
+    """The answer to a request."""
+    kind, arguments = pickle.loads(text)
+    return pickle.dumps(tuple(_KINDS[kind](*arguments)))

@@ -1,0 +1,110 @@
+"""Processes that compile pieces of a program, while this one does other things.
+
+A worker is a new interpreter that runs nothing of the user's. So it needs no `__main__` guard, may
+serve a daemonic process, and inherits no thread's locks. It ends when its input does.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import queue
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO
+
+from onnxite import platforms
+
+_MOST_WORKERS = 7  # the rest of a compile is serial, so more would only take memory
+_SIZE_BYTES = 8
+_START = "import sys; sys.path[:] = sys.argv[1:]; from onnxite.driver.workers import serve; serve()"
+_PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+
+
+def most_workers() -> int:
+    name = os.path.basename(sys.executable or "").lower()
+    if getattr(sys, "frozen", False) or not name.startswith("python"):  # a program that embeds it
+        return 0
+    if (chosen := os.environ.get("ONNXITE_COMPILE_WORKERS", "")).isdecimal():
+        return int(chosen)
+    here = platforms.find()
+    return min(here.resources.default_threads() - 1, _MOST_WORKERS) if here else 0
+
+
+def _send(pipe: IO[bytes], message: bytes) -> None:
+    pipe.write(len(message).to_bytes(_SIZE_BYTES) + message)
+    pipe.flush()
+
+
+def _receive(pipe: IO[bytes]) -> bytes:
+    size = int.from_bytes(head := pipe.read(_SIZE_BYTES))
+    if len(head) < _SIZE_BYTES or len(message := pipe.read(size)) < size:
+        raise EOFError
+    return message
+
+
+class Worker:
+    """It says that it is ready, and then answers in order. An empty answer means that it failed."""
+
+    def __init__(self) -> None:
+        paths = [*(path for path in sys.path if isinstance(path, str)), _PACKAGES]
+        self._process = process = subprocess.Popen(
+            [sys.executable, "-P", "-S", "-c", _START, *paths],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            start_new_session=True,  # Ctrl-C is for the parent, which then ends it
+        )
+        assert process.stdin and process.stdout
+        self._requests, self._answers = process.stdin, process.stdout
+
+    def is_ready(self) -> bool:
+        """Waits for it to start. It is of no use if it has found another copy of the package."""
+        return self.receive() == os.fsencode(os.path.realpath(__file__))
+
+    def send(self, request: bytes) -> None:
+        _send(self._requests, request)
+
+    def receive(self) -> bytes:
+        return _receive(self._answers)
+
+    def kill(self) -> int:
+        """Gives its exit status, which is another if it had ended by itself."""
+        self._process.kill()
+        return self._process.wait()
+
+    def close(self) -> None:
+        for pipe in (self._requests, self._answers):
+            with suppress(OSError):
+                pipe.close()
+
+
+def _read_requests(put: Callable[[bytes], None]) -> None:
+    """Always reading, so that the parent never blocks on a full pipe while an answer waits."""
+    with suppress(EOFError):
+        while True:
+            put(_receive(sys.stdin.buffer))
+    os._exit(0)
+
+
+def serve() -> None:
+    gc.disable()
+    answers, requests = os.fdopen(os.dup(1), "wb"), queue.SimpleQueue[bytes]()
+    os.dup2(2, 1)  # whatever a library prints is no answer
+    threading.Thread(target=_read_requests, args=(requests.put,), daemon=True).start()
+    from onnxite.driver import piecework
+
+    piecework.prepare()
+    gc.freeze()
+    _send(answers, os.fsencode(os.path.realpath(__file__)))
+    while True:
+        try:
+            answer = piecework.compiled(requests.get())
+        except Exception:  # the parent does it again, and so raises the error itself
+            answer = b""
+        _send(answers, answer)
+        gc.collect(0)
