@@ -78,6 +78,33 @@ def _scaling(argv: Sequence[str]) -> int:
     return 0
 
 
+def _compile(argv: Sequence[str]) -> int:
+    from benchmarks import compiling  # imports Onnxite
+
+    parser = _parser("python -m benchmarks compile", compiling.__doc__)
+    add, figures = parser.add_argument, compiling.FIGURES
+    add("--against", type=_source_tree, metavar="DIR", help="another version's `src`")
+    add("--figures", choices=figures, nargs="+", default=figures, help="default: all")
+    add("--rounds", type=_positive, default=1, help="default: %(default)s")
+    args = parser.parse_intermixed_args(argv)
+    models = _models(parser, args)
+    return 0 if compiling.report(models, args.figures, args.against, args.rounds) else 1
+
+
+def _large(argv: Sequence[str]) -> int:
+    from benchmarks import large  # imports Onnxite
+
+    parser = argparse.ArgumentParser("python -m benchmarks large", description=large.__doc__)
+    add = parser.add_argument
+    add("--gigabytes", type=float, default=4, help="of weights; default: %(default)s")
+    add("--width", type=_positive, default=2048, help="of its layers; default: %(default)s")
+    args = parser.parse_args(argv)
+    try:
+        return 0 if large.check(args.gigabytes, args.width) else 1
+    except EngineError as error:
+        parser.exit(1, f"it failed: {error}\n")
+
+
 def _soak(argv: Sequence[str]) -> int:
     from benchmarks.soak import soak  # imports the compiler
 
@@ -279,6 +306,13 @@ def _output_file(text: str) -> Path:
     return path
 
 
+def _source_tree(text: str) -> Path:
+    path = Path(text).expanduser().resolve()
+    if not (path / "onnxite" / "__init__.py").is_file():
+        raise argparse.ArgumentTypeError(f"{text} does not hold the package onnxite")
+    return path
+
+
 def _chart_file(text: str) -> Path:
     if not text.endswith((".svg", ".png")):
         raise argparse.ArgumentTypeError(f"{text} does not end in .svg or .png")
@@ -290,6 +324,8 @@ _COMMANDS = {
     "startup": _startup,
     "export": _export,
     "scaling": _scaling,
+    "compile": _compile,
+    "large": _large,
     "soak": _soak,
     "cliffs": _cliffs,
     "units": _units,

@@ -18,6 +18,7 @@ from benchmarks import report
 from benchmarks.chart import FASTER, SLOWER, draw
 from benchmarks.cli import main
 from benchmarks.cliffs.case import Case
+from benchmarks.compiling import OUR_TREE
 from benchmarks.measure import Result, Row
 from benchmarks.process import EngineError, EngineProcess
 from benchmarks.workloads import Workload, ZooModel
@@ -179,3 +180,24 @@ def test_a_case_leaves_symbolic_only_the_dimensions_that_it_names():
             2,
         ]
         assert set(feeds["i"].flat) == set(range(9))
+
+
+def test_compiles_take_turns_with_another_tree(zoo, capsys):
+    assert main(["compile", "tiny", "--dir", str(zoo), "--against", str(OUR_TREE)]) == 0
+    titles, _, figures, *means = capsys.readouterr().out.splitlines()
+    cells = dict(zip(titles.split(" | "), figures.strip(" |").split(" | "), strict=True))
+    assert float(cells["Cold speedup"]) == pytest.approx(
+        float(cells["Theirs, s"]) / float(cells["Cold, s"]), rel=0.1
+    )
+    assert float(cells["Peak MB"]) > 20
+    assert sum("geometric mean" in line for line in means) == 2
+
+
+def test_a_compile_that_fails_is_reported(zoo, capsys):
+    assert main(["compile", "broken", "--dir", str(zoo), "--figures", "cold"]) == 1
+    assert "not an ONNX model" in capsys.readouterr().out
+
+
+def test_the_large_model_is_checked_against_numpy(capsys):
+    assert main(["large", "--gigabytes", "0.001", "--width", "64"]) == 0
+    assert "Peak PSS" in capsys.readouterr().out
