@@ -248,7 +248,7 @@ def test_a_folder_that_cannot_be_made_turns_it_off(path, builds, monkeypatch):
 def test_a_full_disk_turns_it_off(path, folder):
     full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))\n"
     assert start(path, full).communicate()[0].startswith("1.0")
-    assert {file.suffix for file in folder.iterdir()} <= {".note"}
+    assert {file.suffix for file in folder.iterdir()} <= {".note", ".piece"}
 
 
 def test_it_can_be_turned_off(path, folder):

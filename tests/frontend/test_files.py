@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import mmap
 import pickle
 import zipfile
 
@@ -121,13 +120,12 @@ def test_external_data_of_narrow_types(dtype, tmp_path):
     assert_matches(to_array(read_model(tmp_path / "model.onnx").graph.initializer[0]), values)
 
 
-def test_data_past_2_gb_is_mapped_and_may_be_unaligned(tmp_path):
+def test_data_may_lie_past_2_gb_and_be_unaligned(tmp_path):
     offset = (2 << 30) + 1
     path = with_external(tmp_path, offset=offset)
     with open(tmp_path / "weights.bin", "wb") as sparse:
         sparse.seek(offset)
         sparse.write(WEIGHTS.tobytes())
-    assert isinstance(to_array(read_model(path).graph.initializer[0]).base.base.obj, mmap.mmap)
     assert_matches(onnxite.compile(path, cache=False)([0, 999]), WEIGHTS[[0, 999]])
 
 

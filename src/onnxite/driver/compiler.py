@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 from onnxite import platforms
-from onnxite.driver.background import in_background
 from onnxite.driver.lock import compiling
 from onnxite.driver.pieces import Pieces, request
 from onnxite.driver.shared_code import SharedCode
@@ -72,12 +71,15 @@ def _build(
     report("generating machine code")
     lowered = lower(graph, CpuBackEnd(target), order)
     del graph
-    with in_background(lowered.weights.block) as weights:  # NumPy's copies release the GIL
-        module = checked(lowered.module, {*lowered.kernels}) if options.checked else lowered.module
-        text = codegen.to_llvm(in_own_float_mode(outlined(module)), target)
-        entry = f"entry_{hashlib.sha256(text.encode()).hexdigest()}"
-        pieces.add(entry, partial(request, "text", text, target, options.checked))
-        done = pieces.finish()
+    module = checked(lowered.module, {*lowered.kernels}) if options.checked else lowered.module
+    module = outlined(module)
+    # A long entry is nearly all calls, which gain nothing by LLVM's effort.
+    is_quick = options.checked or len(module.functions) > 1
+    text = codegen.to_llvm(in_own_float_mode(module), target)
+    entry = f"entry_{hashlib.sha256(text.encode()).hexdigest()}"
+    pieces.add(entry, partial(request, "text", text, target, is_quick))
+    weights = lowered.weights.block()  # while the workers compile
+    done = pieces.finish()
     routines = sorted({name for kernel in lowered.kernels for name in done[kernel].needs})
     objects = [done[name].code for name in (entry, *lowered.kernels, *routines)]
     code = platforms.named(target.platform).linking().joined(objects, [ENTRY])
@@ -85,7 +87,7 @@ def _build(
         {name: KernelFacts(*pickle.loads(done[name].facts)) for name in lowered.kernels}
     )
     plan = replace(plan, precision=options.tuning.precision, widened=options.tuning.widened)
-    parts = tuple(sorted(target.features)), code, *shared.objects(done), weights[0]
+    parts = tuple(sorted(target.features)), code, *shared.objects(done), weights
     return Program(plan, target.arch, *parts, platform=target.platform)
 
 

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 from onnxite import platforms
 from onnxite.errors import OnnxiteError
+from onnxite.outline import SMALLEST_FILE, outline
 from onnxite.runtime import artifact
 
 NOTE_SUFFIX = ".note"
@@ -131,13 +132,19 @@ class ModelFiles(NamedTuple):
             model = Contents([path], notes)
             names = _recall(notes, model.digest)
             if names is None:
-                names = data_names(artifact.mapped(path))
+                with open(path, "rb") as file:
+                    names = data_names(outline(file, lambda *_: b"") or artifact.mapped(path))
                 if model.look_untouched():
                     _remember(notes, model.digest, names)
             if not any(os.path.normpath(name).split(os.sep)[0] in ("", "..") for name in names):
                 data = [os.path.join(os.path.dirname(path), name) for name in names]
                 return cls(model, Contents(data, notes))
         return None
+
+    @property
+    def are_read_at_once(self) -> bool:
+        """If so, a compile is of one version of them, whatever happens meanwhile."""
+        return not self.data.files and self.model.files[0].size < SMALLEST_FILE
 
     @property
     def digests(self) -> tuple[str, ...]:

@@ -147,14 +147,13 @@ class Recipe:
         folder = cache.private_folder() if self.use_cache else None
         files = version.check(self.options, folder)
         shelf = cache.Shelf.of(folder)
-        entry = shelf and shelf.entry(files or version.source, self.options)
+        entry = shelf.entry(files or version.source, self.options) if shelf else None
         if entry and (found := entry.read()) and not version.is_custom(found):
             return found
-        kernels = shelf and shelf.kernels(self.options.target, self.options.checked)
+        kernels = shelf.kernels(self.options.target, self.options.checked) if shelf else None
         program = self._compile_tidily(kernels)
         is_same = files is None or (files.model.are_same() and files.data.are_same())
-        # A model's own file is read at once, so a first build from it alone is of one version.
-        if files and not is_same and (files.data.files or not is_first):
+        if files and not is_same and not (is_first and files.are_read_at_once):
             raise ModelError(f"{version.source!r} or its data changed while it was being compiled")
         if shelf and kernels:
             shelf.keep(

@@ -1,29 +1,27 @@
-"""Tensors whose data is in files beside the model."""
+"""Tensors whose data is in files beside the model, or was left in the model's own."""
 
 from __future__ import annotations
 
 import math
-import mmap
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator
-from weakref import WeakValueDictionary
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from onnxite.dtypes import Array, as_dtype
+from onnxite.dtypes import Array, DType, as_dtype
 from onnxite.errors import ModelError
+from onnxite.frontend.file_arrays import FileArray, Place, version_of
+from onnxite.graph.deferred import Box, Contents, Deferred, sizes_of, unless_small
 
-# A checked tensor has its file's real path under this key, which no model's author can guess.
+# A checked tensor has its file's real path and version under this key, which no author can guess.
 _CHECKED = f"checked-{os.urandom(16).hex()}"
 _INLINED_BYTES = 1024  # shapes and axes, which ONNX's own converters must be able to read
-_MAPPED_BYTES = 16 << 20  # each mapping holds a descriptor, so small files are read instead
 _MOST_LINKS = 40  # as Linux follows
-
-_mappings: WeakValueDictionary[tuple[int, ...], mmap.mmap] = WeakValueDictionary()
 
 
 def _in_attributes(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
@@ -126,7 +124,28 @@ def _locate(tensor: onnx.TensorProto, model_path: str | None) -> None:
             f"its data file {location!r} has {found.st_size:,} of {offset + length:,} bytes: "
             "it is truncated, or is a Git LFS pointer"
         )
-    tensor.external_data.add(key=_CHECKED, value=os.fsencode(path).hex())
+    _mark(tensor, path, found)
+
+
+def _mark(tensor: onnx.TensorProto, path: str, found: os.stat_result) -> None:
+    tensor.external_data.add(key=_CHECKED, value=f"{os.fsencode(path).hex()} {version_of(found)}")
+
+
+def left_in_file(path: str, found: os.stat_result, offset: int, length: int) -> bytes:
+    """The fields of a tensor that say where its data lies in the model's own file."""
+    tensor = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
+    tensor.external_data.add(key="offset", value=str(offset))
+    tensor.external_data.add(key="length", value=str(length))
+    _mark(tensor, path, found)
+    return bytes(tensor.SerializeToString())
+
+
+def fits_its_data(tensor: onnx.TensorProto) -> bool:
+    try:
+        _extent(tensor)
+    except ModelError:
+        return False
+    return True
 
 
 def locate_external_data(model: onnx.ModelProto, model_path: str | None) -> None:
@@ -142,25 +161,17 @@ def locate_external_data(model: onnx.ModelProto, model_path: str | None) -> None
             _inline(tensor)
 
 
-def _bytes(tensor: onnx.TensorProto) -> Array:
-    entries, (offset, length) = _entries(tensor), _extent(tensor)
-    if _CHECKED not in entries:
+def _place(tensor: onnx.TensorProto) -> Place:
+    if (mark := _entries(tensor).get(_CHECKED)) is None:
         raise ModelError(f"tensor {tensor.name!r} has external data, so give the model by its path")
-    try:
-        with open(bytes.fromhex(entries[_CHECKED]), "rb") as file:
-            found = os.fstat(file.fileno())
-            if found.st_size < _MAPPED_BYTES:
-                file.seek(offset)
-                return np.frombuffer(file.read(length), np.uint8, length)
-            key = found.st_dev, found.st_ino, found.st_size
-            mapping = _mappings.get(key)
-            if mapping is None:
-                mapping = _mappings[key] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return np.frombuffer(mapping, np.uint8, length, offset)
-    except (OSError, ValueError) as error:
-        raise ModelError(
-            f"tensor {tensor.name!r}: its data file {entries['location']!r} cannot be read: {error}"
-        ) from None
+    path, version = mark.split()
+    return Place(tensor.name, bytes.fromhex(path), version, _extent(tensor)[0])
+
+
+def _bytes(tensor: onnx.TensorProto) -> Array:
+    content = np.empty((1, _extent(tensor)[1]), np.uint8)
+    _place(tensor).fill(content, [0])
+    return content
 
 
 def _inline(tensor: onnx.TensorProto) -> None:
@@ -180,10 +191,29 @@ def data_files(model: onnx.ModelProto) -> set[str]:
     return {_entries(tensor).get("location", "") for tensor in _external_tensors(model)}
 
 
-def read_external(tensor: onnx.TensorProto) -> Array:
-    """The contents of an external tensor of a model from `read_model`: mapped, if it is large."""
-    dtype, content = as_dtype(tensor.data_type), _bytes(tensor)
-    if dtype.bits % 8 and dtype.kind != "bool":  # several to a byte
-        fields = {"data_type": tensor.data_type, "dims": tensor.dims}
-        return numpy_helper.to_array(onnx.TensorProto(raw_data=content.tobytes(), **fields))
-    return content.view(dtype.numpy).reshape(tuple(tensor.dims))
+def _unpacked(content: Array, dtype: DType, shape: Sequence[int]) -> Array:
+    fields: dict[str, Any] = {"data_type": dtype.onnx, "dims": shape}
+    return numpy_helper.to_array(onnx.TensorProto(raw_data=content.tobytes(), **fields))
+
+
+def _several_to_a_byte(tensor: onnx.TensorProto, dtype: DType) -> Contents:
+    shape, each = tuple(tensor.dims), 8 // dtype.bits
+    if 8 % dtype.bits or not shape or shape[-1] % each:  # its rows do not start with a byte
+        return _unpacked(_bytes(tensor), dtype, shape)
+    packed = FileArray(_place(tensor), (*shape[:-1], shape[-1] // each), np.uint8)
+
+    def make(box: Box) -> Array:
+        first, stop = box[-1].start // each, -(-box[-1].stop // each)
+        sizes = (*sizes_of(box[:-1]), (stop - first) * each)
+        part = _unpacked(packed[(*box[:-1], slice(first, stop))], dtype, sizes)
+        return part[..., box[-1].start - first * each : box[-1].stop - first * each]
+
+    return unless_small(Deferred(shape, dtype.numpy, make, [packed]))
+
+
+def read_external(tensor: onnx.TensorProto) -> Contents:
+    """Of an external tensor of a model from `read_model`. A large one stays in its file."""
+    dtype = as_dtype(tensor.data_type)
+    if dtype.bits % 8 and dtype.kind != "bool":
+        return _several_to_a_byte(tensor, dtype)
+    return unless_small(FileArray(_place(tensor), tuple(tensor.dims), dtype.numpy))

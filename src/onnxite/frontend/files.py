@@ -6,6 +6,7 @@ import codecs
 import os
 import re
 from contextlib import suppress
+from functools import partial
 from typing import TypeAlias
 
 import onnx
@@ -14,7 +15,8 @@ from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
 from onnxite.errors import InputError, UnreadableError
-from onnxite.frontend.external import data_files, locate_external_data
+from onnxite.frontend.external import data_files, left_in_file, locate_external_data
+from onnxite.outline import outline
 
 OnnxSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
@@ -104,21 +106,26 @@ def named_data_files(content: bytes) -> set[str]:
     return data_files(_parse(content, "the model"))
 
 
-def _read(path: str, label: str) -> bytes:
+def _read(path: str, label: str) -> onnx.ModelProto:
     if os.path.isdir(path):
         found = sorted(name for name in os.listdir(path) if name.endswith(".onnx"))
         hint = f"name a model in it, such as {found[0]!r}" if found else "it has no .onnx file"
         raise UnreadableError(f"{label} is a folder: {hint}")
     with open(path, "rb") as file:
-        if os.fstat(file.fileno()).st_size < _PROTOBUF_LIMIT:
-            return file.read()
+        if (status := os.fstat(file.fileno())).st_size < _PROTOBUF_LIMIT:
+            if content := outline(file, partial(left_in_file, os.path.realpath(path), status)):
+                with suppress(UnreadableError):  # what is wrong is told of the whole file
+                    return _parse(content, label)
+            return _parse(file.read(), label)
     raise UnreadableError(
         f"{label} is not an ONNX model: one over 2 GB keeps its weights in other files"
     )
 
 
 def read_model(source: OnnxSource) -> onnx.ModelProto:
-    """External data is found and checked, and stays in its files until `external.read_external`."""
+    """External data is found and checked. It stays in its files until `external.read_external`, as
+    do the large tensors in a large file.
+    """
     path, label = None, "the model"
     if isinstance(source, onnx.ModelProto):
         model = source
@@ -128,11 +135,12 @@ def read_model(source: OnnxSource) -> onnx.ModelProto:
         path = os.fsdecode(source)
         label = repr(path)
         try:
-            content = _read(path, label)
+            model = _read(path, label)
+        except UnreadableError:
+            raise
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", error)
             raise UnreadableError(f"cannot read {label[:400]}: {cause}") from error
-        model = _parse(content, label)
     else:
         raise InputError(f"expected a path, bytes or a ModelProto, got {type(source).__name__}")
     if not model.HasField("graph"):

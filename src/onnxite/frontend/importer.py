@@ -27,7 +27,7 @@ from onnxite.frontend.structure import (
     read_graph,
     require_closed,
 )
-from onnxite.frontend.tensors import Stored, to_array
+from onnxite.frontend.tensors import Stored, contents_of, to_array
 from onnxite.graph import Graph, Tensor, constant
 from onnxite.graph.boundary import tracing
 from onnxite.graph.tracer import current
@@ -60,6 +60,11 @@ class Attribute:
             return list(map(plain, value)) if isinstance(value, list) else plain(value)
         except ValueError as error:
             raise ModelError(f"its attribute {self.proto.name!r} is malformed: {error}") from None
+
+    @property
+    def literal(self) -> Any:
+        """For Constant, which leaves a large tensor in its file."""
+        return contents_of(self.proto.t) if self.proto.type == self.proto.TENSOR else self.value
 
 
 class Call(NamedTuple):
@@ -101,7 +106,7 @@ class Importer:
         for name, stored in body.constants.items():
             if name not in scope.maps[0]:
                 if (body, name) not in self._constants:
-                    self._constants[body, name] = constant(to_array(stored), name=name)
+                    self._constants[body, name] = constant(contents_of(stored), name=name)
                 scope[name] = self._constants[body, name]
         path, last_uses = Path(scope, partial(self._apply, frame=frame)), body.last_uses
         for position, node in enumerate(body.nodes):
@@ -200,7 +205,8 @@ class Importer:
 
     def _operate(self, operator: Operator, call: Call, scope: Scope, frame: Frame) -> Operands:
         node, inputs = call.node, call.inputs
-        keywords = {name: attribute.value for name, attribute in call.attributes.items()}
+        is_literal = (node.domain, node.op) == ("", "Constant")
+        keywords = {k: x.literal if is_literal else x.value for k, x in call.attributes.items()}
         for name in node.graphs.keys() - keywords.keys():
             keywords[name] = self._subgraph(node.graphs[name], scope, frame)
         context = {"opset": call.opset, "outputs": len(node.outputs), **self._facts}

@@ -10,8 +10,9 @@ from onnx import numpy_helper
 
 from onnxite.dtypes import Array, as_dtype
 from onnxite.errors import ModelError, UnsupportedError
-from onnxite.frontend.external import read_external
+from onnxite.frontend.external import fits_its_data, read_external
 from onnxite.frontend.limits import MAX_RANK
+from onnxite.graph.deferred import Contents
 
 Stored = onnx.TensorProto | onnx.SparseTensorProto
 
@@ -27,7 +28,7 @@ def _shape(name: str, tensor: Stored) -> list[int]:
     return dims
 
 
-def _dense(tensor: onnx.TensorProto) -> Array:
+def _dense(tensor: onnx.TensorProto) -> Contents:
     name, dims = tensor.name, _shape(tensor.name, tensor)
     if tensor.data_type <= 0:
         raise ModelError(f"tensor {name!r} has no element type")
@@ -35,9 +36,11 @@ def _dense(tensor: onnx.TensorProto) -> Array:
         dtype = as_dtype(tensor.data_type)
     except UnsupportedError as error:
         raise UnsupportedError(f"tensor {name!r}: {error}") from None
-    if tensor.data_location == tensor.EXTERNAL:
-        return read_external(tensor)
     misfit = ModelError(f"the data of tensor {name!r} do not fit its type, {dtype}{dims}")
+    if tensor.data_location == tensor.EXTERNAL:
+        if not fits_its_data(tensor):
+            raise misfit
+        return read_external(tensor)
     # ONNX's reader overlooks a surplus where several elements share a byte.
     shares_bytes = dtype.bits % 8 and dtype.kind != "bool"
     if shares_bytes and len(tensor.raw_data) > (math.prod(dims) * dtype.bits + 7) // 8:
@@ -52,7 +55,7 @@ def _dense(tensor: onnx.TensorProto) -> Array:
 
 def _sparse(tensor: onnx.SparseTensorProto) -> Array:
     name = tensor.values.name
-    dims, values, indices = _shape(name, tensor), _dense(tensor.values), _dense(tensor.indices)
+    dims, values, indices = _shape(name, tensor), to_array(tensor.values), to_array(tensor.indices)
     size = math.prod(dims)
     if size * values.itemsize > _MAX_SPARSE_BYTES:
         raise UnsupportedError(f"sparse tensor {name!r} is too large to hold densely: {dims}")
@@ -66,5 +69,9 @@ def _sparse(tensor: onnx.SparseTensorProto) -> Array:
     return dense
 
 
-def to_array(tensor: Stored) -> Array:
+def contents_of(tensor: Stored) -> Contents:
     return _dense(tensor) if isinstance(tensor, onnx.TensorProto) else _sparse(tensor)
+
+
+def to_array(tensor: Stored) -> Array:
+    return np.asarray(contents_of(tensor))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxite.graph.deferred import Deferred, pieces
 from onnxite.graph.graph import Graph
 from onnxite.graph.tensor import Tensor
 from onnxite.symbolic.canonical import Canonical
@@ -16,12 +17,14 @@ class _WithTensors(Canonical):
     def contents(self, value: Any) -> str:
         if isinstance(value, Tensor):
             return self.spell((value.dtype, value.shape, value.constant))
-        if not isinstance(value, np.ndarray):
+        if not isinstance(value, (np.ndarray, Deferred)):
             return super().contents(value)
         if value.dtype.hasobject:
-            return self.spell(value.tolist())
-        content = hashlib.sha256(value.ravel().view(np.uint8).data).hexdigest()
-        return self.spell((value.dtype.name, value.shape, content))
+            return self.spell(np.asarray(value).tolist())
+        content = hashlib.sha256()
+        for piece in pieces(value):
+            content.update(np.ravel(piece).view(np.uint8).data)
+        return self.spell((value.dtype.name, value.shape, content.hexdigest()))
 
 
 def digest(graph: Graph) -> str:

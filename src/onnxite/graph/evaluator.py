@@ -11,13 +11,29 @@ import numpy as np
 from onnxite.dtypes import Array
 from onnxite.errors import RunError
 from onnxite.graph import nodes
+from onnxite.graph.deferred import Box, Contents, Deferred, sizes_of, unless_small
 from onnxite.graph.graph import Graph
 from onnxite.graph.tensor import Read, Tensor
-from onnxite.symbolic import Const, Dim, Expr, Op, Poly, Reduce, Var, identity, stride, substitute
+from onnxite.symbolic import (
+    Const,
+    Dim,
+    Expr,
+    Op,
+    Poly,
+    Reduce,
+    Var,
+    find,
+    identity,
+    shapes,
+    static,
+    stride,
+    substitute,
+)
 from onnxite.symbolic.numeric import MEANINGS, calculate
 from onnxite.symbolic.polynomial import integer
 
 _LARGEST_GRID = 2**24  # a larger reduction is taken in halves
+_NEARLY_ALL = 0.875
 
 
 class _Grid:
@@ -29,6 +45,7 @@ class _Grid:
             axis: np.arange(extent).reshape(-1, *[1] * (len(axes) - 1 - position))
             for position, (axis, extent) in enumerate(axes.items())
         }
+        self._parts: dict[tuple[Deferred, tuple[tuple[int, int], ...]], Array] = {}
 
     def __call__(self, node: Expr) -> Array:
         if node not in self._done:
@@ -53,20 +70,30 @@ class _Grid:
 
     def _read(self, node: Read) -> Array:
         array = self.values[node.tensor] if node.tensor.constant is None else node.tensor.constant
+        indices: Sequence[Expr] = node.args
         if array.size == 0:
             return np.zeros((), array.dtype)
-        view = self._strided_view(node, array)
+        if isinstance(array, Deferred):
+            array, indices = self._part(array, indices)
+        view = self._strided_view(node, array, indices)
         if view is not None:
             return view
         # Both arms of a branch are evaluated here, so an index may be out of range.
-        at = [np.clip(self(i), 0, n - 1) for i, n in zip(node.args, array.shape, strict=True)]
+        at = [np.clip(self(i), 0, n - 1) for i, n in zip(indices, array.shape, strict=True)]
         return np.asarray(array[tuple(at)])
 
-    def _strided_view(self, node: Read, array: Array) -> Array | None:
+    def _part(self, x: Deferred, indices: Sequence[Expr]) -> tuple[Array, list[Expr]]:
+        """What the indices can reach, and their places in that."""
+        spans = tuple(map(_reach, indices, x.shape))
+        if (x, spans) not in self._parts:
+            self._parts[x, spans] = x[tuple(slice(*span) for span in spans)]
+        return self._parts[x, spans], [i - span[0] for i, span in zip(indices, spans, strict=True)]
+
+    def _strided_view(self, node: Read, array: Array, indices: Sequence[Expr]) -> Array | None:
         if not all(var in self.axes for var in node.free) or 0 in self.axes.values():
             return None
         strides, first = [0] * len(self.axes), []
-        for index, size, gap in zip(node.args, array.shape, array.strides, strict=True):
+        for index, size, gap in zip(indices, array.shape, array.strides, strict=True):
             origin = substitute(index, dict.fromkeys(index.free, integer(0)))
             if not isinstance(origin, Const) or index.lo < 0 or index.hi >= size:
                 return None
@@ -110,6 +137,12 @@ class _Grid:
         return np.asarray(combine.reduce(terms, over, work, initial=neutral[()]), neutral.dtype)
 
 
+def _reach(index: Expr, size: int) -> tuple[int, int]:
+    """Nearly all of an axis counts as all, so that neighbouring reads share a part."""
+    first, last = (int(min(max(n, 0), size - 1)) for n in (index.lo, index.hi))
+    return (0, size) if last - first >= _NEARLY_ALL * size else (first, last + 1)
+
+
 def _size(dim: Dim, values: Mapping[Any, Array]) -> int:
     return dim if isinstance(dim, int) else int(_Grid(values, {})(dim))
 
@@ -122,12 +155,31 @@ def evaluate_compute(node: nodes.Compute, values: Mapping[Any, Array]) -> Array:
     return result.reshape(shape)
 
 
+def deferred(node: nodes.Compute) -> Contents:
+    """The result of a node that depends on constants alone."""
+    x, shape = node.output, static(node.output.shape)
+    assert shape is not None
+    if find(Reduce, node.body):  # the order of a sum would depend on the box
+        return np.asarray(evaluate_compute(node, {}), x.dtype.storage)
+
+    def make(box: Box) -> Array:
+        part, sizes = node, sizes_of(box)
+        if list(sizes) != shape:
+            own = [shapes.axis(f"i{d}", n) if n > 1 else integer(0) for d, n in enumerate(sizes)]
+            body = node.element([v + span.start for v, span in zip(own, box, strict=True)])
+            part = nodes.Compute(outputs=(Tensor(x.dtype, sizes),), axes=tuple(own), body=body)
+        return np.asarray(evaluate_compute(part, {}), x.dtype.storage)
+
+    sources = [c for read in find(Read, node.body) if (c := read.tensor.constant) is not None]
+    return unless_small(Deferred(shape, x.dtype.storage, make, sources))
+
+
 def evaluate(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
     """The outputs of a graph made of `Compute`, `Concat`, `Bind`, `Check` and `If`."""
     values: dict[Any, Array] = {nodes.MAX_MEMORY: np.array(nodes.MAX_MEMORY.hi)}
 
     def array(tensor: Tensor) -> Array:
-        return values[tensor] if tensor.constant is None else tensor.constant
+        return values[tensor] if tensor.constant is None else np.asarray(tensor.constant)
 
     def define(tensors: Sequence[Tensor], arrays: Sequence[Array]) -> None:
         for tensor, value in zip(tensors, arrays, strict=True):

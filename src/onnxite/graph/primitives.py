@@ -13,6 +13,7 @@ import numpy as np
 from onnxite.dtypes import DType, as_dtype, bool_, int64, string
 from onnxite.errors import ShapeError
 from onnxite.graph import nodes
+from onnxite.graph.deferred import Deferred
 from onnxite.graph.evaluator import evaluate_compute
 from onnxite.graph.limits import is_unwieldy
 from onnxite.graph.sizes import require_storable
@@ -59,7 +60,7 @@ _FOLDED_SIZE = 4096  # larger constants are left to the pass, which weighs their
 
 def constant(value: Any, dtype: Any = None, name: str = "") -> Tensor:
     """A tensor with the contents of an array, a list or a number."""
-    array = np.asarray(value)
+    array: Any = value if isinstance(value, Deferred) else np.asarray(value)
     element = as_dtype(array.dtype if dtype is None else dtype)
     if element is string:
         table = current().strings

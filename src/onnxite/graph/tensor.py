@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from onnxite.dtypes import Array, DType, as_dtype
+from onnxite.dtypes import DType, as_dtype
 from onnxite.errors import InputError, ShapeError
+from onnxite.graph.deferred import Contents, Deferred
 from onnxite.symbolic import (
     Dim,
     Expr,
@@ -54,7 +55,7 @@ class Tensor:
     def __init__(self, dtype: DType, shape: Sequence[Dim], name: str = "") -> None:
         self.dtype, self.name, self.serial = dtype, name, next_serial()
         self.shape: Shape = tuple(as_dim(dim) for dim in shape)
-        self.constant: Array | None = None
+        self.constant: Contents | None = None
         # The elements of a small tensor that depend on dimensions alone, in row-major order.
         self.known: tuple[Expr | None, ...] | None = None
 
@@ -176,5 +177,6 @@ def stored(array: Any, dtype: DType | None = None, name: str = "") -> Tensor:
     """A constant that holds `array` as native code sees it."""
     dtype = dtype or as_dtype(array.dtype)
     tensor = Tensor(dtype, np.shape(array), name)
-    tensor.constant = np.asarray(array, dtype.storage)
+    is_ready = isinstance(array, Deferred) and array.dtype == dtype.storage
+    tensor.constant = array if is_ready else np.asarray(array, dtype.storage)
     return tensor

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import islice
 
-import numpy as np
-
 from onnxite.dtypes import Array
 from onnxite.graph import Graph, Read, Tensor, nodes
+from onnxite.graph.deferred import copy_to
 from onnxite.runtime.abi import ALIGNMENT
 from onnxite.runtime.program import allocate_weights
 from onnxite.symbolic import (
@@ -241,9 +240,10 @@ class Weights:
         return self._offsets[x]
 
     def block(self) -> Array:
+        """This is where deferred constants are made."""
         block = allocate_weights(self._size)
         for x, offset in self._offsets.items():
             assert x.constant is not None
             place = block[offset : offset + x.constant.nbytes].view(x.constant.dtype)
-            np.copyto(place.reshape(x.constant.shape), x.constant)
+            copy_to(place.reshape(x.constant.shape), x.constant)
         return block

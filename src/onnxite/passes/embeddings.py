@@ -8,8 +8,9 @@ from functools import cache
 
 import numpy as np
 
-from onnxite.dtypes import float32
+from onnxite.dtypes import Array, float32
 from onnxite.graph import Read, Tensor, nodes
+from onnxite.graph.deferred import mapped
 from onnxite.graph.tensor import stored
 from onnxite.symbolic import Expr, Var, cast, is_op
 
@@ -44,11 +45,23 @@ class Embeddings:
         return replace(node, body=cast(codes[row, column], float32) * scales[row, column // _BLOCK])
 
 
+def _blocks(rows: Array) -> Array:
+    return rows.astype(np.float32, copy=False).reshape(len(rows), -1, _BLOCK)
+
+
+def _scales(rows: Array) -> Array:
+    return np.asarray(np.abs(_blocks(rows)).max(-1, keepdims=True) / 127)
+
+
+def _codes(rows: Array) -> Array:
+    steps = np.maximum(_scales(rows), np.finfo(np.float32).tiny)
+    return np.asarray(np.rint(_blocks(rows) / steps), np.int8)
+
+
 def _in_codes(table: Tensor) -> tuple[Tensor, Tensor] | None:
     assert table.constant is not None
-    blocks = table.constant.astype(np.float32, copy=False).reshape(len(table.constant), -1, _BLOCK)
-    scales = np.abs(blocks).max(-1, keepdims=True) / 127
+    width = table.constant.shape[1]
+    scales = np.asarray(mapped(table.constant, 1, [width // _BLOCK], np.float32, _scales))
     if not np.isfinite(scales).all():
         return None
-    codes = np.rint(blocks / np.maximum(scales, np.finfo(np.float32).tiny)).astype(np.int8)
-    return stored(codes.reshape(table.constant.shape)), stored(scales[..., 0])
+    return stored(mapped(table.constant, 1, [width], np.int8, _codes)), stored(scales)

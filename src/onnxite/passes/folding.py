@@ -8,12 +8,15 @@ from dataclasses import replace
 import numpy as np
 
 from onnxite.graph import Graph, Read, Tensor, nodes
-from onnxite.graph.evaluator import evaluate_compute
+from onnxite.graph.deferred import Contents, joined, steps_of
+from onnxite.graph.evaluator import deferred
 from onnxite.graph.limits import Allowance
 from onnxite.graph.primitives import is_constant
 from onnxite.graph.tensor import stored
 from onnxite.symbolic import Expr, rewriter, walk
 from onnxite.target.costs import Costs, FoldingCosts
+
+_MOST_STEPS = 8  # of a deferred constant: each request takes them all again
 
 
 def count_weights(graph: Graph) -> Graph:
@@ -35,6 +38,11 @@ def _worth_folding(node: nodes.Compute, views: bool, costs: FoldingCosts) -> boo
         return False
     budget = sum(map(_bytes, node.inputs())) * (costs.most_growth if views else 1)
     return _bytes(node.output) <= max(budget, costs.always_worth_storing)
+
+
+def _stored(contents: Contents, x: Tensor) -> Tensor:
+    is_shallow = steps_of(contents) <= _MOST_STEPS
+    return stored(contents if is_shallow else np.asarray(contents), x.dtype, x.name)
 
 
 def fold_constants(
@@ -82,15 +90,14 @@ def _folded(
                 and not keep(node)
                 and allowance.spend(node)
             ):
-                x = node.output
-                folded[x] = stored(evaluate_compute(node, {}), x.dtype, x.name)
+                folded[node.output] = _stored(deferred(node), node.output)
             elif (
                 isinstance(node, nodes.Concat)
                 and len(arrays) == len(node.operands)
                 and allowance.spend(node)
             ):
                 (x,) = node.outputs
-                folded[x] = stored(np.concatenate(arrays, node.axis), x.dtype, x.name)
+                folded[x] = _stored(joined(arrays, node.axis), x)
             else:
                 kept.append(node)
         return nodes.Region(tuple(kept), current(region.results))

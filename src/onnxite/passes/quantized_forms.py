@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+
 from onnxite.dtypes import DType, float32, int8, int32, uint8
 from onnxite.graph import Read, nodes
 from onnxite.symbolic import (
@@ -32,8 +34,9 @@ class Dequantized(NamedTuple):
 
 
 def _uniform(node: Expr) -> Expr | None:
-    if not isinstance(node, Read) or (values := node.tensor.constant) is None:
+    if not isinstance(node, Read) or node.tensor.constant is None:
         return None
+    values = np.asarray(node.tensor.constant)
     return const(values.flat[0], node.dtype) if (values == values.flat[0]).all() else None
 
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 
-import numpy as np
-
 from onnxite.graph import Graph, Read, Tensor, nodes
+from onnxite.graph.deferred import joined
 from onnxite.graph.primitives import axes_of
 from onnxite.graph.tensor import stored
 from onnxite.passes.back_end import BackEnd
@@ -49,8 +48,8 @@ def _merged(members: list[_Member]) -> nodes.Compute:
     first, constants = members[0], []
     for position, read in enumerate(first.reads):
         parts = [member.reads[position].tensor.constant for member in members]
-        joined = np.concatenate([p for p in parts if p is not None], read.args.index(first.column))
-        constants.append(stored(joined, read.dtype))
+        joint = joined([p for p in parts if p is not None], read.args.index(first.column))
+        constants.append(stored(joint, read.dtype))
     x = first.node.output
     output = Tensor(x.dtype, (*x.shape[:-1], sum(m.node.output.shape[-1] for m in members)))
     axes = axes_of(output.shape)

@@ -19,11 +19,18 @@ from onnxite.cpu.microkernels import (
 from onnxite.cpu.narrow.activations import Rounder, Rows, rows_of
 from onnxite.cpu.narrow.halves import Halver
 from onnxite.cpu.narrow.ties import find_ties, with_ties
-from onnxite.cpu.narrow.weights import importance, in_blocks, in_panels, with_short_scales
+from onnxite.cpu.narrow.weights import (
+    importance,
+    in_blocks,
+    in_panels,
+    short_type,
+    with_short_scales,
+)
 from onnxite.cpu.products.nodes import PackedProduct
 from onnxite.cpu.products.packing import panel_columns
-from onnxite.dtypes import Array, Precision, float32
+from onnxite.dtypes import Precision, bfloat16, float32
 from onnxite.graph import Graph, Tensor, nodes
+from onnxite.graph.deferred import Contents, pieces
 from onnxite.graph.tensor import stored
 from onnxite.passes.cleanup import remove_unused
 from onnxite.passes.sums import points
@@ -38,9 +45,9 @@ def _model_allows_rounding(node: nodes.Node, graph: Graph) -> bool:
     return said == {True}
 
 
-def _are_ordinary(weights: Array) -> bool:
+def _are_ordinary(weights: Contents) -> bool:
     """Finite, and so far from overflow that no rounding or scaling brings them there."""
-    return max(-float(weights.min()), float(weights.max())) < _LARGEST_WEIGHT
+    return all(max(-float(x.min()), float(x.max())) < _LARGEST_WEIGHT for x in pieces(weights))
 
 
 def _fits_short_sums(blocks: Blocks) -> bool:
@@ -149,16 +156,18 @@ class _Narrower:
             assert x.constant is not None
             words, blocks, factors = x.constant, node.microkernel.scales, None
             if blocks is None:
-                floats = words.reshape(-1, depth, node.panel)
+                floats = words.reshape((-1, depth, node.panel))
                 divisors = np.ones(depth, np.float32)
                 if not kernel.left.is_float:
                     factors = stored(divisors := importance(floats))
                 is_short = bool(kernel.widening)
                 words, blocks = in_blocks(floats, divisors, size, bits, is_short=is_short)
             panel = panel_columns(columns, replace(kernel, scales=blocks), self._cpu)
-            words = in_panels(words.reshape(-1, steps * blocks.rows, node.panel), columns, panel)
-            if not kernel.left.is_float and depth % (2 * size) == 0:
-                words, blocks = with_short_scales(words, blocks)
+            words = in_panels(words.reshape((-1, steps * blocks.rows, node.panel)), columns, panel)
+            if not kernel.left.is_float and depth % (2 * size) == 0 and blocks.zero is not None:
+                is_searched = bits == 4 and node.microkernel.scales is None  # too slow to do twice
+                if short := bfloat16 if is_searched else short_type(words, blocks):
+                    words, blocks = with_short_scales(words, blocks, short)
             self._packed[key] = replace(kernel, scales=blocks), stored(words), panel
             self._factors[self._packed[key][1]] = factors
         kernel, weights, panel = self._packed[key]

@@ -12,8 +12,9 @@ from onnxite.cpu.description import Cpu
 from onnxite.cpu.microkernels import Microkernel
 from onnxite.cpu.products.nodes import PackedProduct
 from onnxite.cpu.products.packing import arranged
-from onnxite.dtypes import bfloat16
+from onnxite.dtypes import Array, bfloat16
 from onnxite.graph import Graph, Read, Tensor, nodes
+from onnxite.graph.deferred import mapped
 from onnxite.graph.primitives import define
 from onnxite.graph.tensor import stored
 from onnxite.symbolic import Const, convert, extent_of
@@ -30,6 +31,15 @@ def _storing_halves(node: nodes.Node, output: Tensor) -> nodes.Node | None:
             assert isinstance(values, PackedProduct)
             return replace(node, outputs=(output,), values=values)
     return None
+
+
+def _halves(weights: Array) -> Array:
+    return weights.astype(np.float32, copy=False).astype(bfloat16.numpy)
+
+
+def _in_pairs(weights: Array) -> Array:
+    bits = _halves(weights).view(np.uint16).astype(np.int32)
+    return np.asarray(bits[..., ::2, :] | bits[..., 1::2, :] << 16)
 
 
 class Halver:
@@ -61,12 +71,12 @@ class Halver:
     def _packed(self, x: Tensor, kernel: Microkernel) -> tuple[Microkernel, tuple[Tensor, ...]]:
         assert x.constant is not None
         if (key := (x, kernel.depth > 1)) not in self._weights:
-            halves = x.constant.astype(np.float32, copy=False).astype(bfloat16.numpy)
+            run, panel = x.constant.shape[-2:]
             if kernel.depth == 1:
+                halves = mapped(x.constant, 1, [panel], bfloat16.numpy, _halves)
                 self._weights[key] = kernel, (stored(halves),)
             else:
-                bits = halves.view(np.uint16).astype(np.int32)
-                words = bits[..., ::2, :] | bits[..., 1::2, :] << 16
+                words = mapped(x.constant, 2, (run // 2, panel), np.int32, _in_pairs)
                 self._weights[key] = arranged(kernel, words, 1, self._cpu)
         return self._weights[key]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,8 @@ import numpy as np
 from onnxite.cpu.microkernels import Blocks
 from onnxite.dtypes import Array, float32, uint8
 from onnxite.graph import Tensor
-from onnxite.graph.evaluator import evaluate_compute
+from onnxite.graph.deferred import Box, Contents, Deferred, sizes_of, unless_small
+from onnxite.graph.evaluator import deferred
 from onnxite.graph.primitives import is_constant, tabulate
 from onnxite.graph.tensor import stored
 from onnxite.passes.quantized_forms import dequantized, with_uniform_zero
@@ -53,10 +55,25 @@ def pack_blocks(
     codes = tabulate(unsigned, [*axes, step])
     if not all(map(is_constant, [codes, *tables])):
         return None
-    heads = [evaluate_compute(table, {})[..., None].view(np.int32) for table in tables]
-    words = np.concatenate([*heads, joined_codes(evaluate_compute(codes, {}), bits)], -1)
-    matrices, columns = words.shape[: len(batch)], words.shape[len(batch)]
-    words = words.reshape(*matrices, columns, -1)
-    words = np.pad(words, [*[(0, 0)] * len(batch), (0, -columns % panel), (0, 0)])
-    panels = words.reshape(*matrices, -1, panel, words.shape[-1]).swapaxes(-1, -2)
-    return stored(panels), Blocks(size, bits, shared)
+    words = _in_panels(deferred(codes), [*map(deferred, tables)], len(batch), bits, panel)
+    return stored(words), Blocks(size, bits, shared)
+
+
+def _in_panels(
+    codes: Contents, heads: list[Contents], axis: int, bits: int, panel: int
+) -> Contents:
+    """[..., panel, row, column], of arrays whose columns lie along `axis`."""
+    columns, *blocks, size = codes.shape[axis:]
+    rows = math.prod(blocks) * (len(heads) + size * bits // 32)
+
+    def make(box: Box) -> Array:
+        at = (*box[:axis], slice(box[axis].start * panel, min(box[axis].stop * panel, columns)))
+        parts = [head[at][..., None].view(np.int32) for head in heads]
+        words = np.concatenate([*parts, joined_codes(codes[at], bits)], -1)
+        words = words.reshape(*sizes_of(at), rows)
+        if missing := -words.shape[axis] % panel:
+            words = np.pad(words, [*[(0, 0)] * axis, (0, missing), (0, 0)])
+        return words.reshape(*words.shape[:axis], -1, panel, rows).swapaxes(-1, -2)
+
+    shape = (*codes.shape[:axis], -(-columns // panel), rows, panel)
+    return unless_small(Deferred(shape, np.int32, make, [codes], whole=2))

@@ -13,9 +13,10 @@ from onnxite.cpu.products.block_packing import pack_blocks
 from onnxite.cpu.products.finding import looked_up, unguarded
 from onnxite.cpu.products.nodes import PackedProduct, Product
 from onnxite.cpu.products.short_sums import split_for_short_sums
-from onnxite.dtypes import Array, DType, as_dtype, float32
+from onnxite.dtypes import DType, as_dtype, float32
 from onnxite.graph import Graph, Tensor, nodes
-from onnxite.graph.evaluator import evaluate_compute
+from onnxite.graph.deferred import Contents, mapped
+from onnxite.graph.evaluator import deferred
 from onnxite.graph.limits import Allowance
 from onnxite.graph.primitives import define, is_constant
 from onnxite.graph.tensor import stored
@@ -106,14 +107,15 @@ def _with_narrow_right(node: Product) -> Product:
     return replace(node, right=narrow, microkernel=replace(node.microkernel, right=narrow.dtype))
 
 
-def arranged(kernel: Microkernel, words: Array, panels: int, cpu: Cpu) -> _Packed:
+def arranged(kernel: Microkernel, words: Contents, panels: int, cpu: Cpu) -> _Packed:
     """Constant words, [..., run, column] in so many `panels`, for the fastest steps they allow."""
-    *outer, run, panel = words.shape
+    run, panel = words.shape[-2:]
     if kernel.widening:
         count, parts = split_for_short_sums(words, panels, cpu)
         return replace(kernel, words=count), tuple(map(stored, parts))
     if kernel.square and run % 2 == 0:
-        words = words.reshape(*outer, run // 2, 2, panel).swapaxes(-1, -2)
+        in_pairs = lambda part: part.reshape(-1, 2, panel).swapaxes(-1, -2)
+        words = mapped(words, 2, (run // 2, panel, 2), words.dtype, in_pairs)
         kernel = replace(kernel, words=2)
     return kernel, (stored(words),)
 
@@ -153,7 +155,7 @@ class _Packer:
                 words, blocks = in_blocks
                 self._constants[key] = replace(node.microkernel, scales=blocks), (words,)
             else:
-                array = evaluate_compute(pack, {})
+                array = deferred(pack)
                 panels = math.prod(array.shape[: len(node.batch) + 1])
                 self._constants[key] = arranged(node.microkernel, array, panels, cpu)
         return self._constants.get(key)

@@ -14,6 +14,7 @@ import numpy as np
 from onnxite.cpu.description import Cpu
 from onnxite.cpu.microkernels import LARGEST_SHORT_SUM, Microkernel
 from onnxite.dtypes import Array, int32, uint8
+from onnxite.graph.deferred import Contents, mapped
 from onnxite.loops import Buffer, Builder, Function, lane
 from onnxite.lowering.records import define, field
 from onnxite.symbolic import Expr, as_index, const, equal
@@ -92,15 +93,22 @@ def _listed(rest: Array, cpu: Cpu) -> Array:
     return np.concatenate([vectors + starts * (1 + lanes), entries.ravel()], dtype=np.int32)
 
 
-def split_for_short_sums(words: Array, panels: int, cpu: Cpu) -> tuple[int, list[Array]]:
+def split_for_short_sums(words: Contents, panels: int, cpu: Cpu) -> tuple[int, list[Contents]]:
     """How many words a sum takes; the part of `words` that fits, and any remainders."""
     run, panel = words.shape[-2:]
-    codes = np.ascontiguousarray(words).view(np.int8).reshape(panels, -1, panel, 4)
+
+    def codes_of(part: Contents) -> Array:
+        return np.ascontiguousarray(part).view(np.int8).reshape(part.shape[0], -1, panel, 4)
+
+    flat = words.reshape((panels, -1, panel))
+    codes = codes_of(flat)
     _, count = _fastest(codes[: -(-cpu.costs.products.sampled_columns // panel)], run, cpu)
-    kept = _fitting(codes, count)
-    rest = codes - kept
-    main = kept.view(np.int32).reshape(words.shape)
-    return count, [main, _listed(rest, cpu)] if rest.any() else [main]
+    rest = codes - _fitting(codes, count)
+    if not rest.any():
+        return count, [words]
+    fitting = lambda part: _fitting(codes_of(part), count).view(np.int32)
+    main = mapped(flat, 2, flat.shape[1:], np.int32, fitting).reshape(words.shape)
+    return count, [main, _listed(rest, cpu)]
 
 
 @dataclass(frozen=True)

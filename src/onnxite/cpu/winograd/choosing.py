@@ -15,6 +15,7 @@ from onnxite.cpu.products.nodes import PackedProduct
 from onnxite.cpu.winograd.nodes import Winograd
 from onnxite.dtypes import Array
 from onnxite.graph import Graph, nodes
+from onnxite.graph.deferred import Contents, mapped
 from onnxite.graph.tensor import stored
 from onnxite.passes.sums import points
 from onnxite.symbolic import Const, Var, estimate, extent_of, substitute, symbol
@@ -76,14 +77,17 @@ def _choice(node: PackedProduct, cpu: Cpu, pace: int) -> tuple[int | None, int]:
     return block, points(node.rows[:-2]) * next(pays, height * width)
 
 
-def _transformed(packed: Array, block: int) -> Array:
+def _transformed(packed: Contents, block: int) -> Contents:
     """[..., 3, 3, run, column] to [..., block + 2, block + 2, run, column]"""
-    *outer, _, _, run, columns = packed.shape
     both = np.kron(_FILTER[block], _FILTER[block])
-    result = np.empty((math.prod(outer), len(both), run * columns), np.float32)
-    for panel, taps in zip(result, packed.reshape(-1, 9, run * columns), strict=True):
-        panel[:] = both @ taps
-    return result.reshape(*outer, block + 2, block + 2, run, columns)
+
+    def transform(panels: Array) -> Array:
+        result = np.empty((len(panels), len(both), panels[0, 0, 0].size), np.float32)
+        for panel, taps in zip(result, panels, strict=True):
+            panel[:] = both @ taps.reshape(9, -1)
+        return result
+
+    return mapped(packed, 4, (block + 2, block + 2, *packed.shape[-2:]), np.float32, transform)
 
 
 def _importance(packed: Array) -> Array | None:
@@ -126,9 +130,9 @@ def _rewritten(node: nodes.Node, graph: Graph, cpu: Cpu) -> nodes.Node:
     if not all(_slides(node, *pair) for pair in zip(node.rows[-2:], node.taps, strict=True)):
         return node
     block, fewest_pixels = _choice(node, cpu, _direct_pace(node, graph, cpu))
-    if block is None or not np.abs(weights).max() < _LARGEST_WEIGHT:
+    if block is None or not np.abs(values := np.asarray(weights)).max() < _LARGEST_WEIGHT:
         return node
-    if (importance := _importance(weights)) is None:
+    if (importance := _importance(values)) is None:
         return node
     parts = {field.name: getattr(node, field.name) for field in fields(node)}
     parts["operands"] += (stored(_transformed(weights, block)), stored(importance))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from onnxite import symbolic as sym
 from onnxite.dtypes import float32, int8, int32, uint2, uint4, uint8
 from onnxite.graph import Tensor, constant, require
-from onnxite.graph.evaluator import evaluate_compute
+from onnxite.graph.evaluator import deferred
 from onnxite.graph.primitives import define, is_constant
 from onnxite.graph.tensor import stored
 from onnxite.ops.microsoft.quantized_blocks import code_in_byte
@@ -83,7 +83,7 @@ def _codes(m: Matrices, *, is_prepacked: bool = False) -> Element:
     unpacking = define([m.data.shape[0], m.outputs, m.inputs], code)
     if not is_constant(unpacking):
         return code
-    codes = stored(evaluate_compute(unpacking, {}))
+    codes = stored(deferred(unpacking))
     return lambda *at: codes[at]
 
 

@@ -57,7 +57,7 @@ def _code(value: Expr) -> Expr:
 def codes_of(keys: Tensor) -> Array:
     """`_code` of each element of a constant."""
     assert keys.constant is not None
-    values = keys.constant.ravel()
+    values = np.asarray(keys.constant).ravel()
     if not keys.dtype.is_float:
         return values.astype(np.int64)
     return np.where(np.isnan(values), _NAN_CODE, (values.astype(np.float64) + 0).view(np.int64))

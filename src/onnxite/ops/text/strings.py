@@ -160,7 +160,9 @@ def tf_idf_vectorizer(
     lengths, size = range(min_gram_length, max_gram_length + 1), len(firsts)
     edges, completed = _trie(numbered.tolist(), ngram_counts, lengths, size)
     rows, length = x.shape if x.rank == 2 else (1, x.size)
-    words = positions_among(stored(pool.constant[firsts], pool.dtype), view(x, [rows, length]))
+    words = positions_among(
+        stored(np.asarray(pool.constant)[firsts], pool.dtype), view(x, [rows, length])
+    )
     width = max(ngram_indexes, default=-1) + 1
     ends, grams = constant(completed, int64), max(completed, default=-1) + 1
     require(
