@@ -11,7 +11,7 @@ from onnxite.dtypes import bool_
 from onnxite.loops.ir import Buffer, Load
 from onnxite.loops.vector import is_lane, lane
 from onnxite.symbolic import TRUE, Const, Expr, Op, Poly, Var, as_index, stride, substitute
-from onnxite.symbolic.polynomial import from_terms
+from onnxite.symbolic.polynomial import Terms, combine, from_terms, terms_of
 
 ZEROS = "@zeros"  # what a load reads in place of memory that its mask forbids
 ZEROS_BYTES = 512
@@ -112,27 +112,48 @@ class Expressions:
     def _pointer(self, buffer: Buffer, index: Expr) -> Value:
         key, element = (buffer.address, 0), _in_memory(buffer)
         base = next((s.values[key] for s in self.w.scopes if key in s.values), None)
+        fixed, moving, last = self._parts(index) if base is None else ({}, terms_of(index), 0)
         if base is None:
-            base = self.w.convert("inttoptr", self.value(buffer.address), "ptr")
-        offset = self.value(index)
-        return self.w.emit(f"getelementptr {element}, {base}, {offset}", "ptr", offset.lanes)
+            size = 1 if buffer.dtype is bool_ else buffer.dtype.itemsize
+            start = from_terms(combine(terms_of(as_index(buffer.address)), fixed, size))
+            base = self.w.convert("inttoptr", self.value(start), "ptr")
+        for offset in (self.value(x) for x in (from_terms(moving), as_index(last)) if x != 0):
+            base = self.w.emit(f"getelementptr {element}, {base}, {offset}", "ptr", offset.lanes)
+        return base
+
+    def _parts(self, index: Expr) -> tuple[Terms, Terms, int]:
+        """What the innermost loop does not change, what it does, and a constant. The first joins
+        the address outside the loop, and the others are what one instruction can add to that.
+        """
+        scopes, terms = self.w.scopes, dict(terms_of(index))
+        if index.lanes > 1 or not index.is_index:
+            return {}, terms, 0
+        last = terms.pop((), 0)
+        loop = max((depth for depth, scope in enumerate(scopes) if scope.is_loop), default=0)
+        fixed = {m: c for m, c in terms.items() if max(map(self._depth, m)) < loop}
+        return fixed, {m: c for m, c in terms.items() if m not in fixed}, last
 
     def remember_pointer(self, address: Var, pointer: Value) -> None:
         """Accesses through `address` use the pointer itself, which keeps stack arrays visible."""
         self.w.scopes[-1].values[address, 0] = pointer
 
     def _vector_access(
-        self, index: Expr, lanes: int, run: Callable[[Expr], Value], scattered: Callable[[], Value]
+        self,
+        buffer: Buffer,
+        index: Expr,
+        run: Callable[[Expr], Value],
+        scattered: Callable[[], Value],
     ) -> Value:
         """`run(first)` where the lanes are adjacent, else `scattered()`; at run time if need be."""
-        w, step = self.w, _lane_stride(index, lanes)
+        w, lanes = self.w, index.lanes
+        step = _lane_stride(index, lanes) if lanes > 1 else as_index(0)
         if step is None or (isinstance(step, Const) and step.value != 1):
             return scattered()
         first = substitute(index, {lane(lanes): as_index(0)})
         if step == 1:
             return run(first)
         adjacent = w.binary("icmp eq", self.value(step), literal(1, "i64"))
-        self.value(first), self.value(index)  # both arms, and later code, may use these
+        self._pointer(buffer, first), self._pointer(buffer, index)  # later code may use their parts
         labels = [w.fresh("L") for _ in range(3)]
         w.do(f"br {adjacent}, label %{labels[0]}, label %{labels[1]}")
         results = []
@@ -176,7 +197,7 @@ class Expressions:
         ):
             loaded = _strided(w, whole, index, step.value, uniform, lanes)
         else:
-            loaded = self._vector_access(index, lanes, partial(whole, where=uniform), scattered)
+            loaded = self._vector_access(buffer, index, partial(whole, where=uniform), scattered)
         return w.binary("icmp ne", loaded, zero) if node.dtype is bool_ else loaded
 
     def store(self, buffer: Buffer, index: Expr, value: Expr, where: Expr) -> None:
@@ -201,7 +222,7 @@ class Expressions:
         if lanes == 1:
             run(index)
         else:
-            self._vector_access(index, lanes, run, scattered)
+            self._vector_access(buffer, index, run, scattered)
 
 
 def _strided(

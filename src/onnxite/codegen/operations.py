@@ -102,6 +102,24 @@ def _on_integers(w: Writer, kind: str, dtype: DType, args: list[Value]) -> Value
     return w.select(w.binary("icmp ult", b, number(dtype.bits)), shifted, number(0))
 
 
+def _divide_by_size(w: Writer, node: Op, a: Value, b: Value) -> Value:
+    """Rounding down, by what is not negative. Most divisions are these, so they are kept short."""
+    (top, bottom), zero = node.args, literal(0, a.element, a.lanes)
+    is_fixed = isinstance(bottom, Const) and bottom.value > 0
+    # A range only holds where the division is meant to run, and it may have been hoisted.
+    safe = b if is_fixed else w.intrinsic("smax", b, literal(1, a.element, a.lanes))
+    if top.lo >= 0:
+        result = w.binary("udiv" if node.kind == "floordiv" else "urem", a, safe)
+    else:  # the complement of a negative number has the complement as its quotient
+        sign = w.binary("ashr", a, literal(node.dtype.bits - 1, a.element, a.lanes))
+        result = w.binary("xor", w.binary("udiv", w.binary("xor", a, sign), safe), sign)
+        if node.kind == "mod":
+            result = w.binary("sub", a, w.binary("mul", result, safe))
+    if node.kind == "mod" or is_fixed or bottom.lo > 0:
+        return result
+    return w.select(w.binary("icmp eq", b, zero), zero, result)
+
+
 def _divide(w: Writer, node: Op, a: Value, b: Value) -> Value:
     """The hardware traps on a zero divisor and on the least integer over -1: step around both."""
     top, bottom = node.args
@@ -111,6 +129,8 @@ def _divide(w: Writer, node: Op, a: Value, b: Value) -> Value:
     if floors and lo == hi and lo > 0 and lo.bit_count() == 1 and node.dtype.kind == "int":
         operand = literal(lo.bit_length() - 1 if quotient else lo - 1, a.element, a.lanes)
         return w.binary("ashr" if quotient else "and", a, operand)
+    if floors and lo >= 0 and node.is_index:
+        return _divide_by_size(w, node, a, b)
     signed = node.dtype.kind == "int" and not (top.lo >= 0 and lo >= 0)
     safe = b
     if not lo == hi > 0:  # a range only holds where the division is meant to run; a constant always

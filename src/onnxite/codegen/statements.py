@@ -14,6 +14,11 @@ from onnxite.symbolic import TRUE, Const, Var
 from onnxite.target import Target
 
 
+def _runs_once(loop: ir.For) -> bool:
+    is_single = isinstance(loop.start, Const) and loop.stop == loop.start.value + 1
+    return is_single and not any(isinstance(s, ir.Break) for s in ir.statements(loop.body))
+
+
 class _FunctionWriter:
     def __init__(
         self,
@@ -26,8 +31,10 @@ class _FunctionWriter:
         self.expressions = Expressions(self.w)
         self._own, self._prototypes = own, prototypes
         self._exits: list[str] = []
+        self._is_routine = False
 
     def write(self, function: ir.Function) -> str:
+        self._is_routine = function.is_routine
         params = [Value(self.w.fresh(), scalar_type(param.dtype)) for param in function.params]
         for param, value in zip(function.params, params, strict=True):
             self._define(param, value)
@@ -97,9 +104,12 @@ class _FunctionWriter:
             with self._scope(is_loop=False):
                 self._block(stmt.body if stmt.condition else stmt.otherwise)
             return
-        then, otherwise, after = (w.fresh("L") for _ in range(3))
+        then, after = w.fresh("L"), w.fresh("L")
+        otherwise = w.fresh("L") if stmt.otherwise else after
         w.do(f"br {self.expressions.value(stmt.condition)}, label %{then}, label %{otherwise}")
-        for label, body in ((then, stmt.body), (otherwise, stmt.otherwise)):
+        for label, body in [(then, stmt.body), (otherwise, stmt.otherwise)][
+            : 1 + bool(stmt.otherwise)
+        ]:
             w.label(label)
             with self._scope(is_loop=False):
                 self._block(body)
@@ -108,6 +118,11 @@ class _FunctionWriter:
 
     def _loop(self, stmt: ir.For | ir.Forever) -> None:
         w = self.w
+        if isinstance(stmt, ir.For) and _runs_once(stmt):
+            with self._scope(is_loop=False):
+                self._define(stmt.var, self.expressions.value(stmt.start))
+                self._block(stmt.body)
+            return
         before, top, latch, after = (w.fresh("L") for _ in range(4))
         if isinstance(stmt, ir.For):
             start, stop = self.expressions.value(stmt.start), self.expressions.value(stmt.stop)
@@ -123,10 +138,11 @@ class _FunctionWriter:
                 counter = w.emit(
                     f"phi i64 [{start.text}, %{before}], [{following}, %{latch}]", "i64"
                 )
-                # LLVM's strength reduction pays only in innermost loops, and elsewhere takes half
-                # of its compile time. It cannot see through a freeze.
-                nested = any(isinstance(s, (ir.For, ir.Forever)) for s in ir.statements(stmt.body))
-                self._define(stmt.var, w.emit(f"freeze {counter}", "i64") if nested else counter)
+                # LLVM's strength reduction pays only in the innermost loops of routines, and
+                # elsewhere takes a third of its compile time. It cannot see through a freeze.
+                loops = (s for s in ir.statements(stmt.body) if isinstance(s, (ir.For, ir.Forever)))
+                is_hot = self._is_routine and next(loops, None) is None
+                self._define(stmt.var, counter if is_hot else w.emit(f"freeze {counter}", "i64"))
                 self._block(stmt.body)
                 w.do(f"br label %{latch}")
                 w.label(latch)

@@ -14,7 +14,7 @@ from onnxite.loops.ir import MOST_STACK, Allocate, Stmt, free_variables, stack_b
 from onnxite.lowering.kernel import Kernel
 from onnxite.lowering.records import call_runtime, field
 from onnxite.runtime.abi import Context, Status, Table
-from onnxite.symbolic import Dim, Expr, Var, as_index, equal, minimum
+from onnxite.symbolic import INT_MAX, Dim, Expr, Var, as_index, equal, minimum
 
 
 class Task(NamedTuple):
@@ -41,8 +41,9 @@ def _off_stack(b: Builder, body: Sequence[Stmt], room: Expr) -> Expr:
 
 
 def task_of(name: str, schedule: Schedule) -> Task:
-    scratch, *params = map(parameter, ("scratch", "closure", "begin", "end", "thread"))
-    closure, begin, end, thread = params
+    scratch, closure = parameter("scratch"), parameter("closure")
+    begin, end, thread = (Var(name, bounds=(0, INT_MAX)) for name in ("begin", "end", "thread"))
+    params = closure, begin, end, thread
     b, each = TaskBuilder(), schedule.scratch
     own = b.let(scratch + thread * each, "scratch") if each != 0 else as_index(0)
     schedule.emit(b, begin, end, own)
@@ -54,7 +55,7 @@ def task_of(name: str, schedule: Schedule) -> Task:
     prologue, captured = Builder(), [v for v in free_variables(body) if v not in params]
     for position, var in enumerate(captured):
         prologue.define(var, field(closure, position))
-    function = Function(name, tuple(params), prologue.body + body, note=schedule.note)
+    function = Function(name, params, prologue.body + body, note=schedule.note)
     return Task(function, tuple(b.routines.values()), schedule, captured, scratch, each)
 
 

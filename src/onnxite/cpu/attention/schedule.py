@@ -228,13 +228,22 @@ class _Blocks:
                 b, as_index(0), b.let_index(stage.units), b.let(self.scratch + self.own_bytes)
             )
 
+    def _fetch_start(self, b: Builder, p: FlatProduct) -> None:
+        """A lone tile looks ahead as it streams an operand, but nothing has asked for its start."""
+        line, start = self.cpu.target.cache_line, p.right.address_of(p.first_step * p.panel)
+        is_lone = self.count <= self.cpu.tile_rows(p.microkernel, p.panel)
+        with b.when(is_lone), b.loop(self.cpu.costs.products.stream_ahead // line) as i:
+            b.call("prefetch", start + i * line)
+
     def _take_block(self, b: TaskBuilder, scoring: Schedule, summing: Schedule) -> None:
         width = minimum(self.keys - self.start, self.most_keys)
         width = self._needed(b, width) if self._may_skip() else width
         with b.when(width > 0):
             if isinstance(self.width, Var):
                 b.define(self.width, width)
+            self._fetch_start(b, self._scoring().product)
             self._run(b, scoring)
+            self._fetch_start(b, self._summing().product)
             mode = b.call("float_mode.enter", 1)
             weighing, sizes = (
                 Weighing(self.most_rows, self.pitch),

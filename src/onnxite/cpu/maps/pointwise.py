@@ -19,6 +19,7 @@ from onnxite.loops import Builder, Load, lane, shuffle
 from onnxite.lowering.emitter import conjuncts
 from onnxite.lowering.unrolling import summed_vector_axis, unrolled_points, unrolled_row
 from onnxite.symbolic import (
+    FALSE,
     TRUE,
     Dim,
     Expr,
@@ -43,6 +44,8 @@ from onnxite.symbolic import (
     unravel,
     walk,
 )
+
+_FEW_BLOCKS = 3
 
 
 def _terms(body: Expr, cpu: Cpu) -> list[Expr]:
@@ -116,6 +119,14 @@ def _sharing(nest: Nest, cpu: Cpu) -> dict[Var, int]:
     return {v: min(room, shared[v]) for v in ranked[-1:]} | copies
 
 
+def _may_hold(condition: Expr) -> bool:
+    """A small image has no block of pixels that touches no border."""
+    for var in (v for v in condition.free if v.extent is not None and v.hi < _FEW_BLOCKS):
+        if all(substitute(condition, {var: as_index(i)}) is FALSE for i in range(var.hi + 1)):
+            return False
+    return True
+
+
 class _Loops:
     def __init__(
         self, b: Builder, nest: Nest, vector: Var | None, unroll: dict[Var, int], cpu: Cpu
@@ -124,6 +135,7 @@ class _Loops:
         if vector is None and unroll:  # the copies hide one another's latency
             self.emitter.partial_sums = 1
         self.axes, self.vector, self.unroll, self.lanes = nest.axes, vector, unroll, cpu.lanes()
+        self._is_tail = False  # what is left of an unrolled axis lies at a border anyway
 
     def nest(self, level: int, exprs: list[Expr], span: tuple[Expr, Expr] | None = None) -> None:
         """`exprs` alternates destinations and values. `span` limits this level to some blocks."""
@@ -137,8 +149,8 @@ class _Loops:
         if level == len(self.axes) - 1 and span is None and self._interleave(exprs):
             return
         emitter.hoist(exprs[1::2], self.axes[level:])
-        guards = self._settled_guards(level, exprs[1::2])
-        if not guards:
+        guards = [] if self._is_tail else self._settled_guards(level, exprs[1::2])
+        if not guards or not _may_hold(all_of(guards)):
             self._loop(level, exprs, span)
             return
         with b.when(all_of(guards)), emitter.scope(facts=guards):  # away from every border
@@ -216,6 +228,7 @@ class _Loops:
             if copies == 1:
                 body([whole], whole * width + offset < size)
                 return
+            was_tail, self._is_tail = self._is_tail, self._is_tail or whole != 0
             start, half = whole * copies, copies // 2
             if width == 1 and half >= self.cpu.costs.maps.usual_copies:
                 with b.when(size - start >= half):
@@ -223,6 +236,7 @@ class _Loops:
                 start += (size - start) // half * half
             with b.loop(ceil_div(size, width), start=start, name=var.name) as rest:
                 body([rest], rest * width + offset < size if width > 1 else None)
+            self._is_tail = was_tail
 
 
 class Plan(NamedTuple):

@@ -62,12 +62,8 @@ def _fill_table(
 ) -> None:
     """Along the innermost row axis a vector at a time; a later store mends any overshoot."""
     *outer, inner = p.rows or (axis("row", 1),)
-    width, done = extent_of(inner), b.variable(0, "done")
-    with b.forever():
-        b.break_if(done >= count)
-        row = b.let(done)
-        *at, start = (b.let(i) for i in unravel(first + row, [*extents(tuple(outer)), width]))
-        length = b.let(minimum(width - start, count - row), "length")
+
+    def fill(row: Expr, at: list[Expr], start: Expr, length: Expr) -> None:
         with b.loop(ceil_div(length, lanes)) as vector, ExitStack() as loops:
             offset = vector * lanes + lane(lanes)
             place = substituter(
@@ -80,6 +76,17 @@ def _fill_table(
             address = p.left.buffer.address_of(index)
             entry = ravel(p.taps, extents(p.taps)) * stride + row + offset
             b.store(table, entry, select(place(p.guard), address, p.zeros))
+
+    if not outer:
+        fill(as_index(0), [], first, count)
+        return
+    width, done = extent_of(inner), b.variable(0, "done")
+    with b.forever():
+        b.break_if(done >= count)
+        row = b.let(maximum(done, 0))
+        *at, start = (b.let(i) for i in unravel(first + row, [*extents(tuple(outer)), width]))
+        length = b.let(minimum(width - start, count - row), "length")
+        fill(row, at, start, length)
         b.assign(done, row + length)
 
 
@@ -162,7 +169,7 @@ class Blocking:
             if self.panels != 1:
                 b.define(panel := Var("panel", extent=self.panels), position)
             first = b.let(self.rows * block // self.blocks, "first")
-            count = b.let(self.rows * (block + 1) // self.blocks - first, "count")
+            count = b.let(maximum(self.rows * (block + 1) // self.blocks - first, 0), "count")
             with b.when(~equal(tabled, number // self.parts // self.panels)):
                 self._start_block(b, table, first, count, scratch + self.sums_bytes)
                 b.assign(tabled, number // self.parts // self.panels)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from onnxite.cpu.description import Cpu
-from onnxite.cpu.maps.nests import are_adjacent
+from onnxite.cpu.maps.nests import are_adjacent, merge_adjacent
 from onnxite.cpu.products.blocking import Blocking
 from onnxite.cpu.products.formula import FlatProduct
 from onnxite.cpu.products.matrix_blocking import MatrixBlocking, suits_matrices
@@ -31,11 +31,21 @@ def _with_longest_run(p: FlatProduct) -> FlatProduct:
     return p
 
 
+def _with_fewest_row_axes(p: FlatProduct) -> FlatProduct:
+    rows, (left, guard, epilogue, destination) = merge_adjacent(
+        p.rows, [p.left, p.guard, p.epilogue, p.destination]
+    )
+    assert isinstance(left, Load) and isinstance(destination, Load)
+    return replace(
+        p, rows=tuple(rows), left=left, guard=guard, epilogue=epilogue, destination=destination
+    )
+
+
 @dataclass(frozen=True)
 class ProductFormula:
     product: FlatProduct
 
     def schedule(self, cpu: Cpu, threads: Dim) -> Schedule:
-        p = _with_longest_run(self.product)
+        p = _with_fewest_row_axes(_with_longest_run(self.product))
         blocking = Blocking if suits_matrices(p, cpu) is FALSE else MatrixBlocking
         return blocking(p, cpu, threads).schedule()
