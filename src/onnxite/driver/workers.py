@@ -34,6 +34,10 @@ def most_workers() -> int:
     return min(here.resources.default_threads() - 1, _MOST_WORKERS) if here else 0
 
 
+def _greeting() -> bytes:
+    return f"{os.path.realpath(__file__)!a}\n".encode()
+
+
 def _send(pipe: IO[bytes], message: bytes) -> None:
     pipe.write(len(message).to_bytes(_SIZE_BYTES) + message)
     pipe.flush()
@@ -64,7 +68,7 @@ class Worker:
 
     def is_ready(self) -> bool:
         """Waits for it to start. It is of no use if it has found another copy of the package."""
-        return self.receive() == os.fsencode(os.path.realpath(__file__))
+        return self._answers.readline() == _greeting()
 
     def send(self, request: bytes) -> None:
         _send(self._requests, request)
@@ -100,7 +104,8 @@ def serve() -> None:
 
     piecework.prepare()
     gc.freeze()
-    _send(answers, os.fsencode(os.path.realpath(__file__)))
+    answers.write(_greeting())
+    answers.flush()
     while True:
         try:
             answer = piecework.compiled(requests.get())

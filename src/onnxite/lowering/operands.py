@@ -47,8 +47,8 @@ class Operands:
 
     def buffer(self, x: Tensor) -> Buffer:
         if x not in self.buffers:
-            last = offset_of([n - 1 for n in x.shape], self.views[x].strides)
-            self.buffers[x] = Buffer(parameter(f"p{len(self.buffers)}"), x.dtype, last + 1)
+            span = self.views.span(x.shape, self.views[x].strides)
+            self.buffers[x] = Buffer(parameter(f"p{len(self.buffers)}"), x.dtype, span)
         return self.buffers[x]
 
     def element(self, x: Tensor, at: Sequence[Dim]) -> Load:

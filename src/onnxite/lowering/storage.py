@@ -30,6 +30,7 @@ class Storage:
         self._held: dict[Tensor, int] = {}
         self._mortal: Mortal = {}  # of the node being written
         self._reserved: dict[int, tuple[Expr, Expr]] = {}  # a slot's latest size and address
+        self._sizes: dict[object, Expr] = {}  # in bytes, by shape and type
         self._weights_address = b.let(field(context, Context.WEIGHTS), "weights")
 
     def in_order(
@@ -111,7 +112,9 @@ class Storage:
         if root in self.addresses:
             return
         if root not in self.extensions:
-            self.addresses[root] = self.reserve(self.slot(root), size_in_bytes(root))
+            if (kind := (root.shape, root.dtype)) not in self._sizes:
+                self._sizes[kind] = size_in_bytes(root)
+            self.addresses[root] = self.reserve(self.slot(root), self._sizes[kind])
             return
         state, slot = self.extensions[root]  # behind the state, so that appending stays linear
         self.slots.holds(slot, root.size * root.dtype.itemsize)
