@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import statistics
 import subprocess
 import sys
@@ -53,6 +54,11 @@ def _proportional_bytes(root: psutil.Process) -> int:
     return total
 
 
+def _last_error(said: str) -> str:
+    errors = re.findall(r"(?m)^[\w.]+Error\b.*", said)
+    return errors[-1] if errors else "it crashed"
+
+
 def run_python(
     program: str, arguments: Sequence[object], tree: Path, cache: Path, *, sampled: bool = False
 ) -> tuple[Any, int]:
@@ -70,7 +76,7 @@ def run_python(
                 time.sleep(_SAMPLING_SECONDS)
         errors.seek(0)
         if not (said := result.read()):
-            raise EngineError(errors.read().decode().strip().rpartition("\n")[2] or "it crashed")
+            raise EngineError(_last_error(errors.read().decode(errors="replace")))
     package, answer = pickle.loads(said)
     if not Path(package).is_relative_to(tree):
         raise EngineError(f"it imported {package}, which is not in {tree}")

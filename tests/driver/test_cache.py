@@ -18,7 +18,7 @@ from support import assert_matches, make_model, random
 
 X = random(512)
 RUN = """import sys, numpy as np, onnxite
-print(onnxite.compile(sys.argv[1])(np.zeros(512, np.float32))[0], "onnx" in sys.modules,
+print(onnxite.compile(sys.argv[1])(np.zeros(512, np.float32))[0], "google.protobuf" in sys.modules,
       any(x in sys.modules for x in ("llvmlite", "onnxite.driver.compiler", "onnxite.symbolic")))"""
 
 
@@ -152,7 +152,7 @@ def test_a_hit_does_not_read_an_old_file_on_a_disk(path, builds, monkeypatch):
         pytest.skip("the temporary folder is on no disk")
     monkeypatch.setattr(contents, "_CLOCK_STEP", 0)
     added(path)
-    monkeypatch.setattr("hashlib.file_digest", None)
+    monkeypatch.setattr(contents, "open", None, raising=False)
     assert (added(path), len(builds)) == (1, 1)
 
 

@@ -1,6 +1,7 @@
 """Weights go from the model's file to the program's block a piece at a time."""
 
 import os
+import threading
 import tracemalloc
 
 import ml_dtypes
@@ -11,12 +12,13 @@ from onnx import helper, numpy_helper
 
 import onnxite
 from onnxite import ModelError
-from onnxite.driver import compiler
+from onnxite.driver import cache, compiler, contents
 from onnxite.driver.pipeline import optimize
 from onnxite.driver.recipe import Recipe
 from onnxite.frontend import read_model
 from onnxite.frontend.external import inline_external_data
 from onnxite.graph import deferred
+from onnxite.runtime import artifact
 from support import assert_matches, make_model, random
 from support.texts import parsed
 
@@ -202,3 +204,74 @@ def test_a_large_file_that_changes_meanwhile_is_reported(change, cause, tmp_path
     monkeypatch.setattr(compiler, "build", lambda *args: change(path) or build(*args))
     with pytest.raises(ModelError, match=cause):
         onnxite.compile(path, cache=False)
+
+
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """An old file whose digest and entry are both made in the background, and an empty cache."""
+    monkeypatch.setenv("ONNXITE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(cache.Shelf, "is_current", lambda _: True)
+    monkeypatch.setattr(contents, "_CLOCK_STEP", -(10**12))
+    nodes = [node("MatMul", [f"x{n}", f"w{n}"], [f"x{n + 1}"]) for n in range(5)]
+    weights = {f"w{n}": random(1100, 1100, seed=n) / 32 for n in range(5)}
+    return saved(make_model(nodes, {"x0": X}, ["x5"], weights), tmp_path)
+
+
+def entries():
+    return [x for x in cache.private_folder().iterdir() if x.suffix in (".oxt", ".partial")]
+
+
+def test_an_entry_that_is_written_behind_is_the_artifact(cached, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(artifact, "write", None)
+        model = onnxite.compile(cached)
+    model.save(tmp_path / "model.oxt")
+    (entry,) = entries()
+    assert entry.read_bytes() == (tmp_path / "model.oxt").read_bytes()
+    monkeypatch.setattr(compiler, "build", None)
+    copy = tmp_path / "copy.onnx"
+    copy.write_bytes(cached.read_bytes())
+    for source in (cached, copy, cached.read_bytes()):
+        assert_matches(onnxite.compile(source)(X), model(X))
+
+
+def test_an_entry_with_a_long_header_is_written_afterwards(cached):
+    model = onnx.load(cached)
+    model.doc_string = "long" * 600_000
+    onnx.save(model, cached)
+    expected = onnxite.compile(cached)(X)
+    (entry,) = entries()
+    assert_matches(onnxite.load(entry, verify=True)(X), expected)
+
+
+def test_a_compile_that_fails_late_leaves_no_entry(cached, monkeypatch):
+    def fail(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(compiler.Pieces, "finish", fail)
+    with pytest.raises(KeyboardInterrupt):
+        onnxite.compile(cached)
+    assert entries() == []
+
+
+def test_a_change_that_precedes_the_digest_is_reported(cached, monkeypatch):
+    if not contents._make_writes_show(cached):
+        pytest.skip("the temporary folder is on no disk")
+    read, build, is_changed = contents.Contents._read, compiler.build, threading.Event()
+
+    def read_late(self):
+        assert threading.current_thread() is threading.main_thread() or is_changed.wait(60)
+        return read(self)
+
+    def change_and_build(*args):
+        before = cached.stat()
+        cached.write_bytes(cached.read_bytes().replace(b"test", b"best"))
+        os.utime(cached, ns=(before.st_atime_ns, before.st_mtime_ns))
+        is_changed.set()
+        return build(*args)
+
+    monkeypatch.setattr(contents.Contents, "_read", read_late)
+    monkeypatch.setattr(compiler, "build", change_and_build)
+    with pytest.raises(ModelError, match="changed while it was being compiled"):
+        onnxite.compile(cached)
+    assert entries() == []

@@ -16,7 +16,7 @@ import time
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,7 +30,9 @@ from onnxite.driver.contents import (
     data_names,
     digest_of,
 )
+from onnxite.driver.draft import Draft
 from onnxite.driver.kernel_cache import SUFFIX, KernelCache
+from onnxite.dtypes import Array
 from onnxite.errors import OnnxiteError, UnsupportedError
 from onnxite.runtime import artifact
 from onnxite.runtime.program import Program
@@ -127,8 +129,7 @@ def _release(library: str) -> Any:
 
 
 def _digests(source: Any) -> tuple[str, ...]:
-    if isinstance(source, ModelFiles):
-        return source.digests
+    """Of a model in memory."""
     if hasattr(source, "SerializeToString"):
         from google.protobuf.message import EncodeError
 
@@ -228,10 +229,21 @@ class Entry:
     """The place of one compile's program. Trouble with the disk means only that it stays empty."""
 
     def __init__(self, shelf: Shelf, source: Any, options: Any) -> None:
-        self._read = source if isinstance(source, ModelFiles) else ()
-        self._path = shelf.folder / f"{shelf.key(_digests(source), options, host())}{_ENTRY}"
+        self._read = source if isinstance(source, ModelFiles) else None
+        self._shelf, self._known = shelf, () if self._read else _digests(source)
+        self._options = _spelled((options, host()))
+        self._draft: Draft | None = None
+
+    @cached_property
+    def _path(self) -> Path:
+        digests = self._read.digests if self._read else self._known
+        return self._shelf.folder / f"{self._shelf.key(digests, self._options)}{_ENTRY}"
 
     def read(self) -> Program | None:
+        """In an empty cache there is no need to wait for the digests."""
+        is_waiting = self._read and not all(files.is_ready for files in self._read)
+        if is_waiting and not any(path.suffix == _ENTRY for path, _ in _files(self._shelf.folder)):
+            return None
         with suppress(OSError, ValueError, OnnxiteError):
             is_intact = self._path.stat().st_mtime_ns % _SECOND == _intact_mark()
             program = artifact.read(self._path, verify_weights=not is_intact)
@@ -239,11 +251,23 @@ class Entry:
             return program
         return None
 
+    def follow(self, weights: Array, filled: int) -> None:
+        """Start on the weights of the program to come. Whoever lets it must call `close`."""
+        if weights.size < _limit():
+            self._draft = self._draft or Draft(self._path)
+            self._draft.extend(weights, filled)
+
+    def close(self) -> None:
+        if self._draft:
+            self._draft.drop()
+
     def write(self, program: Program) -> bool:
         """Unless its compile may have read other files than the key names. Says whether it did."""
-        if all(files.look_untouched() for files in self._read) and program.weights.size < _limit():
+        is_untouched = all(files.look_untouched() for files in self._read or ())
+        if is_untouched and program.weights.size < _limit():
             with suppress(OSError, OnnxiteError):
-                artifact.write(program, self._path, durable=False)
+                if not (self._draft and self._draft.finish(program)):
+                    artifact.write(program, self._path, durable=False)
                 _mark_used(self._path)
                 return True
         return False

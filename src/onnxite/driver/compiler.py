@@ -31,7 +31,7 @@ with default_float_mode():  # Python rounds a module's constants as it imports i
     from onnxite.lowering.launches import KernelFacts
     from onnxite.lowering.outlining import outlined
     from onnxite.runtime.abi import ENTRY
-    from onnxite.runtime.program import Program
+    from onnxite.runtime.program import Follower, Program
     from onnxite.symbolic import Var
     from onnxite.target import Target
 
@@ -48,14 +48,19 @@ def build(
     options: Options,
     report: Callable[[str], None] = lambda _: None,
     pieces: Pieces | None = None,
+    follower: Follower | None = None,
 ) -> Program:
     """`report` hears of each step as it starts. `pieces` may have started on the shared code."""
     with nullcontext(pieces) if pieces else Pieces() as own:
-        return compiling.run(lambda: _build(graph, options, report, own))
+        return compiling.run(lambda: _build(graph, options, report, own, follower))
 
 
 def _build(
-    graph: Graph, options: Options, report: Callable[[str], None], pieces: Pieces
+    graph: Graph,
+    options: Options,
+    report: Callable[[str], None],
+    pieces: Pieces,
+    follower: Follower | None,
 ) -> Program:
     target, shared = options.target, SharedCode(options.target, pieces)
 
@@ -78,7 +83,7 @@ def _build(
     text = codegen.to_llvm(in_own_float_mode(module), target)
     entry = f"entry_{hashlib.sha256(text.encode()).hexdigest()}"
     pieces.add(entry, partial(request, "text", text, target, is_quick))
-    weights = lowered.weights.block()  # while the workers compile
+    weights = lowered.weights.block(follower)  # while the workers compile
     done = pieces.finish()
     routines = sorted({name for kernel in lowered.kernels for name in done[kernel].needs})
     objects = [done[name].code for name in (entry, *lowered.kernels, *routines)]

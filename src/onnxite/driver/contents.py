@@ -11,6 +11,7 @@ import hashlib
 import json
 import os
 import stat
+import threading
 import time
 import zlib
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
@@ -26,6 +27,7 @@ from onnxite.runtime import artifact
 
 NOTE_SUFFIX = ".note"
 _CLOCK_STEP = 2 * 10**9  # the coarsest timestamps: two writes this close may look like one
+_CHUNK = 8 << 20  # for each, a thread in the background must wait for the GIL
 
 
 class Identity(NamedTuple):
@@ -78,7 +80,10 @@ def _make_writes_show(path: str) -> bool:
 
 
 class Contents:
-    """The digest of some files as they are now. `notes` is a folder to remember it in."""
+    """The digest of some files as they are now. `notes` is a folder to remember it in.
+
+    Large files are read in the background, if any write meanwhile would show.
+    """
 
     def __init__(self, paths: Sequence[str], notes: Path | None) -> None:
         now = time.time_ns()
@@ -87,15 +92,46 @@ class Contents:
         are_old = all(now - file.ctime >= _CLOCK_STEP for file in self.files)
         noted = _recall(notes, subject) if are_old and paths else None
         self._writes_show = bool(noted) or (are_old and all(map(_make_writes_show, paths)))
-        self.digest: str = noted or self._read()
-        if paths and self._writes_show and not noted and self.look_untouched():
-            _remember(notes, subject, self.digest)
+        self._digest: str = noted or os.urandom(32).hex()  # until it is known, no other's
+        self._reader = threading.Thread(
+            target=self._read_behind, args=(notes, subject), daemon=True
+        )
+        if noted:
+            return
+        if self._writes_show and sum(file.size for file in self.files) >= _CHUNK:
+            with suppress(RuntimeError):  # the process may start no more threads
+                self._reader.start()
+                return
+        self._digest = self._read()
+        if paths and self._writes_show and self.look_untouched():
+            _remember(notes, subject, self._digest)
+
+    @property
+    def is_ready(self) -> bool:
+        return not self._reader.is_alive()
+
+    @property
+    def digest(self) -> str:
+        if not self.is_ready:
+            self._reader.join()
+        return self._digest
+
+    def _read_behind(self, notes: Path | None, subject: Any) -> None:
+        with suppress(OSError):
+            digest = self._read()
+            if self.look_untouched():
+                self._digest = digest
+                _remember(notes, subject, digest)
 
     def _read(self) -> str:
         digest = hashlib.sha256()
+        chunk = memoryview(bytearray(min(max((x.size for x in self.files), default=0) + 1, _CHUNK)))
         for identity in self.files:
-            with open(identity.path, "rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
+            own = hashlib.sha256()
+            with open(identity.path, "rb", buffering=0) as file:
+                while count := file.readinto(chunk):
+                    own.update(chunk[:count])
+            digest.update(own.digest())
         return digest.hexdigest()
 
     def look_untouched(self) -> bool:
@@ -130,11 +166,11 @@ class ModelFiles(NamedTuple):
         with suppress(OSError, TypeError, ValueError, OnnxiteError):
             path = str(Path(path).absolute())
             model = Contents([path], notes)
-            names = _recall(notes, model.digest)
+            names = _recall(notes, model.digest) if model.is_ready else None
             if names is None:
                 with open(path, "rb") as file:
                     names = data_names(outline(file, lambda *_: b"") or artifact.mapped(path))
-                if model.look_untouched():
+                if model.is_ready and model.look_untouched():
                     _remember(notes, model.digest, names)
             if not any(os.path.normpath(name).split(os.sep)[0] in ("", "..") for name in names):
                 data = [os.path.join(os.path.dirname(path), name) for name in names]

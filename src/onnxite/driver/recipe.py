@@ -8,6 +8,7 @@ import pickle
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,7 @@ from onnxite.driver.progress import progress
 from onnxite.driver.source import RanksNeededError, Source, SourceVersion, Uncompiled, is_graph
 from onnxite.driver.tracing import Traceable
 from onnxite.errors import InputError, ModelError
-from onnxite.runtime.program import Program
+from onnxite.runtime.program import Follower, Program
 from onnxite.target import TARGETS, Target, resolve
 from onnxite.tuning import Tuning, precision_named
 
@@ -60,7 +61,7 @@ def _state(state: Any) -> dict[str, str] | bool:
 
 
 def _return_free_memory() -> None:
-    """A compile leaves copies of the weights behind, which the C library would keep for reuse."""
+    """A compile leaves much garbage, whose memory the C library would keep for reuse."""
     gc.collect()
     if here := platforms.find():
         here.memory.return_free_memory()
@@ -131,8 +132,8 @@ class Recipe:
 
     def graph(self) -> Graph:
         """What `build` starts from."""
-        self.version.check(self.options, None)
-        return self.version.graph(self.options)[0]
+        with self.version.checked(self.options, None):
+            return self.version.graph(self.options)[0]
 
     def first_form(self) -> Program | Uncompiled:
         try:
@@ -145,21 +146,24 @@ class Recipe:
 
         version, is_first = self.version, self.version.digests is None
         folder = cache.private_folder() if self.use_cache else None
-        files = version.check(self.options, folder)
-        shelf = cache.Shelf.of(folder)
-        entry = shelf.entry(files or version.source, self.options) if shelf else None
-        if entry and (found := entry.read()) and not version.is_custom(found):
-            return found
-        kernels = shelf.kernels(self.options.target, self.options.checked) if shelf else None
-        program = self._compile_tidily(kernels)
-        is_same = files is None or (files.model.are_same() and files.data.are_same())
-        if files and not is_same and not (is_first and files.are_read_at_once):
-            raise ModelError(f"{version.source!r} or its data changed while it was being compiled")
-        if shelf and kernels:
-            shelf.keep(
-                kernels, entry if is_same and not version.is_custom(program) else None, program
-            )
-        return program
+        with version.checked(self.options, folder) as files, ExitStack() as endings:
+            shelf = cache.Shelf.of(folder)
+            entry = shelf.entry(files or version.source, self.options) if shelf else None
+            if entry:
+                if (found := entry.read()) and not version.is_custom(found):
+                    return found
+                endings.callback(entry.close)
+            kernels = shelf.kernels(self.options.target, self.options.checked) if shelf else None
+            program = self._compile_tidily(kernels, entry.follow if entry else None)
+            is_same = files is None or (files.model.are_same() and files.data.are_same())
+            if files and not is_same and not (is_first and files.are_read_at_once):
+                raise ModelError(
+                    f"{version.source!r} or its data changed while it was being compiled"
+                )
+            if shelf and kernels:
+                is_kept = is_same and not version.is_custom(program)
+                shelf.keep(kernels, entry if is_kept else None, program)
+            return program
 
     def to_plain(self) -> dict[str, Any] | None:
         """What a pickle holds."""
@@ -179,7 +183,9 @@ class Recipe:
         version = SourceVersion.from_plain(plain)
         return cls(version, _overlaid(Options(nearest), options), plain["use_cache"])
 
-    def _compile(self, report: Callable[[str], None], kernels: Store | None) -> Program:
+    def _compile(
+        self, report: Callable[[str], None], kernels: Store | None, follower: Follower | None
+    ) -> Program:
         from onnxite.driver.pieces import Pieces
         from onnxite.driver.shared_code import SharedCode
 
@@ -190,17 +196,17 @@ class Recipe:
             from onnxite.driver import compiler
 
             graph, declared = self.version.graph(self.options)
-            program = compiler.build(graph, self.options, report, pieces)
+            program = compiler.build(graph, self.options, report, pieces, follower)
         program = replace(program, declared=declared)
         self.version.remember_code(self.options, graph, program)
         return program
 
-    def _compile_tidily(self, kernels: Store | None) -> Program:
+    def _compile_tidily(self, kernels: Store | None, follower: Follower | None) -> Program:
         source = self.version.source
         label = os.path.basename(source) if isinstance(source, str) else "the model"
         with compiling, progress(label) as report:
             started = time.process_time()
-            program = compiling.run(lambda: self._compile(report, kernels))
+            program = compiling.run(lambda: self._compile(report, kernels, follower))
             if time.process_time() - started < _WORTH_TIDYING:
                 return program
             # The plan's small objects lie scattered among the garbage, and would pin its pages.

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -91,14 +92,24 @@ class SourceVersion:
             graph, declared = compiling.run(lambda: _import(self.source, options))
         return graph, replace(declared, operators=tuple(asked))
 
-    def check(self, options: Options, notes: Path | None) -> ModelFiles | None:
-        """Fail if the source has changed, or else give its files, if it has any.
+    @contextmanager
+    def checked(self, options: Options, notes: Path | None) -> Iterator[ModelFiles | None]:
+        """Surrounds a build. Fail if the source has changed, or else give its files, if it has any.
 
-        `notes` is a folder to remember their digests in.
+        `notes` is a folder to remember their digests in. A first build asks for those last.
         """
         files = self._check_files(notes)
         self._check_code(options)
-        return files
+        try:
+            yield files
+        except RanksNeededError:
+            self._remember_files(files)
+            raise
+        self._remember_files(files)
+
+    def _remember_files(self, files: ModelFiles | None) -> None:
+        if self.digests is None and isinstance(self.source, str):
+            self.digests = files.digests if files else ()
 
     def remember_code(self, options: Options, graph: Graph, program: Program) -> None:
         """Note what the user's Python built, if a later build may run it again."""
@@ -151,7 +162,7 @@ class SourceVersion:
 
         files = ModelFiles.at(self.source, notes)
         if self.digests is None:
-            self.digests, self.paths = (files.digests, files.paths) if files else ((), ())
+            self.paths = files.paths if files else ()
         elif files is None or files.digests != self.digests:
             raise _changed(f"{self.source!r} or its external data has changed or gone")
         return files

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from itertools import islice
 
 from onnxite.dtypes import Array
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.graph.deferred import copy_to
 from onnxite.runtime.abi import ALIGNMENT
-from onnxite.runtime.program import allocate_weights
+from onnxite.runtime.program import Follower, allocate_weights
 from onnxite.symbolic import (
     INT_MAX,
     Dim,
@@ -48,6 +48,17 @@ def size_in_bytes(x: Tensor) -> Expr:
     return as_index(select(rough_product(factors) < 2.0**58, exact, INT_MAX))
 
 
+def _strides(shape: Shape, layout: tuple[int, ...] | None) -> Shape:
+    order = range(len(shape)) if layout is None else layout
+    packed = dense_strides([shape[d] for d in order])
+    return tuple(packed[order.index(d)] for d in range(len(shape)))
+
+
+def _span(shape: Shape, strides: Shape) -> Expr:
+    """The elements from a tensor's first to its last."""
+    return offset_of([n - 1 for n in shape], strides) + 1
+
+
 @dataclass(frozen=True)
 class View:
     """A tensor's place in the block of `root`, in elements."""
@@ -71,6 +82,7 @@ class Views:
         self._layouts, self._states = graph.layouts, graph.state_numbers()
         self._inside: dict[Tensor, tuple[Tensor, int, Dim]] = {}
         self._aliases: dict[Tensor, Tensor] = {}
+        self._strides, self.span = cache(_strides), cache(_span)
         self.idle: set[nodes.Node] = set()  # their outputs are in place already
         self._place_parts(graph.body)
         self._readers = graph.reader_counts()
@@ -171,9 +183,7 @@ class Views:
             joined, axis, position = self._inside[x]
             strides = self[joined].strides
             return View(joined, position * strides[axis], strides)
-        order = self.order(x)
-        packed = dense_strides([x.shape[d] for d in order])
-        return View(self._root(x), 0, tuple(packed[order.index(d)] for d in range(x.rank)))
+        return View(self._root(x), 0, self._strides(x.shape, self._layouts.get(x)))
 
     def last_uses(self, region: nodes.Region) -> Mapping[Tensor, nodes.Node]:
         """For each block, the region's last node that touches it, itself or in its regions."""
@@ -239,11 +249,13 @@ class Weights:
             self._size += -(-x.constant.nbytes // ALIGNMENT) * ALIGNMENT
         return self._offsets[x]
 
-    def block(self) -> Array:
+    def block(self, follower: Follower | None = None) -> Array:
         """This is where deferred constants are made."""
         block = allocate_weights(self._size)
         for x, offset in self._offsets.items():
             assert x.constant is not None
             place = block[offset : offset + x.constant.nbytes].view(x.constant.dtype)
             copy_to(place.reshape(x.constant.shape), x.constant)
+            if follower:
+                follower(block, offset + x.constant.nbytes)
         return block

@@ -9,9 +9,9 @@ import stat
 import struct
 import sys
 import zlib
-from collections.abc import Iterable
-from contextlib import suppress
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -52,7 +52,8 @@ def check_weights(program: Program) -> int:
     return checksum
 
 
-def _pieces(program: Program) -> list[Any]:
+def front(program: Program, weights_checksum: int) -> bytes:
+    """All that comes before the weights."""
     names = (name for name in saved_fields(program) if name != "weights")
     text, data = encode({name: getattr(program, name) for name in names})
     weights = program.weights
@@ -61,9 +62,13 @@ def _pieces(program: Program) -> list[Any]:
         HUGE_PAGE if weights.size >= HUGE_PAGE else _PAGE
     )
     start = _TEXT_START + len(text) + len(data) + padding
-    layout = _LAYOUT.pack(len(text), len(data), start, weights.size, check_weights(program))
-    front = layout + text + data
-    return [_OPENING.pack(MAGIC, FORMAT, zlib.crc32(front)), front, bytes(padding), weights.data]
+    layout = _LAYOUT.pack(len(text), len(data), start, weights.size, weights_checksum)
+    head = layout + text + data
+    return _OPENING.pack(MAGIC, FORMAT, zlib.crc32(head)) + head + bytes(padding)
+
+
+def _pieces(program: Program) -> list[Any]:
+    return [front(program, check_weights(program)), program.weights.data]
 
 
 def _parse(content: Any, label: str, verify_weights: bool) -> Program:
@@ -115,7 +120,8 @@ def check_cpu(program: Program, label: str) -> None:
         )
 
 
-def write_atomically(path: FilePath, pieces: Iterable[Any], *, durable: bool = True) -> None:
+@contextmanager
+def replacing(path: FilePath, *, durable: bool) -> Iterator[BinaryIO]:
     """Readers see the old file or the whole new one; if `durable`, after a power cut too."""
     final = os.path.realpath(path)
     if os.path.exists(final) and not os.path.isfile(final):
@@ -125,7 +131,7 @@ def write_atomically(path: FilePath, pieces: Iterable[Any], *, durable: bool = T
         with open(temporary, "xb") as file:
             with suppress(FileNotFoundError):
                 os.fchmod(file.fileno(), stat.S_IMODE(os.stat(final).st_mode))
-            file.writelines(pieces)
+            yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
@@ -135,6 +141,11 @@ def write_atomically(path: FilePath, pieces: Iterable[Any], *, durable: bool = T
     finally:
         with suppress(OSError):
             os.unlink(temporary)
+
+
+def write_atomically(path: FilePath, pieces: Iterable[Any], *, durable: bool = True) -> None:
+    with replacing(path, durable=durable) as file:
+        file.writelines(pieces)
 
 
 def write(program: Program, path: FilePath, *, durable: bool = True) -> None:

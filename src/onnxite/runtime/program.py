@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from onnxite.runtime.watch import Watch
 
 HUGE_PAGE = 2 << 20  # large weights are aligned to this, in memory and in an artifact
 UNSAVED = {"saved": False}  # the metadata of a field that is no part of an artifact
+# Hears of a block of weights as it is filled, with how many of its bytes are final.
+Follower: TypeAlias = Callable[[Array, int], None]
 
 
 class Port(NamedTuple):

@@ -82,9 +82,11 @@ def _transformed(packed: Contents, block: int) -> Contents:
     both = np.kron(_FILTER[block], _FILTER[block])
 
     def transform(panels: Array) -> Array:
-        result = np.empty((len(panels), len(both), panels[0, 0, 0].size), np.float32)
+        # A product for each row is so small that BLAS starts no threads, which would spin.
+        result = np.empty((len(panels), len(both), *panels.shape[-2:]), np.float32)
         for panel, taps in zip(result, panels, strict=True):
-            panel[:] = both @ taps.reshape(9, -1)
+            rows = np.ascontiguousarray(np.moveaxis(taps, 2, 0), np.float64)
+            panel[:] = (both @ rows.reshape(len(rows), 9, -1)).swapaxes(0, 1)
         return result
 
     return mapped(packed, 4, (block + 2, block + 2, *packed.shape[-2:]), np.float32, transform)
