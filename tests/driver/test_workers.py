@@ -136,3 +136,10 @@ def test_a_damaged_piece_is_compiled_again(compiled_pieces, tmp_path):
     compiled_pieces.clear()
     assert_matches(onnxite.compile(perceptron(24, 40))(np.ones((1, 24), np.float32)), want)
     assert len(damaged) >= len(compiled_pieces) >= 3
+
+
+def test_kernels_that_differ_in_the_names_of_sizes_are_one_but_report_their_own():
+    graph = onnxite.trace(lambda a, b: (-a, -b), a="f32[rows, 40]", b="f32[others, 40]")
+    first, second = onnxite.compile(graph)._program.plan.kernels
+    assert first.function == second.function
+    assert "rows" in first.schedule and "others" in second.schedule

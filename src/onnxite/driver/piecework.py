@@ -17,6 +17,7 @@ with default_float_mode():  # Python rounds a module's constants as it imports i
     from onnxite.loops import Module
     from onnxite.lowering.checked import checked
     from onnxite.lowering.kernel import Kernel
+    from onnxite.lowering.launches import hide_names
     from onnxite.symbolic import Var
     from onnxite.target import Target
 
@@ -32,6 +33,7 @@ def _kernel(
     _: Any, kernel: Kernel[Any], symbols: tuple[Var, ...], name: str, is_checked: bool
 ) -> Piece:
     """Its first argument has only made the kernel's variables, in the order of their ages."""
+    hide_names(symbols)
     code = _back_end(kernel.target).code_of(kernel, name, symbols)
     needs = {x.name: request("routine", x, kernel.target, is_checked) for x in code.routines}
     facts = pickle.dumps((code.note, symbols, code.flops))

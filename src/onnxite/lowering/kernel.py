@@ -5,19 +5,33 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from onnxite.graph.nodes import Node
 from onnxite.loops import Buffer, Function
 from onnxite.lowering.operands import Operands
-from onnxite.symbolic import Dim, Var
+from onnxite.symbolic import Dim, Expr, Var
 from onnxite.symbolic.canonical import Canonical
 from onnxite.target import Target
 from onnxite.target.costs import Costs
 
 _Formula = TypeVar("_Formula")
 _Formula_co = TypeVar("_Formula_co", covariant=True)
+
+
+class _Nameless(Canonical):
+    """What a model calls its sizes changes no code."""
+
+    def traits(self, node: Expr) -> str:
+        if isinstance(node, Var) and not node.standard:
+            return self.spell(node.traits()[1:])
+        return super().traits(node)
+
+
+@cache
+def _digest(target: Target) -> str:
+    return hashlib.sha256(Canonical(target).bytes).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -37,7 +51,7 @@ class Kernel(Generic[_Formula_co]):
 
     @cached_property
     def canonical(self) -> Canonical:
-        return Canonical(self)
+        return _Nameless((self.formula, self.buffers, self.traffic, _digest(self.target)))
 
     @cached_property
     def name(self) -> str:

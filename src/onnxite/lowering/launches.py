@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 from onnxite.graph import Graph, Tensor, nodes
@@ -18,6 +20,16 @@ from onnxite.symbolic import Dim, Expr, Var, as_index, equal, substitute
 from onnxite.symbolic.shapes import sum_of
 
 Order: TypeAlias = Callable[[Kernel[Any], tuple[Var, ...]], None]  # with the symbols that it takes
+
+
+_STAND_IN = re.compile(r"⟨\d+⟩")
+
+
+def hide_names(symbols: Sequence[Var]) -> None:
+    """Those of a copy of a kernel, which will serve calls that have other symbols."""
+    for position, symbol in enumerate(symbols):
+        if not symbol.standard:
+            symbol.name = f"⟨{position}⟩"
 
 
 class KernelFacts(NamedTuple):
@@ -50,8 +62,7 @@ class Launches:
         self._b, self._context, self._storage, self._back_end = b, context, storage, back_end
         self._order, self._symbols = order, _symbols(graph)
         self.names: dict[str, None] = {}
-        self._calls: list[KernelInfo] = []
-        self._arguments = Counter[tuple[str, tuple[Var, ...]]]()
+        self._calls: list[tuple[KernelInfo, tuple[Var, ...]]] = []  # with their symbols
 
     def launch(self, node: nodes.Node, reported: nodes.Node | None = None) -> None:
         """A profile names the `reported` node, which is by default the node itself."""
@@ -67,9 +78,8 @@ class Launches:
         fixed = self._context, len(self._calls), storage.slots.scratch
         status = b.call(kernel.name, *fixed, *map(storage.address, operands.buffers), *symbols)
         b.return_if(~equal(status, Status.OK), status)
-        self._arguments[kernel.name, symbols] += 1
         result = ", ".join(x.type for x in reported.outputs)
-        self._calls.append(KernelInfo(kernel.name, "", reported.origins, result))
+        self._calls.append((KernelInfo(kernel.name, "", reported.origins, result), symbols))
 
     def copy(self, source: Tensor, into: Tensor, reported: nodes.Node) -> None:
         if 0 not in source.shape:
@@ -77,10 +87,16 @@ class Launches:
             self.launch(nodes.Compute(outputs=(into,), axes=axes, body=source[axes]), reported)
 
     def calls(self, facts: Mapping[str, KernelFacts]) -> tuple[KernelInfo, ...]:
-        return tuple(call._replace(schedule=facts[call.function].note) for call in self._calls)
+        @cache
+        def note(name: str, symbols: tuple[Var, ...]) -> str:
+            names = {own.name: v.name for own, v in zip(facts[name].symbols, symbols, strict=True)}
+            return _STAND_IN.sub(lambda match: names[match[0]], facts[name].note)
+
+        return tuple(x._replace(schedule=note(x.function, symbols)) for x, symbols in self._calls)
 
     def flops(self, facts: Mapping[str, KernelFacts]) -> Expr:
         def of_call(own: KernelFacts, symbols: tuple[Var, ...]) -> Expr:
             return substitute(as_index(own.flops), dict(zip(own.symbols, symbols, strict=True)))
 
-        return sum_of(of_call(facts[name], x) * n for (name, x), n in self._arguments.items())
+        counts = Counter((call.function, symbols) for call, symbols in self._calls)
+        return sum_of(of_call(facts[name], symbols) * n for (name, symbols), n in counts.items())

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from onnxite.symbolic.expr import Expr, Var
+from onnxite.symbolic.expr import Const, Expr, Op, Var
+
+_PLAIN = frozenset((str, int, bool, type(None)))
 
 
 @cache
@@ -34,11 +36,13 @@ class Canonical:
         self.bytes = "\n".join([*self._lines, root, str(ages)]).encode(errors="surrogatepass")
 
     def spell(self, value: Any) -> str:
+        if type(value) in _PLAIN:
+            return repr(value)
         if isinstance(value, Expr):
             return self._numbers.get(value.serial) or self._expression(value)
         if isinstance(value, (tuple, list)):
             return f"({','.join(map(self.spell, value))})"
-        if isinstance(value, (str, int)) or value is None:
+        if isinstance(value, (str, int)):
             return repr(value)
         if isinstance(value, Mapping):
             return self.spell(list(value.items()))
@@ -54,6 +58,10 @@ class Canonical:
             return repr(value)
         parts = [getattr(value, name) for name in _fields(value.__class__)]
         return type(value).__name__ + self.spell(parts)
+
+    def traits(self, node: Expr) -> str:
+        traits = node.traits()
+        return repr(traits) if type(node) in (Op, Const) else self.spell(traits)
 
     def _numbered(self, value: Any, text: str) -> str:
         number = self._numbers[value.serial] = f"${len(self._lines)}"
@@ -72,6 +80,6 @@ class Canonical:
                 if isinstance(node, Var) and not node.standard:
                     self.variables.append(node)
                 operands = "".join([numbers[arg.serial] for arg in node.args])
-                traits = self.spell(node.traits())
-                self._numbered(node, f"{type(node).__name__} {node.dtype}{traits}{operands}")
+                text = f"{type(node).__name__} {node.dtype.name}{self.traits(node)}{operands}"
+                self._numbered(node, text)
         return numbers[root.serial]
