@@ -9,7 +9,7 @@ import onnx
 
 from onnxite.frontend.library import NEWEST, OLDEST_OPSET, is_supported
 from onnxite.frontend.schemas import find_schema
-from onnxite.ops.registry import OPERATORS, lookup
+from onnxite.ops.registry import all_operators, lookup
 from onnxite.runtime.containers import MAX_UNDECLARED_RANK
 
 PAGE = Path(__file__).with_name("operators.md")
@@ -81,7 +81,8 @@ a `ConvTranspose` or `MaxUnpool` whose padding leaves nothing.
 
 def names_by_domain() -> dict[str, list[str]]:
     names = defaultdict(set)
-    for domain, name in [*OPERATORS, *[(s.domain, s.name) for s in onnx.defs.get_all_schemas()]]:
+    standard = [(s.domain, s.name) for s in onnx.defs.get_all_schemas()]
+    for domain, name in [*all_operators(), *standard]:
         names[domain].add(name)
     return {domain: sorted(names[domain]) for domain in sorted(names)}
 
@@ -113,7 +114,7 @@ def domain_section(domain: str, names: list[str]) -> str:
 def open_points() -> str:
     """Operators that share a paragraph of their docstrings share a row."""
     operators = defaultdict(dict)
-    for (domain, name), versions in sorted(OPERATORS.items()):
+    for (domain, name), versions in sorted(all_operators().items()):
         for version in versions:
             for paragraph in (inspect.getdoc(version.function) or "").split("\n\n"):
                 if note := " ".join(paragraph.split()).partition(OPEN)[2].strip():

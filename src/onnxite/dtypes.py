@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -35,29 +35,29 @@ class DType:
     def __reduce__(self) -> tuple[Any, ...]:
         return as_dtype, (self.name,)
 
-    @property
+    @cached_property
     def itemsize(self) -> int:
         return (self.bits + 7) // 8
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
-    @property
+    @cached_property
     def is_narrow(self) -> bool:
         """Whether the type is for storage only: its arithmetic happens in `wide`."""
         return self.bits < 32 if self.is_float else self.is_integer and self.bits < 8
 
-    @property
+    @cached_property
     def is_half(self) -> bool:
         """Whether it is float16 or bfloat16, whose computed values stay float32 until rounded."""
         return self.is_float and self.bits == 16
 
-    @property
+    @cached_property
     def wide(self) -> DType:
         if not self.is_narrow:
             return self
@@ -75,19 +75,19 @@ class DType:
             return np.dtype(scalar)
         return np.dtype(self.name)
 
-    @property
+    @cached_property
     def storage(self) -> np.dtype[Any]:
         """The type of arrays as native code sees them."""
         return np.dtype(np.int64) if self.kind == "handle" else self.numpy
 
-    @property
+    @cached_property
     def lowest(self) -> int | float:
         """The identity of `max`."""
         if self.is_float:
             return -float("inf")
         return -(1 << self.bits - 1) if self.kind == "int" else 0
 
-    @property
+    @cached_property
     def highest(self) -> int | float:
         """The identity of `min`."""
         if self.is_float:
@@ -124,19 +124,23 @@ float64 = DType("float64", "f64", "float", 64, 11)
 string = DType("string", "str", "handle", 64, 8)
 object_ = DType("object", "object", "handle", 64, -1)
 
+# Beside such a number there is no room for a fraction, so the low bits are the rounded value.
+ROUNDERS = {float32: 1.5 * 2**23, float64: 1.5 * 2**52}
+
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, DType))
 _BY_KEY: dict[object, DType] = {key: t for t in ALL for key in (t.name, t.short, t.onnx)}
+
+
+@lru_cache  # NumPy is slow to work out a name
+def _of_numpy(dtype: np.dtype[Any]) -> DType | None:
+    return string if dtype.kind in "OUST" else _BY_KEY.get(dtype.name)
 
 
 def as_dtype(spec: Any) -> DType:
     """The type meant by a name, an ONNX type number, or anything that NumPy takes as a dtype."""
     if isinstance(spec, DType):
         return spec
-    if isinstance(spec, (str, int)):
-        found = _BY_KEY.get(spec)
-    else:
-        dtype = np.dtype(spec)
-        found = string if dtype.kind in "OUST" else _BY_KEY.get(dtype.name)
+    found = _BY_KEY.get(spec) if isinstance(spec, (str, int)) else _of_numpy(np.dtype(spec))
     if found is None:
         raise UnsupportedError(f"element type {spec!r} is not supported")
     return found

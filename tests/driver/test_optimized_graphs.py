@@ -69,6 +69,17 @@ def test_a_layer_norm_is_one_kernel():
     assert_right(norm, random(5, 96), x="f32[n, 96]")
 
 
+@pytest.mark.parametrize("is_centred", [False, True])
+def test_a_spelled_out_norm_after_a_product_is_one_kernel(is_centred):
+    def layer(x):
+        y = ops.matmul(x, weights(96, 96)) + x
+        y = y - ops.reduce_mean(y, [-1]) if is_centred else y
+        return y / ops.sqrt(ops.reduce_mean(y * y, [-1]) + 1e-5)
+
+    assert kinds(optimized(layer, x="f32[n, 96]")) == ["PackedProduct", "Compute"]
+    assert_right(layer, random(5, 96), x="f32[n, 96]")
+
+
 def test_bias_activation_and_residual_are_the_epilogue_of_a_product():
     def block(x):
         y = ops.matmul(x, weights(64, 64)) + weights(64)

@@ -37,7 +37,8 @@ def run(model, x=X):
 
 @pytest.mark.parametrize("node", ["Selu<alpha = 2.0>(x)", "Softmax<axis = 0>(x)", "Gelu(x)"])
 def test_an_operator_with_no_function_of_ours_is_expanded(node, monkeypatch):
-    monkeypatch.delitem(registry.OPERATORS, ("", node.split("(")[0].split("<")[0]), raising=False)
+    name = node.split("(")[0].split("<")[0]
+    monkeypatch.delitem(registry.all_operators(), ("", name), raising=False)
     assert_agrees(parse(f"y = {node}", opset=20), {"x": X})
 
 

@@ -106,6 +106,8 @@ class _Layouts:
 
     def _with_constants_in_order(self, node: nodes.Compute) -> nodes.Compute:
         """Constants, such as a depthwise filter, are rearranged to run as the other operands do."""
+        if all(x.constant is None or x.rank < 2 for x in node.inputs()):
+            return node
         others = [read for read in find(Read, node.body) if read.tensor.constant is None]
         others.sort(key=lambda read: -read.tensor.likely_size)
         fastest = self._fastest(node.output, node.axes)
@@ -126,7 +128,7 @@ class _Layouts:
                 self._transposed[x, order] = stored(read.tensor.constant.transpose(order), x.dtype)
             return self._transposed[x, order][[read.args[d] for d in order]]
 
-        return node.map(rewriter(rearranged))
+        return node.map(rewriter(rearranged, only_reads=True))
 
     def _followed(self, node: nodes.Compute) -> Order:
         """The order in which the largest operand holds the node's axes."""
@@ -202,9 +204,12 @@ class _Layouts:
         """Where data picks positions again and again, as regions of interest do, a long axis that
         it leaves alone is made the fastest, so that each pick is a whole vector.
         """
+        gathers = [read for read in find(Read, node.body) if any(i.reads for i in read.args)]
+        if not gathers:
+            return node
         summed = [v for s in find(Reduce, node.body) for v in s.axes]
         lanes, moved = self._cpu.lanes(node.output.dtype), {}
-        for read in find(Read, node.body):
+        for read in gathers:
             x = read.tensor
             picks = node.output.likely_size * points([v for v in summed if v in read.free])
             is_picked = any(index.reads for index in self._fastest(x, read.args))

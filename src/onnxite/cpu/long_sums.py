@@ -120,7 +120,7 @@ class _Cutter:
     def region(self, region: nodes.Region) -> nodes.Region:
         body: list[nodes.Node] = []
         for node in region.nodes:
-            while isinstance(node, nodes.Compute):
+            while isinstance(node, nodes.Compute) and find(Reduce, node.body):
                 always = walk(node.body, into=lambda e: not is_op(e, "branch"))
                 totals = (e for e in always if isinstance(e, Reduce) and _is_closed(e, node))
                 if (total := next((e for e in totals if self._is_too_long(e, node)), None)) is None:

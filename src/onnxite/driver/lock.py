@@ -11,17 +11,36 @@ than some threads have: BLAS and LLVM both overflow 64 kB.
 
 from __future__ import annotations
 
+import gc
 import logging  # noqa: F401 (see below)
 import os
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 from onnxite import platforms
 from onnxite.driver.background import STACK_BYTES, in_background
 
 _Result = TypeVar("_Result")
+
+_OBJECTS_PER_COLLECTION = 1_000_000  # net new ones, of about 150 bytes each
+
+
+@contextmanager
+def _holding_objects() -> Iterator[None]:
+    """A compile makes many objects and few cycles, so the collector would search them in vain."""
+    from onnxite.symbolic import memo  # only a compile needs the algebra
+
+    programs_choice = young, *older = gc.get_threshold()
+    ours = (young and max(young, _OBJECTS_PER_COLLECTION), *older)  # 0 means never
+    gc.set_threshold(*ours)
+    try:
+        yield
+    finally:
+        memo.forget()
+        if gc.get_threshold() == ours:
+            gc.set_threshold(*programs_choice)
 
 
 def _has_small_stack() -> bool:
@@ -50,6 +69,8 @@ class _Compiling:
             self.acquire()
             undo.callback(self.release)
             undo.enter_context(platforms.default_float_mode())
+            if not self._exits:
+                undo.enter_context(_holding_objects())
             self._exits.append(undo.pop_all())
 
     def __exit__(self, *_: object) -> None:

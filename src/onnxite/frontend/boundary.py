@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import onnx
-
 from onnxite import symbolic as sym
 from onnxite.dtypes import DType, as_dtype, object_
 from onnxite.errors import ModelError, UnsupportedError
 from onnxite.frontend.inputs import Shapes, declared_shape, input_shape
 from onnxite.frontend.limits import MAX_RANK
+from onnxite.frontend.onnx_core import pb
 from onnxite.graph import Graph, Tensor
 from onnxite.graph.boundary import Boundary, describe
 from onnxite.graph.tracer import current
@@ -20,13 +19,13 @@ from onnxite.ops.control.forms import ANY_SHAPE, Form, form_of
 from onnxite.runtime.signature import Signature, TensorInfo
 
 
-def _element(tensor: onnx.TypeProto.Tensor) -> DType:
+def _element(tensor: pb.TypeProto.Tensor) -> DType:
     if tensor.elem_type <= 0:
         raise ModelError("it has no element type")
     return as_dtype(tensor.elem_type)
 
 
-def read_type(kind: onnx.TypeProto) -> Form:
+def read_type(kind: pb.TypeProto) -> Form:
     """Of a shape, only the rank is taken: models misstate the rest for what containers hold.
 
     Maps, and sequences of them, are single Python objects.
@@ -61,7 +60,7 @@ class ModelBoundary:
         self._boundary = Boundary()
         self._inputs: list[TensorInfo] = []
 
-    def input(self, declared: onnx.ValueInfoProto, shapes: Shapes) -> Value:
+    def input(self, declared: pb.ValueInfoProto, shapes: Shapes) -> Value:
         name = declared.name
         if any(info.name == name for info in self._inputs):
             raise ModelError(f"input {name!r} is declared more than once")

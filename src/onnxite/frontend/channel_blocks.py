@@ -9,19 +9,19 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import onnx
 
 from onnxite.dtypes import Array
 from onnxite.errors import UnsupportedError
+from onnxite.frontend.onnx_core import pb
 from onnxite.frontend.tensors import to_array
-from onnxite.ops.microsoft.blocked import DOMAIN
+from onnxite.ops.microsoft import BLOCKED_DOMAIN
 from onnxite.target import Target, host
 
 _SMALL, _LARGE = _BLOCKS = 8, 16
 _CLEARLY, _BEYOND_CHANCE, _MAJORITY = 1.3, 3, 0.8
 
 
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+def _graphs(graph: pb.GraphProto) -> Iterator[pb.GraphProto]:
     yield graph
     for node in graph.node:
         for attribute in node.attribute:
@@ -38,7 +38,7 @@ def _dividing(channels: int | None) -> set[int]:
     return {block for block in _BLOCKS if channels and channels % block == 0}
 
 
-def _ends_in_padding(weights: onnx.TensorProto) -> bool:
+def _ends_in_padding(weights: pb.TensorProto) -> bool:
     """Whether the last large block of filters is half zeros, which a small one would not need."""
     filters = to_array(weights)
     if not filters.size or len(filters) % _LARGE:
@@ -55,7 +55,7 @@ def _contrast(filters: Array, block: int) -> float:
     return float(sizes.mean(1).var(1).sum() * sizes[0].size / max(sizes.var(), 1e-300))
 
 
-def _told_by_sizes(weights: Sequence[onnx.TensorProto]) -> set[int]:
+def _told_by_sizes(weights: Sequence[pb.TensorProto]) -> set[int]:
     """Trained filters differ in size, and show it best where their elements are rightly grouped."""
     votes: Counter[int] = Counter()
     for filters in map(to_array, weights):
@@ -68,7 +68,7 @@ def _told_by_sizes(weights: Sequence[onnx.TensorProto]) -> set[int]:
 class _Clues:
     """Each clue is the set of blocks that one node allows. An empty one says nothing."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, model: pb.ModelProto) -> None:
         self._graphs = list(_graphs(model.graph))
         self._constants = {t.name: t for graph in self._graphs for t in graph.initializer}
         self._declared = {
@@ -78,13 +78,17 @@ class _Clues:
         }
         self._blocked: dict[str, int | None] = {}  # the channels of each blocked value
         self._unpadded: dict[str, int | None] = {}  # and those before a ReorderInput
-        self._filters: list[onnx.TensorProto] = []
+        self._filters: list[pb.TensorProto] = []
 
     def __iter__(self) -> Iterator[set[int]]:
         """The surest come first."""
         for node in (node for graph in self._graphs for node in graph.node):
             if node.input and node.output:
-                yield from self._of_blocked(node) if node.domain == DOMAIN else self._of_plain(node)
+                yield from (
+                    self._of_blocked(node)
+                    if node.domain == BLOCKED_DOMAIN
+                    else self._of_plain(node)
+                )
         if any(map(_ends_in_padding, self._filters)):
             yield {_LARGE}
         yield _told_by_sizes(self._filters)
@@ -93,10 +97,10 @@ class _Clues:
         shape = self._declared.get(name, [])
         return (shape[3 if are_last else 1] or None) if len(shape) == 4 else None
 
-    def _second_constant(self, node: onnx.NodeProto) -> onnx.TensorProto | None:
+    def _second_constant(self, node: pb.NodeProto) -> pb.TensorProto | None:
         return self._constants.get(node.input[1]) if len(node.input) > 1 else None
 
-    def _of_blocked(self, node: onnx.NodeProto) -> Iterator[set[int]]:
+    def _of_blocked(self, node: pb.NodeProto) -> Iterator[set[int]]:
         x, y, numbers = node.input[0], node.output[0], {a.name: a.i for a in node.attribute}
         channels = self._blocked.get(x) or self._channels(x)
         if node.op_type == "ReorderOutput":
@@ -119,7 +123,7 @@ class _Clues:
         self._blocked[y] = channels
         yield _dividing(channels)
 
-    def _of_plain(self, node: onnx.NodeProto) -> Iterator[set[int]]:
+    def _of_plain(self, node: pb.NodeProto) -> Iterator[set[int]]:
         if node.input[0] not in self._blocked:
             return
         is_kept = node.op_type not in ("Concat", "Reshape")
@@ -135,9 +139,11 @@ def _native_block(target: Target) -> int:
     return _SMALL if target.arch == "x86_64" and "avx512f" not in target.features else _LARGE
 
 
-def channel_block(model: onnx.ModelProto, target: Target) -> int:
+def channel_block(model: pb.ModelProto, target: Target) -> int:
     """The one that the model shows; failing that, ONNX Runtime's here and on the target."""
-    blocked = [n for graph in _graphs(model.graph) for n in graph.node if n.domain == DOMAIN]
+    blocked = [
+        n for graph in _graphs(model.graph) for n in graph.node if n.domain == BLOCKED_DOMAIN
+    ]
     for blocks in _Clues(model) if blocked else ():
         if len(blocks) == 1:
             return blocks.pop()

@@ -10,12 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
 
 from onnxite.dtypes import Array, DType, as_dtype
 from onnxite.errors import ModelError
+from onnxite.frontend.decoding import decoded
 from onnxite.frontend.file_arrays import FileArray, Place, version_of
+from onnxite.frontend.onnx_core import pb
 from onnxite.graph.deferred import Box, Contents, Deferred, sizes_of, unless_small
 
 # A checked tensor has its file's real path and version under this key, which no author can guess.
@@ -24,7 +24,7 @@ _INLINED_BYTES = 1024  # shapes and axes, which ONNX's own converters must be ab
 _MOST_LINKS = 40  # as Linux follows
 
 
-def _in_attributes(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
+def _in_attributes(attributes: Iterable[pb.AttributeProto]) -> Iterator[pb.TensorProto]:
     for attribute in attributes:
         if attribute.HasField("t"):
             yield attribute.t
@@ -37,7 +37,7 @@ def _in_attributes(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.T
             yield from _in_graph(graph)
 
 
-def _in_graph(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+def _in_graph(graph: pb.GraphProto) -> Iterator[pb.TensorProto]:
     yield from graph.initializer
     for sparse in graph.sparse_initializer:
         yield from (sparse.values, sparse.indices)
@@ -45,7 +45,7 @@ def _in_graph(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
         yield from _in_attributes(node.attribute)
 
 
-def _external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+def _external_tensors(model: pb.ModelProto) -> list[pb.TensorProto]:
     tensors = list(_in_graph(model.graph))
     for function in model.functions:
         tensors += _in_attributes(function.attribute_proto)
@@ -53,7 +53,7 @@ def _external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
     return [tensor for tensor in tensors if tensor.data_location == tensor.EXTERNAL]
 
 
-def _entries(tensor: onnx.TensorProto) -> dict[str, str]:
+def _entries(tensor: pb.TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
@@ -89,7 +89,7 @@ def _resolve(location: str, model_path: str) -> str:
     return path
 
 
-def _extent(tensor: onnx.TensorProto) -> tuple[int, int]:
+def _extent(tensor: pb.TensorProto) -> tuple[int, int]:
     """The offset and the length of its data."""
     entries, dtype = _entries(tensor), as_dtype(tensor.data_type)
     if dtype.kind == "handle" or any(dim < 0 for dim in tensor.dims):
@@ -105,7 +105,7 @@ def _extent(tensor: onnx.TensorProto) -> tuple[int, int]:
     return offset, length
 
 
-def _locate(tensor: onnx.TensorProto, model_path: str | None) -> None:
+def _locate(tensor: pb.TensorProto, model_path: str | None) -> None:
     location = _entries(tensor).get("location", "")
     if model_path is None:
         raise ModelError(f"its data is in the file {location!r}, so give the model by its path")
@@ -127,20 +127,20 @@ def _locate(tensor: onnx.TensorProto, model_path: str | None) -> None:
     _mark(tensor, path, found)
 
 
-def _mark(tensor: onnx.TensorProto, path: str, found: os.stat_result) -> None:
+def _mark(tensor: pb.TensorProto, path: str, found: os.stat_result) -> None:
     tensor.external_data.add(key=_CHECKED, value=f"{os.fsencode(path).hex()} {version_of(found)}")
 
 
 def left_in_file(path: str, found: os.stat_result, offset: int, length: int) -> bytes:
     """The fields of a tensor that say where its data lies in the model's own file."""
-    tensor = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
+    tensor = pb.TensorProto(data_location=pb.TensorProto.EXTERNAL)
     tensor.external_data.add(key="offset", value=str(offset))
     tensor.external_data.add(key="length", value=str(length))
     _mark(tensor, path, found)
     return bytes(tensor.SerializeToString())
 
 
-def fits_its_data(tensor: onnx.TensorProto) -> bool:
+def fits_its_data(tensor: pb.TensorProto) -> bool:
     try:
         _extent(tensor)
     except ModelError:
@@ -148,7 +148,7 @@ def fits_its_data(tensor: onnx.TensorProto) -> bool:
     return True
 
 
-def locate_external_data(model: onnx.ModelProto, model_path: str | None) -> None:
+def locate_external_data(model: pb.ModelProto, model_path: str | None) -> None:
     """Check that each tensor's data is there, and note where. A model with no path is unchanged."""
     for tensor in _external_tensors(model):
         if _CHECKED in _entries(tensor):
@@ -161,42 +161,42 @@ def locate_external_data(model: onnx.ModelProto, model_path: str | None) -> None
             _inline(tensor)
 
 
-def _place(tensor: onnx.TensorProto) -> Place:
+def _place(tensor: pb.TensorProto) -> Place:
     if (mark := _entries(tensor).get(_CHECKED)) is None:
         raise ModelError(f"tensor {tensor.name!r} has external data, so give the model by its path")
     path, version = mark.split()
     return Place(tensor.name, bytes.fromhex(path), version, _extent(tensor)[0])
 
 
-def _bytes(tensor: onnx.TensorProto) -> Array:
+def _bytes(tensor: pb.TensorProto) -> Array:
     content = np.empty((1, _extent(tensor)[1]), np.uint8)
     _place(tensor).fill(content, [0])
     return content
 
 
-def _inline(tensor: onnx.TensorProto) -> None:
+def _inline(tensor: pb.TensorProto) -> None:
     tensor.raw_data = _bytes(tensor).tobytes()
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")
 
 
-def inline_external_data(model: onnx.ModelProto) -> None:
+def inline_external_data(model: pb.ModelProto) -> None:
     """Make a model from `read_model` whole, as other runtimes need it."""
     for tensor in _external_tensors(model):
         _inline(tensor)
 
 
-def data_files(model: onnx.ModelProto) -> set[str]:
+def data_files(model: pb.ModelProto) -> set[str]:
     """As the model names them, unchecked."""
     return {_entries(tensor).get("location", "") for tensor in _external_tensors(model)}
 
 
 def _unpacked(content: Array, dtype: DType, shape: Sequence[int]) -> Array:
     fields: dict[str, Any] = {"data_type": dtype.onnx, "dims": shape}
-    return numpy_helper.to_array(onnx.TensorProto(raw_data=content.tobytes(), **fields))
+    return decoded(pb.TensorProto(raw_data=content.tobytes(), **fields))
 
 
-def _several_to_a_byte(tensor: onnx.TensorProto, dtype: DType) -> Contents:
+def _several_to_a_byte(tensor: pb.TensorProto, dtype: DType) -> Contents:
     shape, each = tuple(tensor.dims), 8 // dtype.bits
     if 8 % dtype.bits or not shape or shape[-1] % each:  # its rows do not start with a byte
         return _unpacked(_bytes(tensor), dtype, shape)
@@ -211,7 +211,7 @@ def _several_to_a_byte(tensor: onnx.TensorProto, dtype: DType) -> Contents:
     return unless_small(Deferred(shape, dtype.numpy, make, [packed]))
 
 
-def read_external(tensor: onnx.TensorProto) -> Contents:
+def read_external(tensor: pb.TensorProto) -> Contents:
     """Of an external tensor of a model from `read_model`. A large one stays in its file."""
     dtype = as_dtype(tensor.data_type)
     if dtype.bits % 8 and dtype.kind != "bool":

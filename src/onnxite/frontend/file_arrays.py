@@ -6,7 +6,6 @@ truncated meanwhile would crash the process.
 
 from __future__ import annotations
 
-import itertools
 import math
 import os
 from collections.abc import Sequence
@@ -68,9 +67,11 @@ class FileArray(Deferred):
         while cut and (shape[cut] - sizes_of(box)[cut]) * steps[cut] < _SHORTEST_GAP:
             wide[cut] = slice(0, shape[cut])
             cut -= 1
-        ranges = [range(s.start * n, s.stop * n, n) for s, n in zip(box[:cut], steps, strict=False)]
-        first = box[cut].start * steps[cut] if box else 0
-        starts = [first + sum(at) for at in itertools.product(*ranges)]
+        starts = [box[cut].start * steps[cut] if box else 0]
+        for span, step in zip(box[:cut], steps, strict=False):
+            starts = [
+                n + m for n in starts for m in range(span.start * step, span.stop * step, step)
+            ]
         part = np.empty(sizes_of(tuple(wide)), self.dtype)
         self._place.fill(part.reshape(len(starts), -1).view(np.uint8), starts)
         return part[within(box, tuple(wide))] if box else part

@@ -9,16 +9,14 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeAlias
 
-import onnx
-import onnx.parser
-from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
 from onnxite.errors import InputError, UnreadableError
 from onnxite.frontend.external import data_files, left_in_file, locate_external_data
+from onnxite.frontend.onnx_core import pb
 from onnxite.outline import outline
 
-OnnxSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
+OnnxSource: TypeAlias = "str | os.PathLike[str] | bytes | pb.ModelProto"
 
 _PROTOBUF_LIMIT = 2 << 30
 _OPENING = 1024  # bytes that are enough to tell what a file is
@@ -56,8 +54,11 @@ def _as_text(content: bytes) -> str | None:
         return None
 
 
-def _parse_text(text: str, label: str) -> onnx.ModelProto:
+def _parse_text(text: str, label: str) -> pb.ModelProto:
     """The format goes by the content, since names of files vary."""
+    from google.protobuf import json_format, text_format
+    from onnx import parser  # slow to import, like those, and few models are text
+
     start = re.sub(r"(?m)^\s*#.*", "", text).lstrip()[:_OPENING]
     if not start:
         raise UnreadableError(f"{label} is empty")
@@ -65,7 +66,7 @@ def _parse_text(text: str, label: str) -> onnx.ModelProto:
         if re.match(pattern, start, re.IGNORECASE):
             raise _refusal(label, what)
     field = re.match(r"(\w+)\s*[:{<]", start)
-    model = onnx.ModelProto()
+    model = pb.ModelProto()
     try:
         if start.startswith("{"):
             form = "JSON"
@@ -75,7 +76,7 @@ def _parse_text(text: str, label: str) -> onnx.ModelProto:
             text_format.Parse(text, model)
         else:
             form = "ONNX's text syntax"
-            model = onnx.parser.parse_model(text)
+            model = parser.parse_model(text)
         return model
     except Exception as error:  # three parsers, with no common base for what they raise
         cause = error.args[0] if error.args else error
@@ -83,12 +84,12 @@ def _parse_text(text: str, label: str) -> onnx.ModelProto:
         raise UnreadableError(f"{label} is not an ONNX model in {form}: {detail[:400]}") from None
 
 
-def _parse(content: bytes, label: str) -> onnx.ModelProto:
+def _parse(content: bytes, label: str) -> pb.ModelProto:
     if (text := _as_text(content)) is not None:
         return _parse_text(text, label)
-    model: onnx.ModelProto | None = None
+    model: pb.ModelProto | None = None
     with suppress(DecodeError):
-        model = onnx.ModelProto.FromString(content)
+        model = pb.ModelProto.FromString(content)
     if model is not None and model.HasField("graph"):
         return model
     for pattern, what in _BINARY_IMPOSTORS.items():
@@ -106,7 +107,7 @@ def named_data_files(content: bytes) -> set[str]:
     return data_files(_parse(content, "the model"))
 
 
-def _read(path: str, label: str) -> onnx.ModelProto:
+def _read(path: str, label: str) -> pb.ModelProto:
     if os.path.isdir(path):
         found = sorted(name for name in os.listdir(path) if name.endswith(".onnx"))
         hint = f"name a model in it, such as {found[0]!r}" if found else "it has no .onnx file"
@@ -122,12 +123,12 @@ def _read(path: str, label: str) -> onnx.ModelProto:
     )
 
 
-def read_model(source: OnnxSource) -> onnx.ModelProto:
+def read_model(source: OnnxSource) -> pb.ModelProto:
     """External data is found and checked. It stays in its files until `external.read_external`, as
     do the large tensors in a large file.
     """
     path, label = None, "the model"
-    if isinstance(source, onnx.ModelProto):
+    if isinstance(source, pb.ModelProto):
         model = source
     elif isinstance(source, (bytes, bytearray, memoryview)):
         model = _parse(bytes(source), label)

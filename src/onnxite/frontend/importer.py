@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import onnx
-
+from onnxite.custom import find_custom
 from onnxite.dtypes import as_dtype
 from onnxite.errors import InputError, ModelError, OnnxiteError, ShapeError, UnsupportedError
 from onnxite.frontend.boundary import ModelBoundary, read_type
@@ -18,6 +17,8 @@ from onnxite.frontend.forks import Path, Scope, with_known_lengths
 from onnxite.frontend.inputs import Shapes, declared_shape, fed_inputs
 from onnxite.frontend.library import Function, Library, Opsets, opset_of, upgraded
 from onnxite.frontend.limits import MAX_NODES, MAX_RANK, MAX_TRACES_PER_NODE, SPARE_TRACES
+from onnxite.frontend.onnx_core import pb
+from onnxite.frontend.repeats import traced_once
 from onnxite.frontend.schemas import Schema, find_schema
 from onnxite.frontend.structure import (
     Body,
@@ -39,11 +40,25 @@ from onnxite.target import Target, host
 
 Operands = Sequence[Value | None]
 
+_Kind = pb.AttributeProto
+_SINGLE = {
+    _Kind.FLOAT: "f", _Kind.INT: "i", _Kind.STRING: "s", _Kind.TENSOR: "t", _Kind.GRAPH: "g",
+    _Kind.SPARSE_TENSOR: "sparse_tensor", _Kind.TYPE_PROTO: "tp",
+}  # fmt: skip
+
+
+def _held(attribute: pb.AttributeProto) -> Any:
+    if attribute.type in _SINGLE:
+        return getattr(attribute, _SINGLE[attribute.type])
+    if attribute.type == _Kind.UNDEFINED:
+        return None
+    return list(getattr(attribute, _Kind.AttributeType.Name(attribute.type).lower()))
+
 
 class Attribute:
     """Read on first use, and once: it may hold weights."""
 
-    def __init__(self, proto: onnx.AttributeProto, graph: Subgraph | None = None) -> None:
+    def __init__(self, proto: pb.AttributeProto, graph: Subgraph | None = None) -> None:
         self.proto, self._graph = proto, graph
 
     @cached_property
@@ -51,12 +66,12 @@ class Attribute:
         def plain(item: Any) -> Any:
             if isinstance(item, Stored):
                 return to_array(item)
-            if isinstance(item, onnx.TypeProto):
+            if isinstance(item, pb.TypeProto):
                 return read_type(item)
             return item.decode() if isinstance(item, bytes) else item
 
         try:
-            value = self._graph or onnx.helper.get_attribute_value(self.proto)
+            value = self._graph or _held(self.proto)
             return list(map(plain, value)) if isinstance(value, list) else plain(value)
         except ValueError as error:
             raise ModelError(f"its attribute {self.proto.name!r} is malformed: {error}") from None
@@ -172,6 +187,14 @@ class Importer:
         node, opset = call.node, call.opset
         if (function := self._library.function(node, opset)) is not None:
             return self._inline(function, call, ChainMap(), frame)
+        trace = partial(self._trace, call, scope, frame)
+        if node.domain or frame.is_expansion or find_custom("", node.op):
+            return trace()
+        results = [self._types.get(name, 0) if name else None for name in node.outputs]
+        return traced_once(trace, (node.op, opset, *results), call.inputs, _protos(call).items())
+
+    def _trace(self, call: Call, scope: Scope, frame: Frame) -> Operands:
+        node, opset = call.node, call.opset
         schema, protos = find_schema(node.domain, node.op, opset), _protos(call)
         if schema is not None and not frame.is_expansion:
             schema.check_node(node, call.inputs, protos)
@@ -212,10 +235,8 @@ class Importer:
         context = {"opset": call.opset, "outputs": len(node.outputs), **self._facts}
         context["declared_types"] = [self._types.get(name, 0) for name in node.outputs]
         keywords |= {k: v for k, v in context.items() if k in operator.parameters.parameters}
-        try:
-            operator.parameters.bind(*inputs, **keywords)
-        except TypeError as error:
-            raise ModelError(f"its inputs or attributes do not fit: {error}") from None
+        if misfit := operator.misfit(len(inputs), tuple(keywords)):
+            raise ModelError(f"its inputs or attributes do not fit: {misfit}")
         function = operator.function
         if (node.domain, node.op) == ("", "Squeeze"):
             function = squeeze_to_any_rank
@@ -235,12 +256,12 @@ def _call(function: Callable[..., Any], keywords: dict[str, Any], inputs: Operan
     return list(result) if isinstance(result, tuple) else [result]
 
 
-def _declared_tensor(value: onnx.ValueInfoProto) -> DeclaredTensor | None:
+def _declared_tensor(value: pb.ValueInfoProto) -> DeclaredTensor | None:
     tensor = value.type.tensor_type
     return (as_dtype(tensor.elem_type), declared_shape(tensor) or ()) if tensor.elem_type else None
 
 
-def _protos(call: Call) -> dict[str, onnx.AttributeProto]:
+def _protos(call: Call) -> dict[str, pb.AttributeProto]:
     return {name: attribute.proto for name, attribute in call.attributes.items()}
 
 
@@ -267,7 +288,7 @@ def _define(node: Node, results: Operands, scope: Scope) -> None:
         scope[name] = value
 
 
-def _chosen(graph: onnx.GraphProto, outputs: Sequence[str] | None) -> list[str]:
+def _chosen(graph: pb.GraphProto, outputs: Sequence[str] | None) -> list[str]:
     if outputs is None:
         if not graph.output or not all(value.name for value in graph.output):
             raise ModelError("the graph has no outputs, or one with no name")
@@ -282,7 +303,7 @@ def _chosen(graph: onnx.GraphProto, outputs: Sequence[str] | None) -> list[str]:
 
 
 def import_model(
-    model: onnx.ModelProto,
+    model: pb.ModelProto,
     shapes: Shapes | None = None,
     outputs: Sequence[str] | None = None,
     target: Target | None = None,

@@ -13,10 +13,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-import onnx
 
 from onnxite.dtypes import as_dtype, object_
 from onnxite.errors import InputError
+from onnxite.frontend.onnx_core import pb
 from onnxite.frontend.tensors import to_array
 from onnxite.runtime.program import Declared
 from onnxite.runtime.signature import Signature, TensorInfo
@@ -31,7 +31,7 @@ class UnknownRankError(InputError):
     """An input declares no rank, and `shapes` gives none."""
 
 
-def overridable(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
+def overridable(model: pb.ModelProto) -> dict[str, pb.TensorProto]:
     """The initializers that are only the default values of inputs."""
     if model.ir_version < _FIRST_IR_WITH_DEFAULTS:
         return {}
@@ -39,7 +39,18 @@ def overridable(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
     return {tensor.name: tensor for tensor in model.graph.initializer if tensor.name in declared}
 
 
-def _inputs(model: onnx.ModelProto) -> Iterator[onnx.ValueInfoProto]:
+def tensor_type(element: int, shape: Sequence[int | str | None] | None) -> pb.TypeProto:
+    kind = pb.TypeProto()
+    kind.tensor_type.elem_type = element
+    if shape is not None:
+        kind.tensor_type.shape.SetInParent()
+        for dim in shape:
+            field = "dim_param" if isinstance(dim, str) else "dim_value"
+            kind.tensor_type.shape.dim.add(**{field: dim})
+    return kind
+
+
+def _inputs(model: pb.ModelProto) -> Iterator[pb.ValueInfoProto]:
     """The declared inputs. One that has a default and no rank takes its default's, and a
     sparse one is dense.
     """
@@ -48,15 +59,15 @@ def _inputs(model: onnx.ModelProto) -> Iterator[onnx.ValueInfoProto]:
         if value.type.HasField("sparse_tensor_type"):
             sparse = value.type.sparse_tensor_type
             shape = declared_shape(sparse)
-            value = onnx.helper.make_tensor_value_info(value.name, sparse.elem_type, shape)
+            value = pb.ValueInfoProto(name=value.name, type=tensor_type(sparse.elem_type, shape))
         if value.name in defaults and not value.type.tensor_type.HasField("shape"):
             default = defaults[value.name]
-            unknown = [None] * len(default.dims)
-            value = onnx.helper.make_tensor_value_info(value.name, default.data_type, unknown)
+            kind = tensor_type(default.data_type, [None] * len(default.dims))
+            value = pb.ValueInfoProto(name=value.name, type=kind)
         yield value
 
 
-def fed_inputs(model: onnx.ModelProto, shapes: Shapes) -> list[onnx.ValueInfoProto]:
+def fed_inputs(model: pb.ModelProto, shapes: Shapes) -> list[pb.ValueInfoProto]:
     """The inputs of the compiled code, in the graph's order.
 
     A few small defaults are meant to be overridden, and stay inputs. More than that are weights
@@ -75,7 +86,7 @@ def fed_inputs(model: onnx.ModelProto, shapes: Shapes) -> list[onnx.ValueInfoPro
 
 
 def declared_shape(
-    tensor: onnx.TypeProto.Tensor | onnx.TypeProto.SparseTensor,
+    tensor: pb.TypeProto.Tensor | pb.TypeProto.SparseTensor,
 ) -> list[int | str | None] | None:
     """None stands for a dimension, or a whole shape, that the model leaves open."""
     if not tensor.HasField("shape"):
@@ -90,7 +101,7 @@ def declared_shape(
     ]
 
 
-def input_shape(value: onnx.ValueInfoProto, shapes: Shapes) -> Sequence[int | str | None]:
+def input_shape(value: pb.ValueInfoProto, shapes: Shapes) -> Sequence[int | str | None]:
     """The shape to compile a tensor input for, or an optional one."""
     kind = value.type
     if kind.HasField("optional_type"):
@@ -104,7 +115,7 @@ def input_shape(value: onnx.ValueInfoProto, shapes: Shapes) -> Sequence[int | st
     return shape
 
 
-def sized_shapes(model: onnx.ModelProto, sizes: Mapping[str, int]) -> Shapes:
+def sized_shapes(model: pb.ModelProto, sizes: Mapping[str, int]) -> Shapes:
     """The shapes of the inputs that have a dimension whose name or denotation is in `sizes`."""
     shapes = {}
     for value in model.graph.input if sizes else ():
@@ -116,7 +127,7 @@ def sized_shapes(model: onnx.ModelProto, sizes: Mapping[str, int]) -> Shapes:
     return shapes
 
 
-def _describe(value: onnx.ValueInfoProto, shapes: Shapes) -> TensorInfo:
+def _describe(value: pb.ValueInfoProto, shapes: Shapes) -> TensorInfo:
     kind, name = value.type, value.name
     if optional := kind.HasField("optional_type"):
         kind = kind.optional_type.elem_type
@@ -131,7 +142,7 @@ def _describe(value: onnx.ValueInfoProto, shapes: Shapes) -> TensorInfo:
 
 
 def declared_signature(
-    model: onnx.ModelProto, shapes: Shapes, outputs: Sequence[str] | None
+    model: pb.ModelProto, shapes: Shapes, outputs: Sequence[str] | None
 ) -> Signature:
     """What the file claims, for a model that cannot be typed yet."""
     graph = model.graph
@@ -139,14 +150,14 @@ def declared_signature(
     names = [value.name for value in graph.output] if outputs is None else outputs
     return Signature(
         tuple(_describe(value, shapes) for value in fed_inputs(model, shapes)),
-        tuple(_describe(known.get(name, onnx.ValueInfoProto(name=name)), {}) for name in names),
+        tuple(_describe(known.get(name, pb.ValueInfoProto(name=name)), {}) for name in names),
         {entry.key: entry.value for entry in model.metadata_props},
     )
 
 
-def _spelled(kind: onnx.TypeProto) -> str:
+def _spelled(kind: pb.TypeProto) -> str:
     def name(number: int) -> str:
-        return str(onnx.TensorProto.DataType.Name(as_dtype(number).onnx)).lower()
+        return str(pb.TensorProto.DataType.Name(as_dtype(number).onnx)).lower()
 
     if kind.HasField("sequence_type"):
         return f"seq({_spelled(kind.sequence_type.elem_type)})"
@@ -155,7 +166,7 @@ def _spelled(kind: onnx.TypeProto) -> str:
     return f"tensor({name(kind.tensor_type.elem_type)})"
 
 
-def declared(model: onnx.ModelProto, shapes: Shapes) -> Declared:
+def declared(model: pb.ModelProto, shapes: Shapes) -> Declared:
     defaults, fed = overridable(model), {value.name for value in fed_inputs(model, shapes)}
     about: dict[str, str | int] = {
         "producer_name": model.producer_name,

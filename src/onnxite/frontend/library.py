@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
-import onnx
-from onnx import version_converter
-
 from onnxite.custom import find_custom
 from onnxite.errors import ModelError, UnsupportedError
 from onnxite.frontend.limits import MAX_NODES
+from onnxite.frontend.onnx_core import pb
 from onnxite.frontend.schemas import find_schema
 from onnxite.frontend.structure import (
     Body,
@@ -36,7 +34,7 @@ NEWEST: Opsets = {
 }
 
 
-def read_opsets(imports: Iterable[onnx.OperatorSetIdProto], outer: Opsets) -> Opsets:
+def read_opsets(imports: Iterable[pb.OperatorSetIdProto], outer: Opsets) -> Opsets:
     return {**outer, **{domain_of(entry.domain): entry.version for entry in imports}}
 
 
@@ -44,7 +42,7 @@ def opset_of(node: Node, opsets: Opsets) -> int:
     return opsets.get(node.domain, NEWEST.get(node.domain, 1))
 
 
-def model_opsets(model: onnx.ModelProto) -> Opsets:
+def model_opsets(model: pb.ModelProto) -> Opsets:
     if model.opset_import:
         return read_opsets(model.opset_import, {})
     if not 0 < model.ir_version < 3:
@@ -52,7 +50,7 @@ def model_opsets(model: onnx.ModelProto) -> Opsets:
     return {"": 1}
 
 
-def upgraded(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto:
+def upgraded(model: pb.ModelProto, outputs: Sequence[str]) -> pb.ModelProto:
     """The model, converted if it uses a meaning that ended before the oldest opset we implement."""
     opset = model_opsets(model).get("", OLDEST_OPSET)
     if opset >= OLDEST_OPSET:
@@ -62,15 +60,17 @@ def upgraded(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto:
     if not any((s := find_schema("", op, OLDEST_OPSET)) and s.since > opset for op in used):
         return model
     require_closed(body)
-    ordered = onnx.ModelProto()
+    ordered = pb.ModelProto()
     ordered.CopyFrom(model)
     del ordered.graph.node[:]
     ordered.graph.node.extend(node.proto for node in body.nodes)
     declared = {value.name: value for value in model.graph.output}
     del ordered.graph.output[:]
-    ordered.graph.output.extend(declared.get(n, onnx.ValueInfoProto(name=n)) for n in outputs)
+    ordered.graph.output.extend(declared.get(n, pb.ValueInfoProto(name=n)) for n in outputs)
     if not ordered.opset_import:
         ordered.opset_import.add(domain="", version=opset)
+    from onnx import version_converter
+
     try:
         return version_converter.convert_version(ordered, OLDEST_OPSET)
     except Exception as error:  # the converter raises many kinds
@@ -80,7 +80,7 @@ def upgraded(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto:
 
 
 class Function:
-    def __init__(self, proto: onnx.FunctionProto, opsets: Opsets) -> None:
+    def __init__(self, proto: pb.FunctionProto, opsets: Opsets) -> None:
         self.proto, self.opsets = proto, read_opsets(proto.opset_import, opsets)
         self.name = f"{proto.domain}.{proto.name}".lstrip(".")
 
@@ -91,11 +91,11 @@ class Function:
     @cached_property
     def defaults(self) -> Node:
         """A call that has just the attributes' default values."""
-        return Node(onnx.NodeProto(attribute=self.proto.attribute_proto), 0)
+        return Node(pb.NodeProto(attribute=self.proto.attribute_proto), 0)
 
 
 class Library:
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, model: pb.ModelProto) -> None:
         self.opsets = model_opsets(model)
         self._functions = {
             (domain_of(f.domain), f.name, f.overload): Function(f, self.opsets)

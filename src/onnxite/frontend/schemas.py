@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
-
-import onnx
-from onnx import helper
-from onnx.defs import OpSchema
 
 from onnxite.dtypes import object_
 from onnxite.errors import ModelError, UnsupportedError
+from onnxite.frontend.inputs import tensor_type
+from onnxite.frontend.onnx_core import defs, pb
 from onnxite.frontend.structure import Node
 from onnxite.graph import Tensor
 from onnxite.ops.control.containers import Listed, Maybe, Packed, Value
 from onnxite.symbolic import show
 
-Attributes = Mapping[str, onnx.AttributeProto]
+Attributes = Mapping[str, pb.AttributeProto]
+
+_TENSOR_NAMES = {
+    number: f"tensor({name.lower()})" for name, number in pb.TensorProto.DataType.items()
+}
 
 
 class Formal(NamedTuple):
@@ -34,19 +36,23 @@ class Schema:
         self._schema, self.since = schema, schema.since_version
         self.has_body = schema.has_function or schema.has_context_dependent_function
         self._attributes = {k: (int(a.type), a.required) for k, a in schema.attributes.items()}
-        self.defaults = {
-            name: a.default_value for name, a in schema.attributes.items() if a.default_value.type
-        }
         self._inputs = [
             Formal(
                 formal.name,
                 frozenset(formal.types),
                 formal.type_str if formal.is_homogeneous else None,
-                formal.option == OpSchema.FormalParameterOption.Single,
+                formal.option == defs.OpSchema.FormalParameterOption.Single,
             )
             for formal in schema.inputs
         ]
         self._most, self._most_outputs = schema.max_input, schema.max_output
+
+    @cached_property
+    def defaults(self) -> Attributes:
+        """The public `default_value` parses these bytes too, but only `import onnx` defines it."""
+        parse = pb.AttributeProto.FromString
+        given = {name: parse(a._default_value) for name, a in self._schema.attributes.items()}
+        return {name: default for name, default in given.items() if default.type}
 
     def _formal(self, position: int) -> Formal:
         return self._inputs[min(position, len(self._inputs) - 1)]
@@ -64,7 +70,7 @@ class Schema:
         for position, formal in enumerate(self._inputs):
             if formal.required and (position >= len(inputs) or inputs[position] is None):
                 raise ModelError(f"its input {formal.name!r} is missing")
-        kind = onnx.AttributeProto.AttributeType.Name
+        kind = pb.AttributeProto.AttributeType.Name
         for name, (expected, required) in self._attributes.items():
             if name not in attributes:
                 if required:
@@ -88,7 +94,7 @@ class Schema:
 
     def expand(
         self, node: Node, opset: int, inputs: Sequence[Value | None], attributes: Attributes
-    ) -> onnx.FunctionProto:
+    ) -> pb.FunctionProto:
         """The function that defines this use of the operator."""
         schema = self._schema
         fixed, varying = (
@@ -98,9 +104,8 @@ class Schema:
         versions = sorted({*fixed, *varying})
         version = max((v for v in versions if v <= opset), default=versions[0])
         if version in varying:
-            call = helper.make_node(
-                node.op, node.inputs[: len(inputs)], node.outputs, domain=node.domain
-            )
+            call = pb.NodeProto(op_type=node.op, domain=node.domain, output=node.outputs)
+            call.input.extend(node.inputs[: len(inputs)])
             call.attribute.extend(_named({**self.defaults, **attributes}))
             types = [_type_proto(value).SerializeToString() for value in inputs]
             text = schema.get_context_dependent_function_with_opset_version(
@@ -110,7 +115,7 @@ class Schema:
             text = schema.get_function_with_opset_version(version)
         if not text:
             raise UnsupportedError("ONNX defines no expansion for these inputs and attributes")
-        function = onnx.FunctionProto()
+        function = pb.FunctionProto()
         function.ParseFromString(text)
         return function
 
@@ -118,15 +123,15 @@ class Schema:
 @cache
 def find_schema(domain: str, op: str, opset: int) -> Schema | None:
     try:
-        return Schema(onnx.defs.get_schema(op, opset, domain))
-    except (onnx.defs.SchemaError, TypeError):
+        return Schema(defs.get_schema(op, opset, domain))
+    except (defs.SchemaError, TypeError):
         return None
 
 
-def _named(attributes: Attributes) -> Iterable[onnx.AttributeProto]:
+def _named(attributes: Attributes) -> Iterable[pb.AttributeProto]:
     """One that came by reference has the name that it had in the caller."""
     for name, attribute in attributes.items():
-        copy = onnx.AttributeProto()
+        copy = pb.AttributeProto()
         copy.CopyFrom(attribute)
         copy.name = name
         yield copy
@@ -135,12 +140,12 @@ def _named(attributes: Attributes) -> Iterable[onnx.AttributeProto]:
 def _type_name(value: Value) -> str:
     if isinstance(value, Maybe):
         return _type_name(value.value)
-    name = f"tensor({onnx.TensorProto.DataType.Name(value.dtype.onnx).lower()})"
+    name = _TENSOR_NAMES[value.dtype.onnx]
     return f"seq({name})" if isinstance(value, Listed | Packed) else name
 
 
-def _type_proto(value: Value | None) -> onnx.TypeProto:
+def _type_proto(value: Value | None) -> pb.TypeProto:
     if not isinstance(value, Tensor):
-        return onnx.TypeProto()
+        return pb.TypeProto()
     dims = [dim if isinstance(dim, int) else show(dim) for dim in value.shape]
-    return helper.make_tensor_type_proto(value.dtype.onnx, dims)
+    return tensor_type(value.dtype.onnx, dims)

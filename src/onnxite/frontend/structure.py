@@ -6,10 +6,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import onnx
-
 from onnxite.errors import ModelError, UnsupportedError
 from onnxite.frontend.limits import MAX_NESTING
+from onnxite.frontend.onnx_core import pb
 from onnxite.frontend.tensors import Stored
 
 
@@ -24,7 +23,7 @@ def check_nesting(depth: int) -> None:
 
 class Node:
     def __init__(
-        self, proto: onnx.NodeProto, depth: int, siblings: Sequence[onnx.NodeProto] = ()
+        self, proto: pb.NodeProto, depth: int, siblings: Sequence[pb.NodeProto] = ()
     ) -> None:
         self.proto, self.domain, self.op = proto, domain_of(proto.domain), proto.op_type
         self.inputs, self.outputs = list(proto.input), list(proto.output)
@@ -72,8 +71,8 @@ class Body:
     nodes: Sequence[Node]
     constants: dict[str, Stored]
     captures: dict[str, str]  # each name that it uses and does not define, and the first user
-    declared: Sequence[onnx.ValueInfoProto] = ()  # the inputs' types, which a function lacks
-    declared_outputs: Sequence[onnx.ValueInfoProto] = ()
+    declared: Sequence[pb.ValueInfoProto] = ()  # the inputs' types, which a function lacks
+    declared_outputs: Sequence[pb.ValueInfoProto] = ()
 
     @cached_property
     def last_uses(self) -> dict[str, int]:
@@ -149,14 +148,12 @@ def arrange(
     return Body(inputs, outputs, ordered, used, captures)
 
 
-def initializers(graph: onnx.GraphProto) -> dict[str, Stored]:
+def initializers(graph: pb.GraphProto) -> dict[str, Stored]:
     dense: dict[str, Stored] = {tensor.name: tensor for tensor in graph.initializer}
     return dense | {tensor.values.name: tensor for tensor in graph.sparse_initializer}
 
 
-def read_graph(
-    graph: onnx.GraphProto, outputs: Sequence[str] | None = None, depth: int = 0
-) -> Body:
+def read_graph(graph: pb.GraphProto, outputs: Sequence[str] | None = None, depth: int = 0) -> Body:
     check_nesting(depth)
     constants = initializers(graph)
     declared = [value for value in graph.input if value.name not in constants]
@@ -169,7 +166,7 @@ def read_graph(
     return replace(body, declared=declared, declared_outputs=graph.output)
 
 
-def read_function(function: onnx.FunctionProto) -> Body:
+def read_function(function: pb.FunctionProto) -> Body:
     nodes = [Node(proto, 0, function.node) for proto in function.node]
     return arrange(nodes, list(function.input), list(function.output), {})
 

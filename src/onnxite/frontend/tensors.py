@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
 
 from onnxite.dtypes import Array, as_dtype
 from onnxite.errors import ModelError, UnsupportedError
+from onnxite.frontend.decoding import decoded
 from onnxite.frontend.external import fits_its_data, read_external
 from onnxite.frontend.limits import MAX_RANK
+from onnxite.frontend.onnx_core import pb
 from onnxite.graph.deferred import Contents
 
-Stored = onnx.TensorProto | onnx.SparseTensorProto
+Stored = pb.TensorProto | pb.SparseTensorProto
 
 _MAX_SPARSE_BYTES = 1 << 34  # a few bytes of model must not ask for all the memory there is
 
@@ -28,7 +28,7 @@ def _shape(name: str, tensor: Stored) -> list[int]:
     return dims
 
 
-def _dense(tensor: onnx.TensorProto) -> Contents:
+def _dense(tensor: pb.TensorProto) -> Contents:
     name, dims = tensor.name, _shape(tensor.name, tensor)
     if tensor.data_type <= 0:
         raise ModelError(f"tensor {name!r} has no element type")
@@ -46,14 +46,14 @@ def _dense(tensor: onnx.TensorProto) -> Contents:
     if shares_bytes and len(tensor.raw_data) > (math.prod(dims) * dtype.bits + 7) // 8:
         raise misfit
     try:
-        return numpy_helper.to_array(tensor)
+        return decoded(tensor)
     except UnicodeDecodeError:
         raise ModelError(f"tensor {name!r} holds a string that is not UTF-8") from None
     except (ValueError, IndexError):
         raise misfit from None
 
 
-def _sparse(tensor: onnx.SparseTensorProto) -> Array:
+def _sparse(tensor: pb.SparseTensorProto) -> Array:
     name = tensor.values.name
     dims, values, indices = _shape(name, tensor), to_array(tensor.values), to_array(tensor.indices)
     size = math.prod(dims)
@@ -70,7 +70,7 @@ def _sparse(tensor: onnx.SparseTensorProto) -> Array:
 
 
 def contents_of(tensor: Stored) -> Contents:
-    return _dense(tensor) if isinstance(tensor, onnx.TensorProto) else _sparse(tensor)
+    return _dense(tensor) if isinstance(tensor, pb.TensorProto) else _sparse(tensor)
 
 
 def to_array(tensor: Stored) -> Array:

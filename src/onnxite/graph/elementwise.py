@@ -9,6 +9,7 @@ from onnxite.graph.primitives import compute, named_if_long
 from onnxite.graph.tensor import Tensor
 from onnxite.graph.tracer import require
 from onnxite.symbolic import Dim, Expr, Scalar, Shape, apply, as_dim, as_index, clamp, equal
+from onnxite.symbolic.memo import memoized
 
 
 def broadcast_shapes(shapes: Sequence[Sequence[Dim]], *about: Tensor) -> Shape:
@@ -16,10 +17,16 @@ def broadcast_shapes(shapes: Sequence[Sequence[Dim]], *about: Tensor) -> Shape:
     result: list[Dim] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for i, b in enumerate(shape, len(result) - len(shape)):
-            a = result[i]
-            require(equal(a, b) | equal(a, 1) | equal(b, 1), "the shapes do not broadcast", *about)
-            result[i] = named_if_long(as_dim(apply("broadcast", as_index(a), as_index(b))))
+            fits, size = _broadcast(result[i], b)
+            require(fits, "the shapes do not broadcast", *about)
+            result[i] = named_if_long(size)
     return tuple(result)
+
+
+@memoized
+def _broadcast(a: Dim, b: Dim) -> tuple[Expr, Dim]:
+    fits = equal(a, b) | equal(a, 1) | equal(b, 1)
+    return fits, as_dim(apply("broadcast", as_index(a), as_index(b)))
 
 
 def broadcast_index(own: Sequence[Dim], shape: Sequence[Dim], at: Sequence[Expr]) -> list[Expr]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from onnxite.graph import nodes
-from onnxite.symbolic import Expr, Op, Reduce, estimate, find, walk
+from onnxite.symbolic import Expr, Op, Reduce, estimate, find
+from onnxite.symbolic.memo import memoized
 from onnxite.symbolic.polynomial import Poly
 
 _INSTRUCTIONS = frozenset((
@@ -34,14 +35,21 @@ def _levels(node: Expr) -> int:
     return 20 if node.dtype.is_float and node.kind not in _INSTRUCTIONS else 1
 
 
-def is_too_deep(formula: Expr) -> bool:
-    """Whether walking it might exhaust Python's stack."""
-    depths: dict[Expr, int] = {}
-    for node in sorted(walk(formula), key=lambda node: node.serial):  # operands are older
-        depths[node] = _levels(node) + max((depths[arg] for arg in node.args), default=0)
-    return depths[formula] > _DEEPEST_KERNEL
+def _depth(node: Expr, known: dict[int, int]) -> int:
+    deepest = 0
+    for arg in node.args:
+        if (depth := known.get(arg.serial) or _depth(arg, known)) > deepest:
+            deepest = depth
+    depth = known[node.serial] = deepest + _levels(node)
+    return depth
 
 
+def is_too_deep(formula: Expr, known: dict[int, int]) -> bool:
+    """Whether lowering it might exhaust Python's stack. `known` keeps depths between calls."""
+    return _depth(formula, known) > _DEEPEST_KERNEL
+
+
+@memoized
 def is_unwieldy(formula: Expr) -> bool:
     """Whether a size, or an element that follows from sizes, has outgrown symbolic treatment."""
     stack, length = [(formula, 0)], 0

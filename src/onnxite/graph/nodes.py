@@ -43,8 +43,11 @@ class Node:
 
     def inputs(self) -> list[Tensor]:
         """The tensors that the node itself uses; its regions' are apart."""
-        reads = (read.tensor for read in find(Read, *self.expressions))
-        return list(dict.fromkeys((*self.operands, *reads)))
+        found = self.__dict__.get("_inputs")  # every pass asks; `cached_property` takes a lock
+        if found is None:
+            reads = [read.tensor for read in find(Read, *self.expressions)]
+            found = self.__dict__["_inputs"] = tuple(dict.fromkeys((*self.operands, *reads)))
+        return list(found)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +105,8 @@ class Compute(Producer):
         return self.body.free.difference(self.axes)
 
     def map(self, change: ExprMap) -> Self:
-        return replace(self, body=change(self.body))
+        body = change(self.body)
+        return self if body is self.body else replace(self, body=body)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

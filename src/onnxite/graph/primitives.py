@@ -53,6 +53,7 @@ from onnxite.symbolic import (
     substitute,
 )
 from onnxite.symbolic.expr import make_op
+from onnxite.symbolic.memo import memoized
 
 TRACKED_SIZE = 32  # tensors this small are followed element by element, so shape arithmetic folds
 _FOLDED_SIZE = 4096  # larger constants are left to the pass, which weighs their size
@@ -70,12 +71,17 @@ def constant(value: Any, dtype: Any = None, name: str = "") -> Tensor:
 
 
 def axes_of(shape: Sequence[Dim]) -> tuple[Expr, ...]:
+    return _axes(*shape)
+
+
+@memoized
+def _axes(*shape: Dim) -> tuple[Expr, ...]:
     return tuple(as_index(0) if n == 1 else axis(f"i{i}", n) for i, n in enumerate(shape))
 
 
 def define(shape: Sequence[Dim], element: Callable[..., Scalar], name: str = "") -> nodes.Compute:
     """A `Compute` node that belongs to no graph yet."""
-    axes = axes_of([as_dim(dim) for dim in shape])
+    axes = _axes(*map(as_dim, shape))
     body = as_expr(element(*axes))
     if 0 in shape:  # so that no pass finds work to schedule
         body = const(0, body.dtype)
@@ -93,7 +99,7 @@ def is_constant(node: nodes.Compute) -> bool:
     return (
         static(node.output.shape) is not None
         and node.body.free <= set(node.axes)
-        and all(read.tensor.constant is not None for read in find(Read, node.body))
+        and all(x.constant is not None for x in node.inputs())
     )
 
 
@@ -125,14 +131,21 @@ def rounded(x: Tensor) -> Tensor:
     return compute(x.shape, lambda *at: convert(x[at], x.dtype))
 
 
+@memoized
+def _impossible_dimension(*shape: Dim) -> str | None:
+    if any(isinstance(dim, int) and dim < 0 for dim in shape):
+        return "a negative dimension"
+    if any(as_index(dim).lo > MAX_SIZE for dim in shape):
+        return "a dimension that is too large"
+    return None
+
+
 def _simplified(node: nodes.Compute) -> Tensor:
     """The node's result: a constant, a tensor that exists, or else its own, the node added."""
     tracer = current()
     result, body, dims = node.output, node.body, static(node.output.shape)
-    if any(isinstance(dim, int) and dim < 0 for dim in result.shape):
-        raise ShapeError(f"the result would have a negative dimension: {result}")
-    if any(as_index(dim).lo > MAX_SIZE for dim in result.shape):
-        raise ShapeError(f"the result would have a dimension that is too large: {result}")
+    if fault := _impossible_dimension(*result.shape):
+        raise ShapeError(f"the result would have {fault}: {result}")
     if isinstance(body, Read) and (body.args, body.tensor.shape) == (node.axes, result.shape):
         return body.tensor
     if dims is not None:
@@ -173,10 +186,9 @@ def unrolled(node: Expr, limit: int = TRACKED_SIZE) -> Expr | None:
 
 
 def _known_elements(node: nodes.Compute, dims: list[int]) -> tuple[Expr | None, ...] | None:
-    sources = [read.tensor for read in find(Read, node.body)]
-    if any(t.known is None and t.constant is None for t in sources):
+    if any(x.known is None and x.constant is None for x in node.inputs()):
         return None
-    body = rewriter(unrolled)(node.body)
+    body = rewriter(unrolled, only_reads=True)(node.body)
     known = []
     for point in itertools.product(*map(range, dims)):
         at = {v: as_index(i) for v, i in zip(node.axes, point, strict=True) if isinstance(v, Var)}

@@ -25,7 +25,7 @@ from onnxite.symbolic import (
     show,
     static,
 )
-from onnxite.symbolic.expr import intern, next_serial
+from onnxite.symbolic.expr import intern, next_serial, serial_of
 
 _T = TypeVar("_T")
 
@@ -54,7 +54,7 @@ class Tensor:
 
     def __init__(self, dtype: DType, shape: Sequence[Dim], name: str = "") -> None:
         self.dtype, self.name, self.serial = dtype, name, next_serial()
-        self.shape: Shape = tuple(as_dim(dim) for dim in shape)
+        self.shape: Shape = tuple(map(as_dim, shape))
         self.constant: Contents | None = None
         # The elements of a small tensor that depend on dimensions alone, in row-major order.
         self.known: tuple[Expr | None, ...] | None = None
@@ -84,9 +84,9 @@ class Tensor:
 
     def __getitem__(self, at: Dim | Sequence[Dim]) -> Expr:
         indices = at if isinstance(at, (tuple, list)) else (at,)
-        if len(indices) != self.rank:
+        if len(indices) != len(self.shape):
             raise ShapeError(f"{len(indices)} indices given for {self}")
-        return read(self, [as_index(index) for index in indices])
+        return read(self, [*map(as_index, indices)])
 
     def _apply(self, kind: str, *operands: Any) -> Tensor:
         return of_this_trace(ARITHMETIC)(kind, *operands)
@@ -138,10 +138,11 @@ def as_declared(x: Tensor, dtype: DType) -> Tensor:
 
 class Read(Expr):
     __slots__ = ("tensor",)
+    always_reads = True
 
     def __init__(self, tensor: Tensor, at: tuple[Expr, ...]) -> None:
-        super().__init__(tensor.dtype, at)
-        self.tensor, self.reads = tensor, True
+        Expr.__init__(self, tensor.dtype, at)
+        self.tensor = tensor
 
     def rebuild(self, args: Sequence[Expr]) -> Expr:
         return read(self.tensor, args)
@@ -157,10 +158,12 @@ def read(tensor: Tensor, at: Sequence[Expr]) -> Expr:
     """An element, which folds if its value is known. A read out of bounds is never evaluated."""
     if 0 in tensor.shape:
         return const(0, tensor.dtype)
-    at = tuple(as_index(0) if n == 1 else i for i, n in zip(at, tensor.shape, strict=True))
+    assert len(at) == len(tensor.shape)
+    if 1 in tensor.shape:
+        at = [as_index(0) if n == 1 else i for i, n in zip(at, tensor.shape, strict=True)]
     if tensor.constant is not None or tensor.known is not None:
-        position, shape = static(at), static(tensor.shape)
-        if position is not None and shape is not None:
+        position = static(at)
+        if position is not None and (shape := static(tensor.shape)) is not None:
             if not all(0 <= i < n for i, n in zip(position, shape, strict=True)):
                 return const(0, tensor.dtype)
             if tensor.constant is not None:
@@ -170,7 +173,7 @@ def read(tensor: Tensor, at: Sequence[Expr]) -> Expr:
             flat = int(np.ravel_multi_index(position, shape)) if shape else 0
             if tensor.known and (known := tensor.known[flat]) is not None:
                 return known
-    return intern(Read, (tensor.serial, *[index.serial for index in at]), tensor, at)
+    return intern(Read, (tensor.serial, *map(serial_of, at)), tensor, tuple(at))
 
 
 def stored(array: Any, dtype: DType | None = None, name: str = "") -> Tensor:

@@ -46,7 +46,10 @@ class Tracer:
         self.may_round[self.origin] = self.may_round.get(self.origin, True) and is_allowed
 
     def recall(self, key: Hashable) -> Any:
-        return next((block.seen[key] for block in self.blocks if key in block.seen), None)
+        for block in self.blocks:
+            if key in block.seen:
+                return block.seen[key]
+        return None
 
     def remember(self, key: Hashable, value: Any) -> None:
         self.blocks[-1].seen[key] = value

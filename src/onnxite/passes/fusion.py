@@ -1,7 +1,8 @@
 """Fusion: a tensor's formula replaces the reads of it, so it is never stored.
 
 Nodes are taken last first. So when a tensor comes up, its readers are already the kernels that
-will run, and the question is only whether computing it there repeats work.
+will run, and the question is only whether computing it there repeats work. Formulas are fused as
+templates, so each step is worked out for the first layer that takes it.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, TypeGuard
 
@@ -19,6 +20,7 @@ from onnxite.graph.primitives import axes_of
 from onnxite.passes.back_end import BackEnd, FastProduct
 from onnxite.passes.quantized_forms import is_decoding
 from onnxite.passes.sums import is_product, points
+from onnxite.passes.templates import Template, Templates
 from onnxite.symbolic import (
     Const,
     Dim,
@@ -50,19 +52,24 @@ class _Use(NamedTuple):
 def _uses(body: Expr) -> dict[Tensor, list[_Use]]:
     found: dict[Tensor, list[_Use]] = defaultdict(list)
     seen = set()
-    stack: list[tuple[Expr, tuple[Reduce, ...], bool]] = [(body, (), False)]
+    stack: list[tuple[Expr, tuple[Reduce, ...], bool]] = [(body, (), False)] * body.reads
     while stack:
         node, sums, guarded = item = stack.pop()
-        if not node.reads or item in seen:
+        if item in seen:
             continue
         seen.add(item)
-        if isinstance(node, (Read, Reduce)):  # it is computed outside the others
-            sums = tuple(s for s in sums if not node.free.isdisjoint(s.axes))
-        if isinstance(node, Read) and (use := _Use(node, sums, guarded)) not in found[node.tensor]:
-            found[node.tensor].append(use)
-        inner = (*sums, node) if isinstance(node, Reduce) else sums
-        lazy = is_op(node, "branch")
-        stack += [(arg, inner, guarded or (lazy and i > 0)) for i, arg in enumerate(node.args)]
+        if sums and isinstance(node, (Read, Reduce)):  # it is computed outside the others
+            sums = tuple([s for s in sums if not node.free.isdisjoint(s.axes)])
+        is_branch = isinstance(node, Op) and node.kind == "branch"
+        if isinstance(node, Read):
+            if (use := _Use(node, sums, guarded)) not in found[node.tensor]:
+                found[node.tensor].append(use)
+        elif isinstance(node, Reduce):
+            sums += (node,)
+        for arg in node.args:
+            if arg.reads:
+                stack.append((arg, sums, guarded))
+            guarded |= is_branch  # all but its condition are
     return found
 
 
@@ -118,14 +125,20 @@ def _formula_among(producers: Mapping[Tensor, nodes.Compute], node: Expr) -> Exp
     return None
 
 
+def _inlined(producers: Mapping[Tensor, nodes.Compute]) -> nodes.ExprMap:
+    return rewriter(partial(_formula_among, producers), only_reads=True)
+
+
+def _is_true_division(node: Expr) -> bool:
+    return isinstance(node, Op) and node.kind in ("floordiv", "mod") and bool(node.args[1].free)
+
+
 def _divides(axes: Sequence[Expr], body: Expr) -> bool:
     """Whether each element takes a division by a symbol, which no vector instruction does."""
     own = [v for v in axes if isinstance(v, Var)]
 
     def is_division(node: Expr, innermost: Iterable[Var]) -> bool:
-        if not (is_op(node, "floordiv") or is_op(node, "mod")) or not node.args[1].free:
-            return False
-        return not node.args[0].free.isdisjoint(innermost)
+        return _is_true_division(node) and not node.args[0].free.isdisjoint(innermost)
 
     def summed(body: Expr) -> list[Var]:
         return [total.axes[-1] for total in find(Reduce, body)]
@@ -157,8 +170,24 @@ def _gains_division(producer: nodes.Compute, reader: nodes.Compute, fused: Expr)
 
 @dataclass(eq=False)
 class _Stage:
-    node: nodes.Compute
-    uses: dict[Tensor, list[_Use]]
+    """A kernel in the making. Its formula is `template` over `tensors`."""
+
+    root: nodes.Compute
+    template: Template
+    tensors: tuple[Tensor, ...]
+    inlined: list[nodes.Compute] = field(default_factory=list)
+
+    def node(self) -> nodes.Compute:
+        if not self.inlined:
+            return self.root
+        origins = (x for node in (*self.inlined[::-1], self.root) for x in node.origins)
+        body = self.template.body_over(self.tensors)
+        return replace(self.root, body=body, origins=tuple(dict.fromkeys(origins)))
+
+
+class _Fusion(NamedTuple):
+    template: Template
+    positions: list[int]  # of its tensors, among the reader's and then the producer's
 
 
 class _Fuser:
@@ -166,14 +195,19 @@ class _Fuser:
         self._back_end, self._costs = back_end, back_end.costs.fusion
         self._products: dict[Hashable, FastProduct | None] = {}
         self._readers = Counter(x for node in graph.body.walk() for x in node.inputs())
-        self._fixed: set[Tensor] = set()  # derived from constants alone
+        self._depths: dict[int, int] = {}
+        self._templates = Templates()
+        self._uses: dict[Template, dict[Tensor, list[_Use]]] = {}
+        self._fusions: dict[Hashable, _Fusion | None] = {}
+        self._fixed = self._templates.derived
         self._masks: dict[Tensor, float] = {}
         self._from_products: set[Tensor] = set()  # products, and maps of them
         for node in graph.body.walk():
             if not isinstance(node, nodes.Compute):
                 continue
             if find(Reduce, node.body):
-                self._from_products.update([node.output] if self._as_product(node) else [])
+                if self._as_product(self._templates.of(node).node):
+                    self._from_products.add(node.output)
             else:
                 sources = node.inputs()
                 if any(x in self._from_products and x.size == node.output.size for x in sources):
@@ -222,9 +256,9 @@ class _Fuser:
         kept: list[nodes.Node | _Stage] = []
         for node in reversed(region.nodes):
             if isinstance(node, nodes.Update):
-                node = node.map(rewriter(partial(_formula_among, views)))
+                node = node.map(_inlined(views))
             elif isinstance(node, nodes.Handwritten) and broadcasts:
-                node = node.map(rewriter(partial(_formula_among, broadcasts)))
+                node = node.map(_inlined(broadcasts))
             if isinstance(node, nodes.Concat) and node.outputs[0] not in stored:
                 is_few = len(node.operands) <= self._costs.most_inlined_parts
                 if is_few and len(readers[node.outputs[0]]) == 1:
@@ -237,62 +271,89 @@ class _Fuser:
                 continue
             stages = list(readers.pop(node.output, ()))
             alone = len(stages) == 1 and node.output not in stored
-            remaining = [stage for stage in stages if not self._inline(node, stage, alone)]
+            users = [stage for stage in stages if node.output in stage.tensors]
+            remaining = [stage for stage in users if not self._inline(node, stage, alone)]
             if remaining or node.output in stored:
-                stages.append(_Stage(node, _uses(node.body)))
+                stages.append(_Stage(node, self._templates.of(node), tuple(node.inputs())))
                 kept.append(stages[-1])
             for source in node.inputs():
-                readers[source].update((stage, None) for stage in stages if source in stage.uses)
-        body = tuple(item.node if isinstance(item, _Stage) else item for item in reversed(kept))
+                readers[source].update((stage, None) for stage in stages if source in stage.tensors)
+        body = tuple(item.node() if isinstance(item, _Stage) else item for item in reversed(kept))
         return nodes.Region(body, region.results)
 
-    def _inline(self, producer: nodes.Compute, stage: _Stage, alone: bool) -> bool:
-        uses = stage.uses.get(producer.output)
-        if not uses:
-            return True
-        if not self._repeats_no_work(producer, stage, uses, alone):
-            return False
+    def _uses_in(self, template: Template) -> dict[Tensor, list[_Use]]:
+        if template not in self._uses:
+            self._uses[template] = _uses(template.node.body)
+        return self._uses[template]
 
-        body = rewriter(partial(_formula_among, {producer.output: producer}))(stage.node.body)
-        if (
-            sum(1 for _ in walk(body)) > self._costs.largest_formula
-            or len(_operations(body)) > self._costs.largest_kernel
-            or is_too_deep(body)
-            or _gains_division(producer, stage.node, body)
-        ):
+    def _inline(self, producer: nodes.Compute, stage: _Stage, alone: bool) -> bool:
+        reader, held = stage.template, stage.tensors
+        position = held.index(producer.output)
+        uses = self._uses_in(reader)[reader.tensors[position]]
+        if not self._repeats_no_work(producer, reader.node, uses, alone):
             return False
-        origins = tuple(dict.fromkeys(producer.origins + stage.node.origins))
-        fused = replace(stage.node, body=body, origins=origins)
-        if not self._keeps_products_fast(producer, stage.node, fused):
+        sources = producer.inputs()
+        shared = tuple([held.index(x) if x in held else None for x in sources])
+        key = self._templates.of(producer), reader, position, shared
+        if key not in self._fusions:
+            self._fusions[key] = self._fusion(*key)
+        if (fusion := self._fusions[key]) is None:
             return False
-        stage.node, stage.uses = fused, _uses(body)
+        stage.template = fusion.template
+        stage.tensors = tuple(map((*held, *sources).__getitem__, fusion.positions))
+        stage.inlined.append(producer)
         return True
 
+    def _fusion(
+        self, producer: Template, reader: Template, position: int, shared: Sequence[int | None]
+    ) -> _Fusion | None:
+        """`shared` has the position in `reader` of each tensor of `producer` that both read."""
+        sources = tuple(
+            self._templates.stand_in(x) if i is None else reader.tensors[i]
+            for x, i in zip(producer.tensors, shared, strict=True)
+        )
+        formula = replace(producer.node, body=producer.body_over(sources))
+        body = _inlined({reader.tensors[position]: formula})(reader.node.body)
+        parts, most_operations = find(Expr, body), self._costs.largest_kernel
+        if (
+            len(parts) > self._costs.largest_formula
+            or (len(parts) > most_operations and len(_operations(body)) > most_operations)
+            or is_too_deep(body, self._depths)
+            or (any(map(_is_true_division, parts)) and _gains_division(formula, reader.node, body))
+        ):
+            return None
+        fused = replace(reader.node, body=body)
+        if any(map(is_product, parts)) and not self._keeps_fast(producer.node, reader.node, fused):
+            return None
+        positions = {x: i for i, x in enumerate((*reader.tensors, *sources))}
+        tensors = tuple(dict.fromkeys([x.tensor for x in parts if isinstance(x, Read)]))
+        return _Fusion(Template(fused, tensors), [positions[x] for x in tensors])
+
     def _repeats_no_work(
-        self, producer: nodes.Compute, stage: _Stage, uses: list[_Use], alone: bool
+        self, producer: nodes.Compute, reader: nodes.Compute, uses: list[_Use], alone: bool
     ) -> bool:
         in_product = any(is_product(s) for use in uses for s in use.sums)
         if _is_view(producer.body, self._costs):
-            return in_product or not self._is_small_table(producer, stage.node)
+            return in_product or not self._is_small_table(producer, reader)
         if producer.output in self._masks and not in_product:
             return True
         if producer.output in self._fixed and in_product:
-            return self._as_product(stage.node, once_folded=True) is not None
+            return self._as_product(reader, once_folded=True) is not None
         if producer.output not in self._fixed and is_decoding(producer):
-            return not in_product or not self._as_product(stage.node)
-        if in_product and _is_scaled(producer) and self._is_packed_for(producer, stage.node):
+            return not in_product or not self._as_product(reader)
+        if in_product and _is_scaled(producer) and self._is_packed_for(producer, reader):
             return True
         if not alone:
             return False
-        axes = [v for v in stage.node.axes if isinstance(v, Var)]
+        axes = [v for v in reader.axes if isinstance(v, Var)]
         reduces = bool(find(Reduce, producer.body))
         for read, sums, guarded in uses:
             summed = [v for s in sums for v in s.axes]
             # A value is computed outside the trailing loops that it does not depend on.
             depth = max((i + 1 for i, v in enumerate(axes) if v in read.free), default=0)
             # But a product has no such loops, and its layout makes its columns the innermost.
-            is_row_statistic = depth < len(axes) and not guarded
-            is_row_statistic &= producer.output not in self._from_products
+            is_gate = not sums and producer.output in self._from_products
+            is_row_statistic = depth < len(axes) and not guarded and not is_gate
             loops = axes[:depth] if is_row_statistic else axes
             if points([*loops, *summed]) > producer.output.likely_size:
                 return False
@@ -301,7 +362,7 @@ class _Fuser:
                 return False
             if (reduces and (sums or guarded)) or (is_row_statistic and depth == 0):
                 return False
-        if in_product and self._as_product(stage.node):
+        if in_product and self._as_product(reader):
             return False
         return len({use.read for use in uses}) == 1 or self._is_cheap_to_repeat(producer, len(uses))
 
@@ -334,11 +395,10 @@ class _Fuser:
             and self._readers[large[0]] > 1
         )
 
-    def _keeps_products_fast(
+    def _keeps_fast(
         self, producer: nodes.Compute, reader: nodes.Compute, fused: nodes.Compute
     ) -> bool:
-        if not any(map(is_product, find(Reduce, fused.body))):
-            return True
+        """Whether the product in `fused` runs as well as it did."""
         after = self._as_product(fused)
         if own := self._as_product(producer):
             return (

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxite.dtypes import Array, float32
+from onnxite.dtypes import ROUNDERS, Array, float32
 from onnxite.graph import Graph, nodes
 from onnxite.graph.evaluator import evaluate_compute
 from onnxite.graph.primitives import is_constant, tabulate
 from onnxite.graph.tensor import stored
-from onnxite.ops.quantized.linear import ROUNDERS, floored
+from onnxite.ops.quantized.linear import floored
 from onnxite.passes.quantized_forms import is_in_steps, is_scaled_sum
 from onnxite.symbolic import Const, Expr, Op, apply, const, is_op, rewriter, select, walk
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 
 from onnxite.dtypes import int64
 from onnxite.symbolic.expr import INT_MAX, INT_MIN, Const, Expr, Op, Var, is_op, make_op, order_of
+from onnxite.symbolic.memo import memoized
 from onnxite.symbolic.polynomial import (
     Poly,
     Terms,
@@ -57,6 +58,7 @@ def mul(a: Expr, b: Expr) -> Expr:
     return from_terms(multiply(left, right))
 
 
+@memoized
 def _split(a: Expr, b: Expr) -> tuple[Expr, Expr, bool]:
     """q and r with a = q*b + r, and whether 0 <= r < b is proven."""
     quotient, remainder = divide(terms_of(a), terms_of(b))
@@ -186,6 +188,11 @@ def at_most(a: Expr, b: Expr) -> bool:
         return True
     if a.lo > b.hi:
         return False
+    return _is_proven_at_most(a, b)
+
+
+@memoized
+def _is_proven_at_most(a: Expr, b: Expr) -> bool:
     gap = combine(terms_of(b), terms_of(a), -1)
     if _nonnegative(gap, _PROOF_DEPTH):
         return True
@@ -247,6 +254,7 @@ def extreme(index: Expr, ranges: Mapping[Var, tuple[Expr, Expr]], *, upper: bool
     return None
 
 
+@memoized
 def recombine(index: Expr) -> Expr:
     """Cancel `x // n * n + x % n`, which arises where a reshaped index meets its strides."""
     remainders = [a for a in index.args if is_op(a, "mod")] if isinstance(index, Poly) else []
@@ -264,6 +272,7 @@ def recombine(index: Expr) -> Expr:
     return index
 
 
+@memoized
 def stride(index: Expr, axis: Var) -> Expr | None:
     """How far `index` moves when `axis` grows by 1, or None unless that is the same everywhere."""
     step: Terms = {}

@@ -7,9 +7,10 @@ functions of `scalar` and `algebra`, or with Python's operators, which fold and 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 from weakref import ref
 
 from onnxite.dtypes import DType, int64
@@ -24,6 +25,7 @@ Scalar: TypeAlias = "Expr | int | float"
 Order: TypeAlias = tuple[Any, ...]
 
 next_serial = itertools.count().__next__
+serial_of = attrgetter("serial")
 _NO_VARS: frozenset[Var] = frozenset()
 _FEW_OPERANDS = 16  # growing a set for each of more would take quadratic time
 E = TypeVar("E", bound="Expr")
@@ -67,19 +69,22 @@ class Expr:
         "serial",
     )  # fmt: skip
     __array_ufunc__ = None  # makes NumPy scalars defer to the reflected operators
+    always_reads: ClassVar[bool] = False  # whether every node of the class has `reads`
 
     def __init__(self, dtype: DType, args: tuple[Expr, ...] = ()) -> None:
         self.dtype, self.args, self.serial = dtype, args, next_serial()
         self.is_index, self.lo, self.hi = False, INT_MIN, INT_MAX
         self.order: Order = ()  # see `order_of`; a variable and an atom always have theirs
-        free, lanes, reads = _NO_VARS, 1, False
+        free, lanes, reads = _NO_VARS, 1, self.always_reads
         if len(args) > _FEW_OPERANDS:
             free = free.union(*[arg.free for arg in args])
         for arg in args:
-            if not arg.free <= free:
-                free = free | arg.free if free else arg.free
-            lanes = max(lanes, arg.lanes)
-            reads = reads or arg.reads
+            if (own := arg.free) is not free and not own <= free:
+                free = own if free <= own else free | own
+            if arg.lanes > lanes:
+                lanes = arg.lanes
+            if arg.reads:
+                reads = True
         self.free: frozenset[Var] = free
         self.lanes: int = lanes
         self.reads: bool = reads  # whether the value depends on memory
@@ -253,7 +258,7 @@ class Var(Expr):
             return _standard_variable, (self.name, self.dtype)
         bounds = (self.lo, self.hi) if self.is_index else None
         sizes = {"extent": self.extent, "bounds": bounds, "lanes": self.lanes}
-        options = sizes | {"mutable": self.mutable, "estimate": self.estimate}
+        options: dict[str, Any] = sizes | {"mutable": self.mutable, "estimate": self.estimate}
         return partial(type(self), **options), (self.name, self.dtype)
 
     def traits(self) -> tuple[Any, ...]:
@@ -283,7 +288,7 @@ class Op(Expr):
     __slots__ = ("detail", "kind")
 
     def __init__(self, kind: str, dtype: DType, args: tuple[Expr, ...], detail: Any) -> None:
-        super().__init__(dtype, args)
+        Expr.__init__(self, dtype, args)
         self.kind, self.detail = kind, detail
 
     def rebuild(self, args: Sequence[Expr]) -> Expr:
@@ -307,7 +312,7 @@ class Op(Expr):
 
 def make_op(kind: str, dtype: DType, args: Sequence[Expr], detail: Any = None) -> Op:
     """The node as written, with no simplification."""
-    key = (kind, dtype, detail, *[arg.serial for arg in args])
+    key = (kind, dtype, detail, *map(serial_of, args))
     return intern(Op, key, kind, dtype, tuple(args), detail)
 
 
@@ -340,6 +345,10 @@ class Binder(Expr):
     @property
     def body(self) -> Expr:
         return self.args[0]
+
+    def axes_apart_from(self, free: Iterable[Var], extents: Sequence[Expr]) -> list[Var]:
+        """Axes that capture none of `free`, and that `rebind` is unlikely to rename."""
+        raise NotImplementedError
 
     def rebind(self, body: Expr, axes: Sequence[Var]) -> Expr:
         """The same operation over other axes."""

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from onnxite.dtypes import int64
 from onnxite.symbolic.expr import INT_MAX, INT_MIN, Const, Expr, Order, intern
+from onnxite.symbolic.memo import memoized
 
 Monomial: TypeAlias = tuple[Expr, ...]  # sorted by `order`; () is the constant term
 Terms: TypeAlias = dict[Monomial, int]
@@ -29,6 +30,10 @@ class Poly(Expr):
         self.lo, self.hi = max(lo, INT_MIN), min(hi, INT_MAX)
 
     def rebuild(self, args: Sequence[Expr]) -> Expr:
+        return self._with_atoms(*args)
+
+    @memoized
+    def _with_atoms(self, *args: Expr) -> Expr:
         pairs = zip(self.args, args, strict=True)
         atoms = {old: terms_of(new) for old, new in pairs if new is not old}
         total: Terms = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
 from onnxite.dtypes import DType
@@ -19,10 +19,14 @@ class Reduce(Binder):
     """`body` combined over `axes` in any order. An extent below 1 leaves the identity."""
 
     __slots__ = ("combiner",)
+    always_reads = True
 
     def __init__(self, combiner: Combiner, body: Expr, axes: tuple[Var, ...]) -> None:
         super().__init__(body, axes)
-        self.combiner, self.reads = combiner, True
+        self.combiner = combiner
+
+    def axes_apart_from(self, free: Iterable[Var], extents: Sequence[Expr]) -> list[Var]:
+        return [*map(axis, _names(free), extents)]
 
     def rebind(self, body: Expr, axes: Sequence[Var]) -> Expr:
         return reduce_over(self.combiner, body, axes)
@@ -43,12 +47,16 @@ def identity(combiner: Combiner, dtype: DType) -> Expr:
     return const({"add": 0, "mul": 1, "min": dtype.highest, "max": dtype.lowest}[combiner], dtype)
 
 
+def _names(free: Iterable[Var]) -> Iterator[str]:
+    taken = {v.name for v in free}
+    return itertools.filterfalse(taken.__contains__, map("k{}".format, itertools.count()))
+
+
 def reduce_over(combiner: Combiner, body: Expr, axes: Sequence[Var]) -> Expr:
     """Bind `axes` in `body`, under standard names so that equal reductions are one node."""
     if any(extent_of(v).hi <= 0 for v in axes):
         return identity(combiner, body.dtype)
-    taken = {v.name for v in body.free if v not in axes}
-    names = (name for i in itertools.count() if (name := f"k{i}") not in taken)
+    names = _names(body.free.difference(axes))
     renamed = {v: as_index(0) if v.extent == 1 else axis(next(names), extent_of(v)) for v in axes}
     body = substitute(body, renamed)
     kept = tuple(v for v in renamed.values() if isinstance(v, Var))

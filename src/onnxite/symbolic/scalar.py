@@ -8,6 +8,7 @@ next operation takes whole. Only `convert` rounds it. That kind exists only whil
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -16,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxite.dtypes import DType, bool_, float32, int64
+from onnxite.dtypes import DType, bool_, float32, float64, int64
 from onnxite.errors import ShapeError
 from onnxite.symbolic import algebra, numeric
 from onnxite.symbolic.expr import (
@@ -32,6 +33,7 @@ from onnxite.symbolic.expr import (
     is_op,
     make_op,
 )
+from onnxite.symbolic.memo import memoized
 from onnxite.symbolic.polynomial import integer, terms_of
 
 _COMPARISONS = frozenset(("lt", "le", "eq"))
@@ -45,8 +47,12 @@ _LONGEST_CHAIN = 16
 def const(value: Any, dtype: DType) -> Const:
     """The value, rounded or wrapped to the type. Any NaN becomes the standard one."""
     if dtype.is_float:
-        with np.errstate(over="ignore"):
-            value = float(np.array(float(value)).astype(dtype.numpy))
+        value = float(value)
+        if dtype is float32:
+            value = ctypes.c_float(value).value
+        elif dtype is not float64:
+            with np.errstate(over="ignore"):
+                value = float(np.array(value).astype(dtype.numpy))
         return intern(Const, (dtype, repr(value)), math.nan if math.isnan(value) else value, dtype)
     if dtype is bool_:
         value = bool(value)
@@ -65,6 +71,8 @@ def as_expr(value: Scalar, dtype: DType | None = None) -> Expr:
         return value
     if type(value) is int and (dtype is int64 or dtype is None) and INT_MIN <= value <= INT_MAX:
         return integer(value)
+    if type(value) is bool and (dtype is bool_ or dtype is None):
+        return TRUE if value else FALSE
     if dtype is not None and dtype.is_half:
         return cast(as_expr(value, float32), dtype)
     if isinstance(value, (bool, np.bool_)):
@@ -101,8 +109,14 @@ def as_dim(value: Dim) -> Dim:
     return index.value if isinstance(index, Const) else index
 
 
-def _unify(kind: str, operands: Sequence[Scalar]) -> list[Expr]:
+def _unify(kind: str, operands: Sequence[Scalar]) -> Sequence[Expr]:
     """Python numbers take the type of the expressions beside them."""
+    if len(operands) == 2:  # as nearly all are, so it pays to spell this out
+        a, b = operands
+        if isinstance(a, Expr):
+            b = b if isinstance(b, Expr) else as_expr(b, a.dtype)
+            if a.dtype is b.dtype:
+                return a, b
     dtype = None
     for x in operands:
         if isinstance(x, Expr):
@@ -118,9 +132,11 @@ def _unify(kind: str, operands: Sequence[Scalar]) -> list[Expr]:
 
 
 def _evaluated(kind: str, dtype: DType, args: Sequence[Expr]) -> Expr:
-    constants = [arg for arg in args if isinstance(arg, Const)]
-    if len(constants) < len(args):
-        return make_op(kind, dtype, args)
+    constants = []
+    for arg in args:
+        if not isinstance(arg, Const):
+            return make_op(kind, dtype, args)
+        constants.append(arg)
     arrays = [np.array(c.value, c.dtype.storage) for c in constants]
     return const(numeric.calculate(kind, dtype, *arrays), dtype)
 
@@ -128,7 +144,8 @@ def _evaluated(kind: str, dtype: DType, args: Sequence[Expr]) -> Expr:
 def apply(kind: str, *operands: Scalar) -> Expr:
     """The operation `kind` on operands of one type."""
     args = _unify(kind, operands)
-    a, b, dtype = args[0], args[-1], args[0].dtype
+    a, b = args[0], args[-1]
+    dtype = a.dtype
     if a.is_index and b.is_index and (result := _on_indices(kind, a, b)) is not None:
         return result
     if dtype.is_narrow:
@@ -155,6 +172,7 @@ def _may_wrap(index: Expr) -> bool:
     return any(v.extent is not None for a, b in pairs for v in a.free & b.free)
 
 
+@memoized
 def _on_indices(kind: str, a: Expr, b: Expr) -> Expr | None:
     if kind == "neg":
         return algebra.sub(integer(0), a)
@@ -189,6 +207,8 @@ def _identity(kind: str, a: Expr, b: Expr) -> Expr | None:
         return a.args[0]
     if a is b and kind in ("and", "or", "min", "max"):
         return a
+    if type(a) is not Const and type(b) is not Const:
+        return None
     for known, other in ((b, a), (a, b)):
         if not isinstance(known, Const):
             continue
@@ -330,12 +350,15 @@ def within(index: Dim, extent: Dim) -> Expr:
 
 def pick(position: Dim, choices: Sequence[Scalar]) -> Expr:
     """`choices[position]`, for a position that may be known only at run time."""
-    values = _unify("pick", choices)
+    return _pick_between(position, _unify("pick", choices), 0, len(choices))
 
-    def between(start: int, stop: int) -> Expr:
-        if stop - start == 1:
-            return values[start]
-        middle = (start + stop) // 2
-        return select(as_index(position) < middle, between(start, middle), between(middle, stop))
 
-    return between(0, len(values))
+def _pick_between(position: Dim, values: Sequence[Expr], start: int, stop: int) -> Expr:
+    if stop - start == 1:
+        return values[start]
+    middle = (start + stop) // 2
+    return select(
+        as_index(position) < middle,
+        _pick_between(position, values, start, middle),
+        _pick_between(position, values, middle, stop),
+    )

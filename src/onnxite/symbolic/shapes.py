@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from onnxite.dtypes import float64
 from onnxite.symbolic.expr import LIKELY_SIZE, MAX_SIZE, Const, Dim, Expr, Var
+from onnxite.symbolic.memo import memoized
 from onnxite.symbolic.polynomial import Monomial, from_terms, terms_of
 from onnxite.symbolic.rewrite import substitute
 from onnxite.symbolic.scalar import as_dim, as_expr, as_index, cast
@@ -33,6 +34,7 @@ def follows_from_shapes(value: Expr) -> bool:
     return not value.reads and all(isinstance(v, _InputSize) for v in value.free)
 
 
+@memoized
 def axis(name: str, extent: Dim, lanes: int = 1) -> Var:
     """The one variable with this name and extent, so that equal formulas are one expression."""
     size = as_index(extent)
@@ -44,6 +46,11 @@ def axis(name: str, extent: Dim, lanes: int = 1) -> Var:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
+    return _product(*dims)
+
+
+@memoized
+def _product(*dims: Dim) -> Dim:
     total: Dim = 1
     for dim in dims:
         total = total * dim
@@ -90,9 +97,12 @@ def unravel(position: Dim, shape: Sequence[Dim]) -> list[Expr]:
 
 def static(dims: Iterable[Dim]) -> list[int] | None:
     """The values, if all are known at compile time."""
-    plain = [as_dim(dim) for dim in dims]
-    known = [dim for dim in plain if isinstance(dim, int)]
-    return known if len(known) == len(plain) else None
+    known = []
+    for dim in dims:
+        if not isinstance(dim := as_dim(dim), int):
+            return None
+        known.append(dim)
+    return known
 
 
 def estimate(dim: Dim, *, ample: bool = False) -> int:
@@ -100,10 +110,20 @@ def estimate(dim: Dim, *, ample: bool = False) -> int:
 
     A leading axis is likely to be a batch of one. An `ample` estimate is for where it is not.
     """
-    if isinstance(dim, Expr):
-        guess = substitute(dim, {v: as_index(_guess(v, ample)) for v in dim.free if v.is_index})
-        dim = guess.value if isinstance(guess, Const) else LIKELY_SIZE
-    return max(dim, 1)
+    if isinstance(dim, Const):
+        dim = dim.value
+    elif isinstance(dim, Var) and dim.is_index:
+        dim = _guess(dim, ample)
+    elif isinstance(dim, Expr):
+        dim = _value_at(dim, *[_guess(v, ample) for v in dim.free if v.is_index])
+    return dim if dim > 1 else 1
+
+
+@memoized
+def _value_at(dim: Expr, *guesses: int) -> int:
+    sizes = (v for v in dim.free if v.is_index)
+    value = substitute(dim, dict(zip(sizes, map(as_index, guesses), strict=True)))
+    return value.value if isinstance(value, Const) else LIKELY_SIZE
 
 
 def _guess(v: Var, ample: bool) -> int:

@@ -12,12 +12,11 @@ from onnxite.cpu.microkernels import LARGEST_CODE, LONGEST_ACTIVATIONS, Rounded
 from onnxite.cpu.narrow.nodes import Rounding
 from onnxite.cpu.products.formula import extents
 from onnxite.cpu.schedule import Schedule, TaskBuilder
-from onnxite.dtypes import float32, int8, int32
+from onnxite.dtypes import ROUNDERS, float32, int8, int32
 from onnxite.loops import Buffer, Builder, Function, across, lane, shuffle
 from onnxite.lowering.operands import Operands
 from onnxite.lowering.records import define
 from onnxite.lowering.unrolling import size_of
-from onnxite.ops.quantized.linear import ROUNDERS
 from onnxite.passes.sums import points
 from onnxite.symbolic import (
     TRUE,

@@ -43,7 +43,7 @@ def _only_product(body: Expr, own: Sequence[Var]) -> Reduce | None:
     sums = find(Reduce, body)
     if len(sums) != 1 or not is_product(product := sums[0]):
         return None
-    if product not in walk(body, into=lambda node: not is_op(node, "branch")):
+    if product not in walk(body, into=lambda node: node.reads and not is_op(node, "branch")):
         return None
     is_even = all(extent.free.isdisjoint(own) and not extent.reads for extent in product.args[1:])
     return product if is_even else None

@@ -1,3 +1,4 @@
 """The operators of ONNX Runtime's `com.microsoft` domain."""
 
 DOMAIN = "com.microsoft"
+BLOCKED_DOMAIN = "com.microsoft.nchwc"

@@ -10,6 +10,7 @@ from onnxite.dtypes import float32
 from onnxite.errors import UnsupportedError
 from onnxite.graph import Tensor, compute, constant, require
 from onnxite.graph.tensor import stored
+from onnxite.ops.microsoft import BLOCKED_DOMAIN
 from onnxite.ops.microsoft.blocked_layout import blocked, count_blocks, plain
 from onnxite.ops.microsoft.fused import fused_conv
 from onnxite.ops.movement.reshaping import transpose, view
@@ -21,8 +22,6 @@ from onnxite.ops.vision.pooling import (
     mean_of_windows,
 )
 from onnxite.ops.vision.resize import resize
-
-DOMAIN = "com.microsoft.nchwc"
 
 
 def _require_images(x: Tensor) -> None:
@@ -39,7 +38,7 @@ def _plain_filters(weights: Tensor, block: int, depth_block: int) -> Tensor:
     return view(transpose(split, order), weights.shape)
 
 
-@onnx_op("ReorderInput", domain=DOMAIN)
+@onnx_op("ReorderInput", domain=BLOCKED_DOMAIN)
 def reorder_input(x: Tensor, *, channels_last: bool = False, channel_block: int) -> Tensor:
     """Open in the spec: a block has 8 channels or 16, as on the machine that saved the model.
     Where the model's channel counts and weights do not show which, it is ONNX Runtime's on the
@@ -55,7 +54,7 @@ def reorder_input(x: Tensor, *, channels_last: bool = False, channel_block: int)
     return blocked(padded, channel_block)
 
 
-@onnx_op("ReorderOutput", domain=DOMAIN)
+@onnx_op("ReorderOutput", domain=BLOCKED_DOMAIN)
 def reorder_output(
     x: Tensor, *, channels: int = 0, channels_last: bool = False, channel_block: int
 ) -> Tensor:
@@ -66,7 +65,7 @@ def reorder_output(
     return transpose(y, [0, 2, 3, 1]) if channels_last else y
 
 
-@onnx_op("Conv", domain=DOMAIN)
+@onnx_op("Conv", domain=BLOCKED_DOMAIN)
 def blocked_conv(
     x: Tensor,
     weights: Tensor,
@@ -100,31 +99,31 @@ def blocked_conv(
     return blocked(y, channel_block)
 
 
-@onnx_op("MaxPool", domain=DOMAIN)
+@onnx_op("MaxPool", domain=BLOCKED_DOMAIN)
 def blocked_max_pool(
     x: Tensor, *, storage_order: int = 0, channel_block: int, **window: Any
 ) -> Tensor:
     return blocked(max_pool(plain(x, channel_block), **window), channel_block)
 
 
-@onnx_op("AveragePool", domain=DOMAIN)
+@onnx_op("AveragePool", domain=BLOCKED_DOMAIN)
 def blocked_average_pool(x: Tensor, *, channel_block: int, **window: Any) -> Tensor:
     """Open in the spec: `count_include_pad` also counts what hangs past the padding."""
     y = mean_of_windows(plain(x, channel_block), overhang_is_padding=True, **window)
     return blocked(y, channel_block)
 
 
-@onnx_op("GlobalMaxPool", domain=DOMAIN)
+@onnx_op("GlobalMaxPool", domain=BLOCKED_DOMAIN)
 def blocked_global_max_pool(x: Tensor, *, channel_block: int) -> Tensor:
     return blocked(global_max_pool(plain(x, channel_block)), channel_block)
 
 
-@onnx_op("GlobalAveragePool", domain=DOMAIN)
+@onnx_op("GlobalAveragePool", domain=BLOCKED_DOMAIN)
 def blocked_global_average_pool(x: Tensor, *, channel_block: int) -> Tensor:
     return blocked(global_average_pool(plain(x, channel_block)), channel_block)
 
 
-@onnx_op("Upsample", domain=DOMAIN)
+@onnx_op("Upsample", domain=BLOCKED_DOMAIN)
 def blocked_upsample(
     x: Tensor,
     *,

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from onnxite import symbolic as sym
-from onnxite.dtypes import DType, as_dtype, float32, float64, int32, int64, uint8
+from onnxite.dtypes import ROUNDERS, DType, as_dtype, float32, float64, int32, int64, uint8
 from onnxite.graph import (
     Tensor,
     broadcast_index,
@@ -32,9 +32,6 @@ from onnxite.symbolic import Expr
 
 # A scale or a zero point, as it applies to the element at a position.
 Parameter: TypeAlias = Callable[[Sequence[Expr]], Expr]
-
-# Beside such a number there is no room for a fraction, so the low bits are the rounded value.
-ROUNDERS = {float32: 1.5 * 2**23, float64: 1.5 * 2**52}
 
 
 def spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Parameter:
