@@ -69,6 +69,23 @@ def test_a_layer_norm_is_one_kernel():
     assert_right(norm, random(5, 96), x="f32[n, 96]")
 
 
+def test_layers_that_are_fused_alike_keep_their_own_constants():
+    def layers(x):
+        for factors in ([1, 2], [3, 1], [1, 5], [0, 1]):  # a factor of 1 folds away
+            scaled = ops.reshape(x, [-1, 1]) * ops.constant(np.float32(factors))
+            x = ops.softmax(ops.exp(ops.gather(scaled, ops.constant(np.int64(0)), axis=1)))
+        return x
+
+    assert_right(layers, random(50), x="f32[50]")
+
+
+def test_layers_that_differ_only_in_what_they_share_are_fused_apart():
+    def layers(x, y):
+        return ops.exp(x + y) * x, ops.exp(x + y * 2) * y, ops.exp(y + x) * x
+
+    assert_right(layers, random(9), random(9, seed=1), x="f32[n]", y="f32[n]")
+
+
 @pytest.mark.parametrize("is_centred", [False, True])
 def test_a_spelled_out_norm_after_a_product_is_one_kernel(is_centred):
     def layer(x):

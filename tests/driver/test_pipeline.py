@@ -64,6 +64,12 @@ def attention(x):
     return ops.matmul(ops.softmax(ops.matmul(x, ops.transpose(x, [0, 2, 1]))), x)
 
 
+def attention_to_a_cache(x):
+    keys = ops.concat(x, weights(2, 1, 16), axis=1)
+    scores = ops.matmul(ops.tanh(keys), ops.transpose(keys, [0, 2, 1]))
+    return keys, ops.matmul(ops.softmax(scores), keys)
+
+
 def log_sum_exp(x):
     return ops.log(ops.reduce_sum(ops.exp(x - ops.reduce_max(x, [1])), [1]))
 
@@ -86,6 +92,8 @@ WITNESSES = {
     "prune": (with_unused_reader, "f32[8]", has_nodes(1)),
     "precisions": (product, "f32[n, 64]", shows("q8x64")),
     "integers": (quantized_product, "i8[n, 64]", shows("f32((total")),
+    "last-rows": (product, "f32[n, 64]", lambda graph: graph.outputs[0].shape == (1, 64)),
+    "states": (attention_to_a_cache, "f32[2, s, 16]", lambda graph: bool(graph.states)),
     "fold": (folds, "f32[100, 100]", shows("exp", 0)),
     "fuse": (lambda x: ops.exp(x) + 1, "f32[8]", has_nodes(1)),
     "fold-views": (lambda x: ops.exp(ops.transpose(weights(100, 90))), "f32[8]", shows("exp", 0)),
@@ -98,6 +106,7 @@ WITNESSES = {
     "prune-folded": (with_arm_that_folds_away, "f32[m, n]", has_nodes(1)),
     "winograd": (convolution, "f32[1, 64, 28, 28]", shows("winograd")),
     "attention": (attention, "f32[b, s, 16]", shows("attention")),
+    "caches": (attention_to_a_cache, "f32[2, s, 16]", lambda graph: graph.inputs[0].rank > 3),
     "narrow": (product, "f32[n, 64]", shows("q8x64")),
     "deep-products": (
         lambda x: ops.matmul(x, weights(9000, 16)),
@@ -108,6 +117,13 @@ WITNESSES = {
     "chains": (two_products, "f32[b, s, 64]", shows("chain along")),
     "nans": (two_products, "f32[b, s, 64]", shows("nan")),
 }
+SETTINGS = {
+    "precisions": {"tuning": Tuning("int8")},
+    "last-rows": {"last_rows": ("output0",)},
+    "states": {"state": {"x": "output0"}},
+    "caches": {"state": {"x": "output0"}},
+    "narrow": {"tuning": Tuning("int8")},
+}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -116,8 +132,7 @@ def test_a_pass_does_what_no_other_does(name, monkeypatch):
     graph = onnxite.trace(function, x=kind)
     if name == "count-weights":  # as for a model too large for what every model is allowed
         monkeypatch.setattr(limits, "_SPARE_BYTES", 0)
-    is_narrow = name in ("precisions", "narrow")
-    options = replace(OPTIONS, tuning=Tuning("int8")) if is_narrow else OPTIONS
+    options = replace(OPTIONS, **SETTINGS.get(name, {}))
     assert is_right(pipeline.optimize(graph, options))
     monkeypatch.setattr(pipeline, "PASSES", [p for p in pipeline.PASSES if p.name != name])
     assert not is_right(pipeline.optimize(graph, options))

@@ -42,6 +42,33 @@ def test_an_operator_with_no_function_of_ours_is_expanded(node, monkeypatch):
     assert_agrees(parse(f"y = {node}", opset=20), {"x": X})
 
 
+def test_arithmetic_on_shapes_that_nearly_repeats():
+    lines = [
+        f"""i{n} = Constant<value = {kind}[1] {{{index}}}>()
+        g{n} = Gather(s, i{n})
+        c{n} = Cast<to = {to}>(g{n})
+        d{n} = {op}(c{n}, c{n})
+        f{n} = Cast<to = 1>(d{n})"""
+        for n, (kind, index, to, op) in enumerate(
+            [
+                ("int64", 0, 1, "Add"),
+                ("int64", 0, 1, "Add"),
+                ("int32", 1, 1, "Add"),
+                ("int64", 1, 6, "Mul"),
+                ("int64", 1, 6, "Sub"),
+            ]
+        )
+    ]
+    body = f"s = Shape(x) {' '.join(lines)} y = Concat<axis = 0>(f0, f1, f2, f3, f4)"
+    model = parse(body, signature="(float[m, n] x) => (float[] y)")
+    assert run(model).tolist() == [4, 4, 6, 9, 0]
+
+
+def test_equal_random_nodes_draw_apart():
+    draw = "RandomUniform<shape = [4]>()"
+    assert run(parse(f"a = {draw} b = {draw} y = Sub(a, b)")).any()
+
+
 def test_functions_pass_attributes_on_and_have_defaults():
     inner = function(
         "Leak <slope: float = 0.5> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }"

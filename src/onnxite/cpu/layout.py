@@ -225,16 +225,16 @@ class _Layouts:
         return replace(node, body=replace_in(node.body, moved))
 
 
+def _laid_out(region: nodes.Region, layouts: _Layouts) -> nodes.Region:
+    """In program order, since a nested region follows the tensors made before it."""
+    region = layouts.region(region)
+    body = (
+        replace(n, regions=tuple(_laid_out(r, layouts) for r in n.regions)) if n.regions else n
+        for n in region.nodes
+    )
+    return nodes.Region(tuple(body), region.results)
+
+
 def lay_out(graph: Graph, cpu: Cpu) -> Graph:
     layouts = _Layouts(graph, cpu)
-
-    def visit(region: nodes.Region) -> nodes.Region:
-        """In program order, since a nested region follows the tensors made before it."""
-        region = layouts.region(region)
-        body = (
-            replace(n, regions=tuple(map(visit, n.regions))) if n.regions else n
-            for n in region.nodes
-        )
-        return nodes.Region(tuple(body), region.results)
-
-    return replace(graph, body=visit(graph.body), layouts=layouts.orders)
+    return replace(graph, body=_laid_out(graph.body, layouts), layouts=layouts.orders)

@@ -28,19 +28,22 @@ _OBJECTS_PER_COLLECTION = 1_000_000  # net new ones, of about 150 bytes each
 
 
 @contextmanager
-def _holding_objects() -> Iterator[None]:
+def _collector_at_rest() -> Iterator[None]:
     """A compile makes many objects and few cycles, so the collector would search them in vain."""
-    from onnxite.symbolic import memo  # only a compile needs the algebra
-
     programs_choice = young, *older = gc.get_threshold()
     ours = (young and max(young, _OBJECTS_PER_COLLECTION), *older)  # 0 means never
     gc.set_threshold(*ours)
     try:
         yield
     finally:
-        memo.forget()
         if gc.get_threshold() == ours:
             gc.set_threshold(*programs_choice)
+
+
+def _forget_algebra() -> None:
+    from onnxite.symbolic import memo  # only a compile needs it
+
+    memo.forget()
 
 
 def _has_small_stack() -> bool:
@@ -70,7 +73,8 @@ class _Compiling:
             undo.callback(self.release)
             undo.enter_context(platforms.default_float_mode())
             if not self._exits:
-                undo.enter_context(_holding_objects())
+                undo.enter_context(_collector_at_rest())
+                undo.callback(_forget_algebra)
             self._exits.append(undo.pop_all())
 
     def __exit__(self, *_: object) -> None:

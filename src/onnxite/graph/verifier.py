@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnxite.graph import nodes
 from onnxite.graph.graph import Graph
 from onnxite.graph.tensor import Tensor
-from onnxite.symbolic import Expr, Var, is_op, walk
+from onnxite.symbolic import Expr, Op, Var, find
 
 
 def _symbols(*tensors: Tensor) -> set[Var]:
@@ -21,7 +21,7 @@ def _verify(region: nodes.Region, defined: set[Tensor | Var]) -> None:
         expect(node.inputs(), node.origins)
         unbound = (node.symbols_used | (_symbols(*node.outputs) - set(node.binds))) - defined
         assert not unbound, f"{node.origins} uses {unbound} before they are bound"
-        is_unrounded = any(is_op(e, "unrounded") for e in walk(*node.expressions))
+        is_unrounded = any(op.kind == "unrounded" for op in find(Op, *node.expressions))
         assert not is_unrounded, f"{node.origins} computes in half precision"
         if isinstance(node, nodes.Compute):
             assert node.body.dtype is node.output.dtype, f"{node.origins} changed its type"

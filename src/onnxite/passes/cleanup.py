@@ -37,28 +37,28 @@ def _with_results(node: nodes.If, needed: Container[Tensor]) -> nodes.If:
     return replace(node, outputs=tuple(outputs), regions=regions)
 
 
+def _pruned(region: nodes.Region, needed: set[Tensor], has_states: bool) -> nodes.Region:
+    needed.update(region.results)
+    kept = []
+    for node in reversed(region.nodes):
+        if isinstance(node, nodes.Check) and node.condition is TRUE:
+            continue
+        is_idle = node.outputs and not node.binds and needed.isdisjoint(node.outputs)
+        if is_idle and not (has_states and _updates(node)):
+            continue
+        if isinstance(node, nodes.If):
+            node = _with_results(node, needed)
+        if node.regions:
+            regions = tuple(_pruned(r, needed, has_states) for r in node.regions)
+            node = replace(node, regions=regions)
+        needed.update(node.inputs())
+        kept.append(node)
+    return nodes.Region(tuple(reversed(kept)), region.results)
+
+
 def remove_unused(graph: Graph) -> Graph:
     """Drop what no output or check needs. Symbols stay bound, since shapes may hold them."""
-    needed: set[Tensor] = set()
-
-    def prune(region: nodes.Region) -> nodes.Region:
-        needed.update(region.results)
-        kept = []
-        for node in reversed(region.nodes):
-            if isinstance(node, nodes.Check) and node.condition is TRUE:
-                continue
-            is_idle = node.outputs and not node.binds and needed.isdisjoint(node.outputs)
-            if is_idle and not (graph.states and _updates(node)):
-                continue
-            if isinstance(node, nodes.If):
-                node = _with_results(node, needed)
-            if node.regions:
-                node = replace(node, regions=tuple(map(prune, node.regions)))
-            needed.update(node.inputs())
-            kept.append(node)
-        return nodes.Region(tuple(reversed(kept)), region.results)
-
-    return replace(graph, body=prune(graph.body))
+    return replace(graph, body=_pruned(graph.body, set(), bool(graph.states)))
 
 
 def copy_of(x: Tensor) -> nodes.Compute:

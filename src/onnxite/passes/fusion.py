@@ -41,6 +41,7 @@ from onnxite.symbolic import (
 from onnxite.target.costs import FusionCosts
 
 _CHEAP = frozenset(("add", "sub", "mul", "neg", "min", "max", "cast"))
+_MOST_REMEMBERED = 2048  # steps; in a graph that never repeats, each holds a formula of its own
 
 
 class _Use(NamedTuple):
@@ -296,6 +297,8 @@ class _Fuser:
         shared = tuple([held.index(x) if x in held else None for x in sources])
         key = self._templates.of(producer), reader, position, shared
         if key not in self._fusions:
+            if len(self._fusions) == _MOST_REMEMBERED:
+                self._fusions, self._uses, self._depths = {}, {}, {}
             self._fusions[key] = self._fusion(*key)
         if (fusion := self._fusions[key]) is None:
             return False

@@ -372,8 +372,8 @@ def order_of(node: Expr) -> Order:
     """
     if not node.order:
         rank = 3 if isinstance(node, Const) else 2
-        parts = (type(node).__name__, node.dtype.name, _ordered(node.traits()), _ordered(node.args))
-        node.order = (rank, *parts)
+        traits, args = _ordered(node.traits()), tuple(map(order_of, node.args))
+        node.order = rank, type(node).__name__, node.dtype.name, traits, args
     return node.order
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -24,10 +25,10 @@ class Poly(Expr):
 
     def __init__(self, unsorted: Terms) -> None:
         terms = dict(sorted(unsorted.items(), key=lambda term: [*map(_order, term[0])]))
-        super().__init__(int64, tuple({atom: None for m in terms for atom in m}))
+        Expr.__init__(self, int64, tuple(dict.fromkeys(chain.from_iterable(terms))))
         self.terms, self.is_index = terms, True
         lo, hi = bounds(terms)
-        self.lo, self.hi = max(lo, INT_MIN), min(hi, INT_MAX)
+        self.lo, self.hi = lo if lo > INT_MIN else INT_MIN, hi if hi < INT_MAX else INT_MAX
 
     def rebuild(self, args: Sequence[Expr]) -> Expr:
         return self._with_atoms(*args)
