@@ -112,6 +112,7 @@ def test_small_pieces_give_the_bits_of_whole_arrays(make, target, precision, tmp
     whole = constants_of(path, target=target, precision=precision)
     monkeypatch.setattr(deferred, "_FEWEST_BYTES", 1 << 12)
     monkeypatch.setattr(deferred, "_SMALL_PIECE", 1)
+    monkeypatch.setattr(deferred, "_PIECES", 16)
     late = constants_of(path, target=target, precision=precision)
     assert isinstance(max(late, key=lambda x: x.nbytes), deferred.Deferred)
     assert [np.asarray(x).tobytes() for x in late] == [x.tobytes() for x in whole]

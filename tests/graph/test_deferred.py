@@ -44,6 +44,10 @@ CHANGES = {
         computed([2200, 5], lambda x, i, j: branch(i < 2100, x[1, 4 - j, 2099 - i] * 2, 0)),
         np.pad(VALUES[1, ::-1, ::-1].T * 2, [(0, 100), (0, 0)]),
     ),
+    "repeated": (
+        computed([3, 1, 4, 8400], lambda x, i, _, j, k: x[i, k // 4200, k // 2 % 2100]),
+        np.tile(VALUES[:, :2].repeat(2, -1).reshape(3, 1, 1, -1), (1, 1, 4, 1)),
+    ),
     "strided": (
         computed([15, 700], lambda x, i, j: x[i // 5, i % 5, 3 * j] + x[i // 5, i % 5, 3 * j + 2]),
         (VALUES[..., ::3] + VALUES[..., 2::3]).reshape(15, 700),
@@ -55,6 +59,7 @@ CHANGES = {
 def source(tmp_path, monkeypatch):
     monkeypatch.setattr(deferred, "_FEWEST_BYTES", 1)
     monkeypatch.setattr(deferred, "_SMALL_PIECE", 1)
+    monkeypatch.setattr(deferred, "_PIECES", 16)
     (path := tmp_path / "data").write_bytes(b"odd" + VALUES.tobytes())
     place = Place("w", bytes(path), version_of(path.stat()), 3)
     return FileArray(place, VALUES.shape, np.float32)

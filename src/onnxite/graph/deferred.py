@@ -19,7 +19,7 @@ Contents: TypeAlias = "Array | Deferred"
 
 _FEWEST_BYTES = 1 << 16  # a smaller constant is simply held
 # Elements. A small piece stays in cache; but each may cost a visit to all of its source's rows.
-_SMALL_PIECE, _LARGE_PIECE, _PIECES = 1 << 20, 1 << 23, 16
+_SMALL_PIECE, _LARGE_PIECE, _PIECES = 1 << 20, 1 << 23, 4
 _MOST_SHRINKING = 16  # beyond this, a result is taken to read only some of its source
 
 

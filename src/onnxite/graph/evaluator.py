@@ -80,7 +80,7 @@ class _Grid:
             return view
         # Both arms of a branch are evaluated here, so an index may be out of range.
         at = [np.clip(self(i), 0, n - 1) for i, n in zip(indices, array.shape, strict=True)]
-        return np.asarray(array[tuple(at)])
+        return _gathered(array, at)
 
     def _part(self, x: Deferred, indices: Sequence[Expr]) -> tuple[Array, list[Expr]]:
         """What the indices can reach, and their places in that."""
@@ -135,6 +135,18 @@ class _Grid:
         # NumPy adds along an outer axis one term at a time, which float32 would not survive.
         work = np.float64 if node.combiner == "add" and node.dtype.is_float else neutral.dtype
         return np.asarray(combine.reduce(terms, over, work, initial=neutral[()]), neutral.dtype)
+
+
+def _gathered(array: Array, at: Sequence[Array]) -> Array:
+    """Where every row in turn gives the same places, as packed codes do, `take` is much faster."""
+    if len(at) > 1 and array.flags.c_contiguous and at[0].size == len(array) > 1:
+        rows, *rest = at
+        is_outermost = rows.shape[0] == len(array) and all(i.ndim < rows.ndim for i in rest)
+        if is_outermost and np.array_equal(rows.ravel(), np.arange(len(array))):
+            places = np.ravel_multi_index(rest, array.shape[1:])
+            places = np.reshape(places, (1,) * (rows.ndim - 1 - places.ndim) + places.shape)
+            return np.take(array.reshape(len(array), -1), places, 1)
+    return np.asarray(array[tuple(at)])
 
 
 def _reach(index: Expr, size: int) -> tuple[int, int]:

@@ -9,7 +9,6 @@ from itertools import chain
 import numpy as np
 
 from onnxite.cpu.microkernels import LONGEST_WEIGHTS, Blocks
-from onnxite.cpu.products.block_packing import joined_codes
 from onnxite.dtypes import Array, DType, bfloat16, float16
 from onnxite.graph.deferred import Box, Contents, Deferred, mapped, pieces, unless_small
 
@@ -67,6 +66,15 @@ def _searched(weights: Array) -> tuple[Array, Array]:
     return codes, scales.astype(bfloat16.numpy).astype(np.float32)  # so that they can be short
 
 
+def _joined_codes(codes: Array, bits: int) -> Array:
+    """Along the last axis, lowest bits first."""
+    each = 8 // bits
+    packed = codes[..., ::each].copy()
+    for place in range(1, each):
+        packed |= codes[..., place::each] << place * bits
+    return packed.view(np.int32)
+
+
 def importance(weights: Contents) -> Array:
     """How much each position of [part, position, column] matters, every column having an equal say.
 
@@ -106,7 +114,7 @@ def in_blocks(
             rows = words[first : first + each].reshape(-1, blocks.rows, columns)
             rows[:, :1], rows[:, 1:] = (
                 scales.view(np.int32),
-                joined_codes(unsigned, bits).swapaxes(1, 2),
+                _joined_codes(unsigned, bits).swapaxes(1, 2),
             )
         return words
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -18,15 +19,6 @@ from onnxite.passes.quantized_forms import dequantized, with_uniform_zero
 from onnxite.symbolic import Const, Expr, Var, as_index, cast, substitute
 
 _BLOCK_SIZES = (256, 128, 64, 32, 16)
-
-
-def joined_codes(codes: Array, bits: int) -> Array:
-    """Along the last axis, lowest bits first."""
-    each = 8 // bits
-    packed = codes[..., ::each].copy()
-    for place in range(1, each):
-        packed |= codes[..., place::each] << place * bits
-    return packed.view(np.int32)
 
 
 def pack_blocks(
@@ -52,24 +44,26 @@ def pack_blocks(
     axes = [*batch, column, *taps, block]
     tables = [tabulate(cast(e, float32), axes) for e in [scale, zero][: 1 + (shared is None)]]
     unsigned = cast(cast(code, code.dtype.wide), uint8) - least % 256
-    codes = tabulate(unsigned, [*axes, step])
+    # Taken a byte at a time, codes that the model has in bytes are read with a constant stride.
+    each = 8 // bits
+    byte = Var("byte", extent=as_index(size // each))
+    placed = (substitute(unsigned, {step: byte * each + i}) << i * bits for i in range(each))
+    codes = tabulate(functools.reduce(Expr.__or__, placed), [*axes, byte])
     if not all(map(is_constant, [codes, *tables])):
         return None
-    words = _in_panels(deferred(codes), [*map(deferred, tables)], len(batch), bits, panel)
+    words = _in_panels(deferred(codes), [*map(deferred, tables)], len(batch), panel)
     return stored(words), Blocks(size, bits, shared)
 
 
-def _in_panels(
-    codes: Contents, heads: list[Contents], axis: int, bits: int, panel: int
-) -> Contents:
-    """[..., panel, row, column], of arrays whose columns lie along `axis`."""
+def _in_panels(codes: Contents, heads: list[Contents], axis: int, panel: int) -> Contents:
+    """[..., panel, row, column], of arrays whose columns lie along `axis`. `codes` are bytes."""
     columns, *blocks, size = codes.shape[axis:]
-    rows = math.prod(blocks) * (len(heads) + size * bits // 32)
+    rows = math.prod(blocks) * (len(heads) + size // 4)
 
     def make(box: Box) -> Array:
         at = (*box[:axis], slice(box[axis].start * panel, min(box[axis].stop * panel, columns)))
         parts = [head[at][..., None].view(np.int32) for head in heads]
-        words = np.concatenate([*parts, joined_codes(codes[at], bits)], -1)
+        words = np.concatenate([*parts, np.ascontiguousarray(codes[at]).view(np.int32)], -1)
         words = words.reshape(*sizes_of(at), rows)
         if missing := -words.shape[axis] % panel:
             words = np.pad(words, [*[(0, 0)] * axis, (0, missing), (0, 0)])
