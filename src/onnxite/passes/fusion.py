@@ -41,6 +41,7 @@ from onnxite.symbolic import (
 from onnxite.target.costs import FusionCosts
 
 _CHEAP = frozenset(("add", "sub", "mul", "neg", "min", "max", "cast"))
+_DIVISIONS = frozenset(("floordiv", "mod"))
 _MOST_REMEMBERED = 2048  # steps; in a graph that never repeats, each holds a formula of its own
 
 
@@ -130,16 +131,14 @@ def _inlined(producers: Mapping[Tensor, nodes.Compute]) -> nodes.ExprMap:
     return rewriter(partial(_formula_among, producers), only_reads=True)
 
 
-def _is_true_division(node: Expr) -> bool:
-    return isinstance(node, Op) and node.kind in ("floordiv", "mod") and bool(node.args[1].free)
-
-
 def _divides(axes: Sequence[Expr], body: Expr) -> bool:
     """Whether each element takes a division by a symbol, which no vector instruction does."""
     own = [v for v in axes if isinstance(v, Var)]
 
     def is_division(node: Expr, innermost: Iterable[Var]) -> bool:
-        return _is_true_division(node) and not node.args[0].free.isdisjoint(innermost)
+        if not (isinstance(node, Op) and node.kind in _DIVISIONS and node.args[1].free):
+            return False
+        return not node.args[0].free.isdisjoint(innermost)
 
     def summed(body: Expr) -> list[Var]:
         return [total.axes[-1] for total in find(Reduce, body)]
@@ -318,15 +317,17 @@ class _Fuser:
         formula = replace(producer.node, body=producer.body_over(sources))
         body = _inlined({reader.tensors[position]: formula})(reader.node.body)
         parts, most_operations = find(Expr, body), self._costs.largest_kernel
+        sums = [x for x in parts if isinstance(x, Reduce)]
+        divides = any(x.args[1].free for x in parts if isinstance(x, Op) and x.kind in _DIVISIONS)
         if (
             len(parts) > self._costs.largest_formula
             or (len(parts) > most_operations and len(_operations(body)) > most_operations)
             or is_too_deep(body, self._depths)
-            or (any(map(_is_true_division, parts)) and _gains_division(formula, reader.node, body))
+            or (divides and _gains_division(formula, reader.node, body))
         ):
             return None
         fused = replace(reader.node, body=body)
-        if any(map(is_product, parts)) and not self._keeps_fast(producer.node, reader.node, fused):
+        if any(map(is_product, sums)) and not self._keeps_fast(producer.node, reader.node, fused):
             return None
         positions = {x: i for i, x in enumerate((*reader.tensors, *sources))}
         tensors = tuple(dict.fromkeys([x.tensor for x in parts if isinstance(x, Read)]))
