@@ -79,7 +79,7 @@ def test_a_worker_that_cannot_start_is_done_without(start, monkeypatch):
         pieces.hire()
         pieces._workers[0][1].join()
         pieces.add("f", lambda: EMPTY_FUNCTION)
-        assert pieces.finish()["f"].code.startswith(b"\x7fELF")
+        assert pieces.finish(piecework.compiled)["f"].code.startswith(b"\x7fELF")
 
 
 def _in_a_daemon(results):

@@ -81,4 +81,5 @@ class CpuBackEnd(Cpu):
 
     def function_of(self, routine: Any) -> Function:
         """Of one of a kernel's `routines`."""
-        return replace(routine.function(self), exported=True, is_routine=True)
+        function: Function = routine.function(self)
+        return replace(function, exported=True, is_routine=True)

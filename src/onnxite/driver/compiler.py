@@ -19,6 +19,7 @@ from onnxite.platforms import default_float_mode
 with default_float_mode():  # Python rounds a module's constants as it imports it
     from onnxite import codegen
     from onnxite.cpu.back_end import CpuBackEnd
+    from onnxite.driver import piecework
     from onnxite.driver.options import Options
     from onnxite.driver.pipeline import PASSES, optimize
     from onnxite.errors import InputError
@@ -84,7 +85,7 @@ def _build(
     entry = f"entry_{hashlib.sha256(text.encode()).hexdigest()}"
     pieces.add(entry, partial(request, "text", text, target, is_quick))
     weights = lowered.weights.block(follower)  # while the workers compile
-    done = pieces.finish()
+    done = pieces.finish(piecework.compiled)
     routines = sorted({name for kernel in lowered.kernels for name in done[kernel].needs})
     objects = [done[name].code for name in (entry, *lowered.kernels, *routines)]
     code = platforms.named(target.platform).linking().joined(objects, [ENTRY])

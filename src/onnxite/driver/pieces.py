@@ -50,7 +50,7 @@ class Pieces:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *error: object) -> None:
         with self._changed:
             self._is_over = True
             self._changed.notify_all()
@@ -83,13 +83,11 @@ class Pieces:
         if len(self._waiting) >= _PIECES_PER_WORKER * (len(self._workers) + 1):
             self.hire()
 
-    def finish(self) -> dict[str, Piece]:
-        """All that were added, and all that those need."""
+    def finish(self, compiled: Callable[[bytes], bytes]) -> dict[str, Piece]:
+        """All that were added, and all that those need. `compiled` answers a request here."""
         while name := self._own_turn():
-            from onnxite.driver import piecework
-
             if (text := self._requests.get(name)) is not None:
-                self._note(name, piecework.compiled(text))
+                self._note(name, compiled(text))
         return self._done
 
     def _add(self, name: str, make_request: Callable[[], bytes]) -> None:

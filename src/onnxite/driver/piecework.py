@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from onnxite.driver.pieces import Piece, request
+from onnxite.driver.workers import serve
 from onnxite.platforms import default_float_mode
 
 with default_float_mode():  # Python rounds a module's constants as it imports it
@@ -62,11 +63,13 @@ _KINDS: dict[str, Callable[..., Piece]] = {
 }
 
 
-def prepare() -> None:
-    codegen.load_llvm()
-
-
 def compiled(text: bytes) -> bytes:
     """The answer to a request."""
     kind, arguments = pickle.loads(text)
     return pickle.dumps(tuple(_KINDS[kind](*arguments)))
+
+
+def work() -> None:
+    """What a worker does."""
+    codegen.load_llvm()
+    serve(compiled)

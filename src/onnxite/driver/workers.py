@@ -20,7 +20,13 @@ from onnxite import platforms
 
 _MOST_WORKERS = 7  # the rest of a compile is serial, so more would only take memory
 _SIZE_BYTES = 8
-_START = "import sys; sys.path[:] = sys.argv[1:]; from onnxite.driver.workers import serve; serve()"
+_START = """
+import gc, sys
+gc.disable()
+sys.path[:] = sys.argv[1:]
+from onnxite.driver import piecework
+piecework.work()
+"""
 _PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
@@ -95,20 +101,16 @@ def _read_requests(put: Callable[[bytes], None]) -> None:
     os._exit(0)
 
 
-def serve() -> None:
-    gc.disable()
+def serve(compiled: Callable[[bytes], bytes]) -> None:
     answers, requests = os.fdopen(os.dup(1), "wb"), queue.SimpleQueue[bytes]()
     os.dup2(2, 1)  # whatever a library prints is no answer
     threading.Thread(target=_read_requests, args=(requests.put,), daemon=True).start()
-    from onnxite.driver import piecework
-
-    piecework.prepare()
     gc.freeze()
     answers.write(_greeting())
     answers.flush()
     while True:
         try:
-            answer = piecework.compiled(requests.get())
+            answer = compiled(requests.get())
         except Exception:  # the parent does it again, and so raises the error itself
             answer = b""
         _send(answers, answer)

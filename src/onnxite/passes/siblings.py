@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 
 from onnxite.graph import Graph, Read, Tensor, nodes
@@ -26,6 +26,10 @@ class _Member:
             for read, x in zip(self.reads, tensors, strict=True)
         }
         return replace_in(self.node.body, moved)
+
+
+def _varying(node: nodes.Node) -> list[Tensor]:
+    return [x for x in node.inputs() if x.constant is None]
 
 
 def _member(node: nodes.Node, back_end: BackEnd) -> _Member | None:
@@ -81,7 +85,9 @@ def merge_siblings(graph: Graph, back_end: BackEnd) -> Graph:
 
     def merge(region: nodes.Region) -> nodes.Region:
         families: dict[Hashable, list[_Member]] = defaultdict(list)
-        for node in region.nodes:
+        operands = {node: frozenset(_varying(node)) for node in region.nodes}
+        sharers = Counter(operands.values())
+        for node in (node for node in region.nodes if sharers[operands[node]] > 1):
             member = _member(node, back_end) if whole.isdisjoint(node.outputs) else None
             if member and member.column not in (blank := formula(member)).free:
                 families[blank, member.node.output.shape[:-1]].append(member)

@@ -87,7 +87,9 @@ def joined(objects: Sequence[bytes], exported: Container[str]) -> bytes:
 
     symtab, strtab, size = 7, 8, _RELOCATION.size
     table = b"".join(SYMBOL.pack(*symbol) for symbol in symbols)
-    parts = [  # a name, a type, flags, the content, a link, further information, an entry's size
+    parts: list[
+        tuple[str, int, int, bytes | bytearray, int, int, int]
+    ] = [  # a name, a type, flags, the content, a link, further information, an entry's size
         (".text", _PROGBITS, _ALLOC | _EXECUTE, whole.contents[_TEXT], 0, 0, 0),
         (".rodata", _PROGBITS, _ALLOC, whole.contents[_CONSTANTS], 0, 0, 0),
         (".bss", _NOBITS, _ALLOC | _WRITE, whole.contents[_ZEROS], 0, 0, 0),
