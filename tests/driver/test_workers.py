@@ -18,7 +18,7 @@ from onnxite.target import host
 from support import assert_matches, random, run_onnxruntime
 from support.layers import perceptron, pictures, residual_network, weights
 
-EMPTY_FUNCTION = request("text", "define i64 @f() { ret i64 0 }", host(), False)
+EMPTY_FUNCTION = request("text", "define i64 @f() { ret i64 0 }", host(), "least")
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Loops to LLVM to object code."""
 
-from onnxite.codegen.machine import load_llvm, to_assembly, to_object
+from onnxite.codegen.machine import Effort, load_llvm, to_assembly, to_object
 from onnxite.codegen.statements import to_llvm
 
-__all__ = ["load_llvm", "to_assembly", "to_llvm", "to_object"]
+__all__ = ["Effort", "load_llvm", "to_assembly", "to_llvm", "to_object"]

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from onnxite import platforms
 from onnxite.target import Target
 
+# The least is soon made, and slow to run. The full effort is for the hottest loops.
+Effort: TypeAlias = Literal["least", "usual", "full"]
+
+# Strength reduction, and the moving of operands next to their uses. They take half of LLVM's time,
+# and gain little where addresses are split already.
+_COSTLY = "lsr", "cgp"
 _SCALAR_FLOAT_LOAD = re.compile(r"load(?= (float|double), ptr \S+, align 1)")
 
 
@@ -47,12 +55,24 @@ def _optimized(text: str, target: Target) -> Any:
     return module
 
 
-def to_object(text: str, target: Target, *, quick: bool = False) -> bytes:
-    """A relocatable object. A `quick` one is soon made, and slow to run."""
-    if quick:  # LLVM's fast selector would fold such a load into a blend, which reads 16 bytes
+@contextmanager
+def _without(passes: Sequence[str]) -> Iterator[None]:
+    """LLVM has such switches only for the whole process, where another library may use it too."""
+    try:
+        for name in passes:
+            load_llvm().set_option("onnxite", f"-disable-{name}=true")
+        yield
+    finally:
+        for name in passes:
+            load_llvm().set_option("onnxite", f"-disable-{name}=false")
+
+
+def to_object(text: str, target: Target, effort: Effort = "full") -> bytes:
+    """A relocatable object."""
+    if effort == "least":  # the fast selector would fold such a load into a blend, of 16 bytes
         text = _SCALAR_FLOAT_LOAD.sub("load volatile", text)
-    with _optimized(text, target) as module:
-        return bytes(_machine(target, 0 if quick else 2).emit_object(module))
+    with _optimized(text, target) as module, _without(_COSTLY if effort == "usual" else ()):
+        return bytes(_machine(target, 0 if effort == "least" else 2).emit_object(module))
 
 
 def to_assembly(text: str, target: Target) -> str:

@@ -31,10 +31,8 @@ class _FunctionWriter:
         self.expressions = Expressions(self.w)
         self._own, self._prototypes = own, prototypes
         self._exits: list[str] = []
-        self._is_routine = False
 
     def write(self, function: ir.Function) -> str:
-        self._is_routine = function.is_routine
         params = [Value(self.w.fresh(), scalar_type(param.dtype)) for param in function.params]
         for param, value in zip(function.params, params, strict=True):
             self._define(param, value)
@@ -138,11 +136,10 @@ class _FunctionWriter:
                 counter = w.emit(
                     f"phi i64 [{start.text}, %{before}], [{following}, %{latch}]", "i64"
                 )
-                # LLVM's strength reduction pays only in the innermost loops of routines, and
-                # elsewhere takes a third of its compile time. It cannot see through a freeze.
-                loops = (s for s in ir.statements(stmt.body) if isinstance(s, (ir.For, ir.Forever)))
-                is_hot = self._is_routine and next(loops, None) is None
-                self._define(stmt.var, counter if is_hot else w.emit(f"freeze {counter}", "i64"))
+                # LLVM's strength reduction pays only in innermost loops, and elsewhere takes half
+                # of its compile time. It cannot see through a freeze.
+                nested = any(isinstance(s, (ir.For, ir.Forever)) for s in ir.statements(stmt.body))
+                self._define(stmt.var, w.emit(f"freeze {counter}", "i64") if nested else counter)
                 self._block(stmt.body)
                 w.do(f"br label %{latch}")
                 w.label(latch)

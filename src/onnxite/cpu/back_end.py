@@ -82,4 +82,4 @@ class CpuBackEnd(Cpu):
     def function_of(self, routine: Any) -> Function:
         """Of one of a kernel's `routines`."""
         function: Function = routine.function(self)
-        return replace(function, exported=True, is_routine=True)
+        return replace(function, exported=True)

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from onnxite import platforms
+from onnxite.driver.background import in_background
 from onnxite.driver.lock import compiling
 from onnxite.driver.pieces import Pieces, request
 from onnxite.driver.shared_code import SharedCode
@@ -22,6 +23,7 @@ with default_float_mode():  # Python rounds a module's constants as it imports i
     from onnxite.driver import piecework
     from onnxite.driver.options import Options
     from onnxite.driver.pipeline import PASSES, optimize
+    from onnxite.dtypes import Array
     from onnxite.errors import InputError
     from onnxite.graph import Graph
     from onnxite.loops import Module
@@ -32,7 +34,7 @@ with default_float_mode():  # Python rounds a module's constants as it imports i
     from onnxite.lowering.launches import KernelFacts
     from onnxite.lowering.outlining import outlined
     from onnxite.runtime.abi import ENTRY
-    from onnxite.runtime.program import Follower, Program
+    from onnxite.runtime.program import Follower, Program, allocate_weights
     from onnxite.symbolic import Var
     from onnxite.target import Target
 
@@ -83,8 +85,10 @@ def _build(
     is_quick = options.checked or len(module.functions) > 1
     text = codegen.to_llvm(in_own_float_mode(module), target)
     entry = f"entry_{hashlib.sha256(text.encode()).hexdigest()}"
-    pieces.add(entry, partial(request, "text", text, target, is_quick))
-    weights = lowered.weights.block(follower)  # while the workers compile
+    pieces.add(entry, partial(request, "text", text, target, "least" if is_quick else "usual"))
+    weights = allocate_weights(lowered.weights.size)
+    with in_background(partial(_populate, weights)):
+        lowered.weights.fill(weights, follower)  # while the workers compile
     done = pieces.finish(piecework.compiled)
     routines = sorted({name for kernel in lowered.kernels for name in done[kernel].needs})
     objects = [done[name].code for name in (entry, *lowered.kernels, *routines)]
@@ -95,6 +99,12 @@ def _build(
     plan = replace(plan, precision=options.tuning.precision, widened=options.tuning.widened)
     parts = tuple(sorted(target.features)), code, *shared.objects(done), weights
     return Program(plan, target.arch, *parts, platform=target.platform)
+
+
+def _populate(block: Array) -> None:
+    """The first touch of a page may cost more than filling it."""
+    if here := platforms.find():
+        here.memory.populate(block.ctypes.data, block.size)
 
 
 def stage_text(graph: Graph, options: Options, stage: str) -> str:

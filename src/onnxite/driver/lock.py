@@ -14,6 +14,7 @@ from __future__ import annotations
 import gc
 import logging  # noqa: F401 (see below)
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,6 +26,7 @@ from onnxite.driver.background import STACK_BYTES, in_background
 _Result = TypeVar("_Result")
 
 _OBJECTS_PER_COLLECTION = 1_000_000  # net new ones, of about 150 bytes each
+_COMPILER = "onnxite.driver.compiler"
 
 
 @contextmanager
@@ -33,9 +35,13 @@ def _collector_at_rest() -> Iterator[None]:
     programs_choice = young, *older = gc.get_threshold()
     ours = (young and max(young, _OBJECTS_PER_COLLECTION), *older)  # 0 means never
     gc.set_threshold(*ours)
+    is_first = _COMPILER not in sys.modules
     try:
         yield
     finally:
+        if is_first and _COMPILER in sys.modules and not gc.get_freeze_count():
+            gc.freeze()  # and back, which makes the new modules old with no search
+            gc.unfreeze()
         if gc.get_threshold() == ours:
             gc.set_threshold(*programs_choice)
 

@@ -25,9 +25,11 @@ with default_float_mode():  # Python rounds a module's constants as it imports i
 _back_end = cache(CpuBackEnd)
 
 
-def _object(module: Module, target: Target, is_checked: bool = False) -> bytes:
+def _object(
+    module: Module, target: Target, is_checked: bool = False, effort: codegen.Effort = "usual"
+) -> bytes:
     text = codegen.to_llvm(checked(module) if is_checked else module, target)
-    return codegen.to_object(text, target, quick=is_checked)
+    return codegen.to_object(text, target, "least" if is_checked else effort)
 
 
 def _kernel(
@@ -43,11 +45,11 @@ def _kernel(
 
 def _routine(routine: Any, target: Target, is_checked: bool) -> Piece:
     function = _back_end(target).function_of(routine)
-    return Piece(_object(Module([function]), target, is_checked), {}, b"")
+    return Piece(_object(Module([function]), target, is_checked, "full"), {}, b"")
 
 
-def _text(text: str, target: Target, quick: bool) -> Piece:
-    return Piece(codegen.to_object(text, target, quick=quick), {}, b"")
+def _text(text: str, target: Target, effort: codegen.Effort) -> Piece:
+    return Piece(codegen.to_object(text, target, effort), {}, b"")
 
 
 def _runtime(target: Target) -> Piece:

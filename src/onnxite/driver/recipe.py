@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import pickle
 import sys
@@ -62,7 +61,6 @@ def _state(state: Any) -> dict[str, str] | bool:
 
 def _return_free_memory() -> None:
     """A compile leaves much garbage, whose memory the C library would keep for reuse."""
-    gc.collect()
     if here := platforms.find():
         here.memory.return_free_memory()
 

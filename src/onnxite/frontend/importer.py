@@ -72,7 +72,9 @@ class Attribute:
 
         try:
             value = self._graph or _held(self.proto)
-            return list(map(plain, value)) if isinstance(value, list) else plain(value)
+            if not isinstance(value, list):
+                return plain(value)
+            return value if value and type(value[0]) in (int, float) else list(map(plain, value))
         except ValueError as error:
             raise ModelError(f"its attribute {self.proto.name!r} is malformed: {error}") from None
 

@@ -24,6 +24,7 @@ from onnxite.symbolic import (
     Var,
     find,
     identity,
+    is_op,
     shapes,
     static,
     stride,
@@ -112,10 +113,31 @@ class _Grid:
         with np.errstate(all="ignore"):
             return self._reduce_over(node, [range(n) for n in extents])
 
+    def _contracted(self, node: Reduce, counts: list[int]) -> Array | None:
+        """A sum of products of two constants, with no grid of all its terms."""
+        is_product = node.combiner == "add" and node.dtype.is_float and is_op(node.body, "mul")
+        if (
+            not is_product
+            or [*node.args[1:]] != counts
+            or not self.axes.keys().isdisjoint(node.axes)
+        ):
+            return None
+        grid = _Grid(self.values, {**dict(zip(node.axes, counts, strict=True)), **self.axes})
+        if not all(isinstance(x, Read) and x.free.issuperset(node.axes) for x in node.body.args):
+            return None
+        every, factors = [*range(len(grid.axes))], [grid(x) for x in node.body.args]
+        if any(x.ndim != len(every) or [*x.shape[: len(counts)]] != counts for x in factors):
+            return None
+        operands: list[Any] = [part for x in factors for part in (x.astype(np.float64), every)]
+        total = np.einsum(*operands, every[len(counts) :], optimize=True)
+        return np.asarray(total, node.dtype.storage)
+
     def _reduce_over(self, node: Reduce, spans: list[range]) -> Array:
         combine: Any = MEANINGS[node.combiner]  # a ufunc
         outer = [extent if axis in node.free else 1 for axis, extent in self.axes.items()]
         counts = list(map(len, spans))
+        if (total := self._contracted(node, counts)) is not None:
+            return total
         if math.prod(counts) * math.prod(outer) > _LARGEST_GRID and max(counts) > 1:
             k = counts.index(max(counts))
             halves = spans[k][: counts[k] // 2], spans[k][counts[k] // 2 :]

@@ -186,7 +186,6 @@ class Function:
     body: list[Stmt]
     exported: bool = False
     note: str = ""  # the schedule that was chosen, for readers
-    is_routine: bool = False  # compiled once for many callers, so worth more of LLVM's time
 
 
 @dataclass

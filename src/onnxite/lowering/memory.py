@@ -12,7 +12,7 @@ from onnxite.dtypes import Array
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.graph.deferred import copy_to
 from onnxite.runtime.abi import ALIGNMENT
-from onnxite.runtime.program import Follower, allocate_weights
+from onnxite.runtime.program import Follower
 from onnxite.symbolic import (
     INT_MAX,
     Dim,
@@ -240,22 +240,20 @@ class Weights:
 
     def __init__(self) -> None:
         self._offsets: dict[Tensor, int] = {}
-        self._size = 0
+        self.size = 0
 
     def offset(self, x: Tensor) -> int:
         if x not in self._offsets:
             assert x.constant is not None
-            self._offsets[x] = self._size
-            self._size += -(-x.constant.nbytes // ALIGNMENT) * ALIGNMENT
+            self._offsets[x] = self.size
+            self.size += -(-x.constant.nbytes // ALIGNMENT) * ALIGNMENT
         return self._offsets[x]
 
-    def block(self, follower: Follower | None = None) -> Array:
+    def fill(self, block: Array, follower: Follower | None) -> None:
         """This is where deferred constants are made."""
-        block = allocate_weights(self._size)
         for x, offset in self._offsets.items():
             assert x.constant is not None
             place = block[offset : offset + x.constant.nbytes].view(x.constant.dtype)
             copy_to(place.reshape(x.constant.shape), x.constant)
             if follower:
                 follower(block, offset + x.constant.nbytes)
-        return block

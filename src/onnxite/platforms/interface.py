@@ -47,6 +47,9 @@ class Processor(Protocol):
 class Memory(Protocol):
     def prefer_huge_pages(self, mapping: mmap) -> None: ...
 
+    def populate(self, address: int, size: int) -> None:
+        """Have these pages made now, if the system can. Other threads may write meanwhile."""
+
     def return_free_memory(self) -> None:
         """Give the system what the C library keeps for reuse."""
 

@@ -9,6 +9,9 @@ from contextlib import suppress
 from onnxite.errors import UnsupportedError
 from onnxite.platforms.linux.libc import libc
 
+_MADV_POPULATE_WRITE = 23  # since Linux 5.14
+_POPULATED_AT_ONCE = 32 << 20
+
 
 def make_executable(address: int, size: int) -> None:
     protection = mmap.PROT_READ | mmap.PROT_EXEC
@@ -19,6 +22,13 @@ def make_executable(address: int, size: int) -> None:
 def prefer_huge_pages(mapping: mmap.mmap) -> None:
     with suppress(OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
+
+
+def populate(address: int, size: int) -> None:
+    for start in range(0, size, _POPULATED_AT_ONCE):  # others wait for the map's lock meanwhile
+        length = ctypes.c_size_t(min(size - start, _POPULATED_AT_ONCE))
+        if libc().madvise(ctypes.c_void_p(address + start), length, _MADV_POPULATE_WRITE):
+            return
 
 
 def return_free_memory() -> None:
