@@ -13,7 +13,7 @@ from onnxite.driver.source import Source, Uncompiled
 from onnxite.driver.variants import Variants
 from onnxite.errors import InputError
 from onnxite.model import Model
-from onnxite.runtime import artifact
+from onnxite.runtime import artifact, fleet
 from onnxite.runtime.program import Program
 from onnxite.target import Target
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def _serves_all_inputs(first: Program | Uncompiled) -> bool:
-    if isinstance(first, Uncompiled) or first.plan.assumes:
+    if isinstance(first, Uncompiled) or any(x.plan.assumes for x in fleet.builds(first)):
         return False
     fed = {info.name for info in first.plan.signature.inputs}
     return all(info.name in fed for info in first.declared.overridable)
@@ -69,7 +69,7 @@ def compile(
     threads: int | None = None,
     shapes: Shapes | None = None,
     outputs: Sequence[str] | None = None,
-    target: str | Target = "host",
+    target: str | Target | Sequence[str | Target] = "host",
     max_memory: int | None = None,
     cache: bool = True,
     fast_conv: bool = True,
@@ -85,6 +85,7 @@ def compile(
     run may hold, to the machine's. `shapes` replaces the declared shapes of inputs; a name in one
     stands for a size known only at run time. `outputs` names the tensors to compute, in place of
     the model's outputs. Without `fast_conv`, convolutions are always direct, and round less.
+    `target` may list several kinds of CPU, of which a machine runs the best that it can.
 
     `precision` is that of the products: "f32", "bf16", "int8" or "int4". `calibration` gives
     typical feeds, from which "int8" fixes its scales. With them, `max_error` keeps the most

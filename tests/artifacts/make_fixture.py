@@ -3,7 +3,7 @@
 Once a release has written a format, its fixture is never made again: it stands for users' files.
 The model touches each part of the interface between a loader and old code: the pool, weights, a
 symbolic and a data-dependent size, a failed check, a loop, a sequence, and a host operator.
-A second has states: caches in blocks, and one that is replaced.
+A second has states: caches in blocks, and one that is replaced. It has code for two CPUs.
 """
 
 from pathlib import Path
@@ -43,6 +43,7 @@ stream (float[1, 1, s, 8] x, float[1, 1, p, 8] past_k, float[1, 1, p, 8] past_v,
 
 if __name__ == "__main__":
     for text, suffix, state in (MODEL, "", False), (STREAM, "-stream", True):
+        target = ["x86-64-v2", "x86-64-v3"] if state else "x86-64-v2"
         proto = onnx.parser.parse_model(text)
-        model = onnxite.compile(proto, target="x86-64-v2", cache=False, state=state)
+        model = onnxite.compile(proto, target=target, cache=False, state=state)
         model.save(Path(__file__).with_name(f"format-{FORMAT}{suffix}.oxt"))

@@ -1,12 +1,14 @@
 """A model's threads and memory follow the process's control groups and affinity."""
 
 import os
+import shutil
+import subprocess
 
 import pytest
 
 import onnxite
 from onnxite import ops
-from onnxite.platforms.linux import resources
+from onnxite.platforms.linux import linking, resources
 from support import compiled, random
 
 
@@ -24,6 +26,27 @@ def groups(tmp_path, monkeypatch):
             (tmp_path / name).write_text(text.replace("$HERE", str(tmp_path)))
 
     return write
+
+
+PROBE = """
+#define CGROUPS "."
+#define MEMBERSHIP "membership"
+#define MOUNTS "mounts"
+%s
+static int fail(const char *format, ...) { return -1; }
+int main(void) { printf("%%d %%ld", (int)lesserOf(64, groupCores()), (long)usableMemory()); }
+"""
+
+
+@pytest.fixture(scope="module")
+def in_c(tmp_path_factory):
+    """The threads and the memory that a C library finds among the mocks in a folder."""
+    if not shutil.which("cc"):
+        pytest.skip("needs cc")
+    probe = tmp_path_factory.mktemp("probe") / "probe"
+    source = PROBE % linking.system_glue()
+    subprocess.run(["cc", "-xc", "-", "-o", probe], input=source, text=True, check=True)
+    return lambda folder: tuple(map(int, subprocess.check_output([probe], cwd=folder).split()))
 
 
 NESTED = {"membership": "0::/a/b\n", "cpu.max": "max 100000", "other/cpu.max": "1 100000"}
@@ -61,9 +84,10 @@ CONTAINED = {
         (CONTAINED | {"version 2/job/cpu.max": "500000 100000"}, 5),
     ],
 )
-def test_threads_follow_the_tightest_quota(groups, files, threads):
+def test_threads_follow_the_tightest_quota(groups, files, threads, in_c, tmp_path):
     groups(files)
     assert resources.default_threads() == threads
+    assert in_c(tmp_path) == (threads, resources.default_memory())
 
 
 @pytest.mark.parametrize(
@@ -76,8 +100,9 @@ def test_threads_follow_the_tightest_quota(groups, files, threads):
         CONTAINED | {"version 2/job/memory.max": "1000000"},
     ],
 )
-def test_a_run_s_memory_follows_the_tightest_limit(groups, files):
+def test_a_run_s_memory_follows_the_tightest_limit(groups, files, in_c, tmp_path):
     groups(files)
+    assert in_c(tmp_path)[1] == 1_000_000
     with pytest.raises(onnxite.RunError, match="max_memory at 1,000,000"):
         compiled(ops.exp, x="f32[n]")(random(300_000))
 

@@ -31,7 +31,7 @@ ELSEWHERE = """
 import ctypes, mmap, os, sys
 import llvmlite.binding, ml_dtypes, numpy
 
-sys.platform, sys.modules["fcntl"] = "plan9", None
+sys.platform, sys.modules["fcntl"] = sys.argv[2], None
 del ctypes.CDLL, mmap.MADV_HUGEPAGE, mmap.MAP_PRIVATE, os.geteuid, os.sched_getaffinity
 import onnxite
 from onnxite.driver import compiler
@@ -48,10 +48,11 @@ for attempt in (lambda: onnxite.compile(graph), lambda: onnxite.load(sys.argv[1]
 """
 
 
-def test_another_system_can_compile_for_linux_but_runs_nothing():
+@pytest.mark.parametrize(("system", "name"), [("plan9", "plan9"), ("darwin", "macOS")])
+def test_another_system_can_compile_for_linux_but_runs_nothing(system, name):
     artifact = Path(__file__).parents[1] / "artifacts" / "format-1.oxt"
-    said = subprocess.check_output([sys.executable, "-c", ELSEWHERE, artifact], text=True)
+    said = subprocess.check_output([sys.executable, "-c", ELSEWHERE, artifact, system], text=True)
     built, compiling, loading = said.splitlines()
     assert built == "linux"
-    assert re.match("Onnxite runs on Linux, .*; this is plan9 on ", compiling)
-    assert loading.endswith("was compiled for Linux on x86_64, and this is plan9")
+    assert re.match(f"Onnxite runs on Linux, .*; this is {name} on ", compiling)
+    assert loading.endswith(f"was compiled for Linux on x86_64, and this is {name}")

@@ -37,6 +37,8 @@ def calibrated(
         feeds = [feeds]
     if isinstance(feeds, (str, bytes, np.ndarray)) or not isinstance(feeds, Iterable):
         raise InputError(f"calibration must be dicts of inputs by name, got {type(feeds).__name__}")
+    if max_error is not None and recipe.targets:
+        raise InputError("max_error is measured on one target's code: compile for each by itself")
     if max_error is not None and not (target := recipe.options.target).features <= host_features():
         raise InputError(f"max_error is measured by running, and this CPU cannot run {target.name}")
     study = Study(recipe, settings)

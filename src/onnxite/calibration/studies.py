@@ -29,8 +29,8 @@ class Study:
     """Forms of one model, run on some feeds. A model for another CPU is observed on this one."""
 
     def __init__(self, recipe: Recipe, settings: RunSettings) -> None:
-        if not recipe.options.target.features <= host_features():
-            recipe = replace(recipe, options=replace(recipe.options, target=host()))
+        target = recipe.options.target
+        recipe = recipe.only_for(target if target.features <= host_features() else host())
         # Feeds for calibration are whole, and a state changes no layer.
         self._recipe = replace(recipe, options=replace(recipe.options, state=False))
         self._settings = settings

@@ -17,12 +17,15 @@ from onnxite.driver.guard import Output, check_outputs
 from onnxite.errors import InputError
 from onnxite.runtime import artifact
 from onnxite.runtime.program import Program
-from onnxite.target import TARGETS
+from onnxite.target import LEVELS, TARGETS
 from onnxite.tools import sources
 
 Target = Annotated[
     str | None,
-    typer.Option(metavar="CPU", help=f"host (the default), {', '.join(TARGETS)}."),
+    typer.Option(
+        metavar="CPU",
+        help=f"host (the default), {', '.join([*LEVELS, *TARGETS])}; or several, with commas.",
+    ),
 ]
 
 
@@ -88,6 +91,7 @@ def export(
         ),
     ] = None,
     target: Target = None,
+    musl: Annotated[bool, typer.Option("--musl", help="For musl's C library, not glibc.")] = False,
     shapes: common.Shapes = None,
     precision: Precision = None,
     calibration: Calibration = None,
@@ -111,7 +115,8 @@ def export(
     keeping = state.arguments(usual_state, state_pairs, state_precision)
     chosen = library_name(path.stem) if name is None else name
     destinations(output, chosen, chain(sources.files_of(path), narrowing.files()))
-    written = export(_program(path, target, shapes, narrowing, **keeping), output, chosen)
+    program = _program(path, target, shapes, narrowing, **keeping)
+    written = export(program, output, chosen, musl=musl)
     for file in written:
         _announce(file)
     if (example := output / "example.c") not in written:

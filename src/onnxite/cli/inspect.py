@@ -29,6 +29,8 @@ def _stage_text(
         raise InputError("an artifact holds only machine code: inspect the model that it came from")
     arguments = narrowing.arguments(path) | keeping
     recipe = recipe_of(path, shapes=common.parse_shapes(shapes), target=target, **arguments)
+    if recipe.targets:
+        raise InputError(f"--stage shows the code of one target, and {target} is several")
     return compiler.stage_text(recipe.graph(), recipe.options, stage)
 
 

@@ -19,8 +19,9 @@ from onnxite.driver.progress import progress
 from onnxite.driver.source import RanksNeededError, Source, SourceVersion, Uncompiled, is_graph
 from onnxite.driver.tracing import Traceable
 from onnxite.errors import InputError, ModelError
+from onnxite.runtime import fleet
 from onnxite.runtime.program import Follower, Program
-from onnxite.target import TARGETS, Target, resolve
+from onnxite.target import TARGETS, Target, host_features, resolve_all
 from onnxite.tuning import Tuning, precision_named
 
 if TYPE_CHECKING:
@@ -70,6 +71,16 @@ def _overlaid(record: Any, values: Mapping[str, Any]) -> Any:
     return replace(record, **{f.name: values[f.name] for f in fields(record) if f.name in values})
 
 
+def _target_from_plain(cpu: Mapping[str, Any]) -> Target:
+    nearest = next(known for known in TARGETS.values() if known.features <= cpu["features"])
+    target: Target = _overlaid(nearest, cpu)
+    return target
+
+
+def _best_here(targets: Sequence[Target]) -> Target:
+    return next((x for x in targets if x.features <= host_features()), targets[-1])
+
+
 @dataclass(frozen=True)
 class Recipe:
     """All that a build needs."""
@@ -77,6 +88,8 @@ class Recipe:
     version: SourceVersion
     options: Options
     use_cache: bool
+    # All that it builds for, the best first, if they are several. The options have this CPU's.
+    targets: tuple[Target, ...] = ()
 
     @classmethod
     def of(
@@ -85,7 +98,7 @@ class Recipe:
         *,
         shapes: Shapes | None = None,
         outputs: Sequence[str] | None = None,
-        target: str | Target = "host",
+        target: str | Target | Sequence[str | Target] = "host",
         cache: bool = True,
         precision: str = "f32",
         state: Mapping[str, str] | bool | None = None,
@@ -105,8 +118,12 @@ class Recipe:
                 f"state_precision must be one of {STATE_PRECISIONS}, got {state_precision!r}"
             )
         flags |= {"state": _state(state), "state_precision": state_precision}
-        options = Options(resolve(target), shapes=fixed, outputs=names, tuning=tuning, **flags)
-        return cls(SourceVersion(source), options, cache)
+        targets = resolve_all(target)
+        options = Options(_best_here(targets), shapes=fixed, outputs=names, tuning=tuning, **flags)
+        return cls(SourceVersion(source), options, cache, targets if len(targets) > 1 else ())
+
+    def only_for(self, target: Target) -> Recipe:
+        return replace(self, options=replace(self.options, target=target), targets=())
 
     def with_shapes(self, shapes: Shapes) -> Recipe:
         """The same version, with these shapes over those in the options."""
@@ -140,6 +157,9 @@ class Recipe:
             return error.uncompiled
 
     def build(self) -> Program:
+        if self.targets:
+            return fleet.joined([self.only_for(target).build() for target in self.targets])
+
         from onnxite.driver import cache  # `load` starts sooner without it
 
         version, is_first = self.version, self.version.digests is None
@@ -169,17 +189,18 @@ class Recipe:
             return None
         options = vars(self.options) | {"target": dict(vars(self.options.target))}
         options["tuning"] = self.options.tuning.to_plain()
-        return version | {"options": options, "use_cache": self.use_cache}
+        targets = [dict(vars(target)) for target in self.targets]
+        return version | {"options": options, "use_cache": self.use_cache, "targets": targets}
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> Recipe:
-        cpu = plain["options"]["target"]
-        nearest = next(known for known in TARGETS.values() if known.features <= cpu["features"])
-        options = plain["options"] | {"target": _overlaid(nearest, cpu)}
+        targets = tuple(map(_target_from_plain, plain.get("targets", ())))
+        target = _best_here(targets or [_target_from_plain(plain["options"]["target"])])
+        options = plain["options"] | {"target": target}
         if "tuning" in options:
             options["tuning"] = Tuning.from_plain(options["tuning"])
         version = SourceVersion.from_plain(plain)
-        return cls(version, _overlaid(Options(nearest), options), plain["use_cache"])
+        return cls(version, _overlaid(Options(target), options), plain["use_cache"], targets)
 
     def _compile(
         self, report: Callable[[str], None], kernels: Store | None, follower: Follower | None

@@ -18,7 +18,7 @@ from onnxite.driver.settings import RunSettings
 from onnxite.driver.source import Uncompiled
 from onnxite.dtypes import Array
 from onnxite.errors import InputError, RunError, ShapeError, UnsupportedError
-from onnxite.runtime import artifact
+from onnxite.runtime import artifact, fleet
 from onnxite.runtime.containers import flatten, unflatten
 from onnxite.runtime.encoding import decode, encode
 from onnxite.runtime.executable import AssumptionError, Control, Executable
@@ -141,6 +141,7 @@ class Variants:
 
     def _load(self, program: Program) -> Executable:
         artifact.check_cpu(program, "the model")
+        program = fleet.for_this_cpu(program)
         for call in program.plan.host_calls:
             if call.name not in self._functions:
                 self._functions[call.name] = host.lookup(call.name)
@@ -156,7 +157,8 @@ class Variants:
                 "a loaded model cannot be compiled again, as these inputs need: "
                 f"save it from onnxite.compile(..., shapes={overrides})"
             )
-        return self._load(self.recipe.with_shapes(overrides).build())
+        recipe = self.recipe.only_for(self.recipe.options.target)  # a variant is never saved
+        return self._load(recipe.with_shapes(overrides).build())
 
     def _shapes_avoiding(
         self, error: AssumptionError, failed: Executable, values: Mapping[str, Any]

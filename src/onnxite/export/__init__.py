@@ -17,7 +17,7 @@ from onnxite.errors import InputError
 from onnxite.export import c_files, ownership
 from onnxite.export.interface import Interface
 from onnxite.export.toolchain import Toolchain
-from onnxite.runtime import abi, artifact
+from onnxite.runtime import abi, artifact, fleet
 from onnxite.runtime.program import Program
 
 
@@ -30,16 +30,18 @@ def _build(program: Program, interface: Interface, toolchain: Toolchain, folder:
     name, linking = interface.name, platforms.named(program.platform).linking()
     # Libraries whose runtimes are the same code name them alike, and so share one thread pool.
     runtime = f"{abi.RUNTIME_TABLE}_{hashlib.sha256(program.runtime).hexdigest()[:12]}"
-    entry = f"{abi.ENTRY}_{name}"
+    builds = fleet.builds(program)
+    entries = [f"{abi.ENTRY}{i}_{name}" for i in range(len(builds))]
     stamp = ownership.stamp_of(program.weights.data)
     objects = {
-        "kernels.o": linking.renamed(program.code, abi.ENTRY, entry, shared=False),
-        "runtime.o": linking.renamed(program.runtime, abi.RUNTIME_TABLE, runtime, shared=True),
+        f"kernels{i or ''}.o": linking.renamed(build.code, abi.ENTRY, entries[i], shared=False)
+        for i, build in enumerate(builds)
     }
+    objects["runtime.o"] = linking.renamed(program.runtime, abi.RUNTIME_TABLE, runtime, shared=True)
     texts = {
         f"{name}.h": c_files.header(interface, program),
         "example.c": c_files.example(interface, program),
-        "glue.c": c_files.glue(interface, program, entry=entry, runtime=runtime, stamp=stamp),
+        "glue.c": c_files.glue(interface, program, entries=entries, runtime=runtime, stamp=stamp),
     }
     for file, content in (objects | {n: text.encode() for n, text in texts.items()}).items():
         (folder / file).write_bytes(content)
@@ -75,10 +77,10 @@ def destinations(
     return list(tests)
 
 
-def export(program: Program, directory: Path, name: str) -> list[Path]:
+def export(program: Program, directory: Path, name: str, *, musl: bool = False) -> list[Path]:
     """Write the library's files and return their paths. None appears until all are built."""
     interface = Interface.of(program.plan, name)
-    toolchain = Toolchain.find(program.arch, program.platform)
+    toolchain = Toolchain.find(program.arch, program.platform, musl=musl)
     paths = destinations(directory, name, platform=program.platform)
     artifact.check_weights(program)
     try:

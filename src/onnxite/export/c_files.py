@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from importlib.resources import files
 from string import Formatter, Template
 
 from onnxite import platforms
@@ -12,8 +13,8 @@ from onnxite.export import states
 from onnxite.export.interface import Interface, Member, distinct
 from onnxite.export.literals import comment, indented, string
 from onnxite.export.templates import template
-from onnxite.runtime import abi
-from onnxite.runtime.program import Program
+from onnxite.runtime import abi, fleet
+from onnxite.runtime.program import Build, Program
 from onnxite.target.features import FEATURES, Cpuid
 
 _EXAMPLE_SIZE = "argc > 2 ? atoll(argv[2]) : 256"  # 256 suits the strides of most networks
@@ -71,27 +72,43 @@ def _cpu_test(feature: str) -> str:
     return f'if (!{function}({", ".join(map(hex, test))})) return "{feature}";'
 
 
-def glue(interface: Interface, program: Program, *, entry: str, runtime: str, stamp: str) -> str:
-    if unknown := set(program.features) - FEATURES.keys():
+def _build_parts(index: int, build: Build, entry: str) -> str:
+    if unknown := set(build.features) - FEATURES.keys():
         raise UnsupportedError(f"a C library cannot test a CPU for {', '.join(sorted(unknown))}")
+    return Template((files(__package__) / "build.c.in").read_text()).substitute(
+        index=index,
+        entry=entry,
+        checks=indented(f"{_message(check.message)}," for check in build.plan.checks),
+        cpu_tests=indented(map(_cpu_test, build.features)),
+    )
+
+
+def glue(
+    interface: Interface, program: Program, *, entries: Sequence[str], runtime: str, stamp: str
+) -> str:
+    """`entries` are the functions of the program's builds."""
+    builds = fleet.builds(program)
     name, records = interface.name, (abi.Context, abi.Slot, abi.Table, abi.Status)
     return _filled(
         "glue.c",
         program,
         name=name,
-        entry=entry,
         runtime=runtime,
         stamp=string(stamp),
         weights_size=program.weights.size,
         abi=indented(f"{r.__name__.upper()}_{x.name} = {x.value}," for r in records for x in r),
-        slots=program.plan.slots,
+        slots=max(build.plan.slots for build in builds),
         input_count=len(interface.inputs),
         output_count=len(interface.outputs),
         dimensions=sum(member.rank for member in interface.outputs),
         inputs=_ports(f"{name}_inputs", interface.inputs),
         outputs=_ports(f"{name}_outputs", interface.outputs),
-        checks=indented(f"{_message(check.message)}," for check in program.plan.checks),
-        cpu_tests=indented(map(_cpu_test, program.features)),
+        build_count=len(builds),
+        build_parts="\n".join(_build_parts(i, x, entries[i]) for i, x in enumerate(builds)),
+        builds=indented(
+            f"{{{entries[i]}, missingFeature{i}, checkMessages{i}, {x.weights_start}ull}},"
+            for i, x in enumerate(builds)
+        ),
         **states.glue_fields(interface, program),
     )
 

@@ -65,7 +65,7 @@ def is_static_library(path: Path) -> bool:
     """One to which the user has added members is theirs."""
     content, members, at = artifact.mapped(path), set(), len(_ARCHIVE)
     while header := _MEMBER.match(content, at):
-        members.add(header[1].rstrip(b" /"))
+        members.add(re.sub(rb"^kernels\d+", b"kernels", header[1].rstrip(b" /")))
         at = header.end() + (int(header[2]) + 1) // 2 * 2
     is_alike = members - {b""} == {b"glue.o", b"kernels.o", b"runtime.o"}  # the index has no name
     return is_alike and content.find(abi.ENTRY.encode()) >= 0

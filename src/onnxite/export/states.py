@@ -8,6 +8,7 @@ from itertools import accumulate
 from onnxite.dtypes import Array
 from onnxite.export.interface import Interface, Member
 from onnxite.export.literals import comment, indented, string
+from onnxite.runtime import fleet
 from onnxite.runtime.program import Program, StateInfo
 
 
@@ -51,14 +52,17 @@ def _record(
 
 
 def glue_fields(interface: Interface, program: Program) -> dict[str, object]:
-    states, defaults = program.plan.states, program.declared.defaults
+    plans, defaults = [x.plan for x in fleet.builds(program)], program.declared.defaults
     *firsts, dimensions = accumulate((x.rank for x in interface.states), initial=0)
+
+    def table(states: Iterable[StateInfo]) -> list[str]:
+        rows = zip(interface.states, states, firsts, strict=True)
+        records = (_record(interface, x, s, first, defaults.get(s.input)) for x, s, first in rows)
+        return ["{", *records, "},"]
+
     return {
-        "state_count": len(states),
+        "state_count": len(interface.states),
         "state_dimensions": dimensions,
-        "most_cuts": max([1, *[len(state.layout) for state in states]]),
-        "states": indented(
-            _record(interface, x, state, first, defaults.get(state.input))
-            for x, state, first in zip(interface.states, states, firsts, strict=True)
-        ),
+        "most_cuts": max([1, *[len(state.layout) for plan in plans for state in plan.states]]),
+        "states": indented(line for plan in plans for line in table(plan.states)),
     }

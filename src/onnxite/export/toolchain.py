@@ -21,10 +21,14 @@ class Toolchain:
     archiver: tuple[str, ...]
 
     @classmethod
-    def find(cls, arch: str, platform: str = platforms.DEFAULT) -> Toolchain:
+    def find(cls, arch: str, platform: str = platforms.DEFAULT, *, musl: bool = False) -> Toolchain:
         wanted = platforms.named(platform)
         linking = wanted.linking()
-        if wanted.is_current() and wanted.cpu.arch() == arch:
+        zig_target = linking.ZIG_TARGET
+        if musl:
+            compiler, archiver = [linking.MUSL_COMPILER.format(arch=arch)], "ar"
+            zig_target = linking.MUSL_ZIG_TARGET
+        elif wanted.is_current() and wanted.cpu.arch() == arch:
             compiler, archiver = shlex.split(os.environ.get("CC", "")) or ["cc"], "ar"
         else:
             compiler = [linking.CROSS_COMPILER.format(arch=arch)]
@@ -37,7 +41,7 @@ class Toolchain:
                 "or Onnxite's `link` extra: pip install ziglang"
             )
         zig = sys.executable, "-m", "ziglang"
-        return cls((*zig, "cc", "-target", linking.ZIG_TARGET.format(arch=arch)), (*zig, "ar"))
+        return cls((*zig, "cc", "-target", zig_target.format(arch=arch)), (*zig, "ar"))
 
     def cc(self, folder: Path, *arguments: str) -> None:
         _run([*self.compiler, *arguments], folder)

@@ -36,11 +36,16 @@ def current() -> Platform:
     raise unsupported_machine()
 
 
+def system_name() -> str:
+    """As its users know it, whether or not it is one of `PLATFORMS`."""
+    return "macOS" if sys.platform == "darwin" else sys.platform
+
+
 def unsupported_machine() -> UnsupportedError:
     systems = " or ".join(platform.title for platform in PLATFORMS.values())
     return UnsupportedError(
         f"Onnxite runs on {systems}, on x86-64-v2 or later or on AArch64; "
-        f"this is {sys.platform} on {machine()}"
+        f"this is {system_name()} on {machine()}"
     )
 
 

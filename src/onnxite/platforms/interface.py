@@ -121,6 +121,8 @@ class Linking(Protocol):
     CROSS_COMPILER: str
     CROSS_ARCHIVER: str
     ZIG_TARGET: str
+    MUSL_COMPILER: str
+    MUSL_ZIG_TARGET: str
     COMPILE_FLAGS: tuple[str, ...]
     SHARED_FLAGS: tuple[str, ...]
     LIBRARY_FLAGS: tuple[str, ...]  # what the code must be linked with

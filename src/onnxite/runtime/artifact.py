@@ -7,7 +7,6 @@ import mmap
 import os
 import stat
 import struct
-import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +17,8 @@ import numpy as np
 from onnxite import platforms
 from onnxite.errors import InputError, ModelError, UnsupportedError
 from onnxite.runtime.encoding import decode, encode, saved_fields
-from onnxite.runtime.program import HUGE_PAGE, Program, allocate_weights
+from onnxite.runtime.fleet import for_this_cpu
+from onnxite.runtime.program import HUGE_PAGE, Program, allocate_weights, weights_alignment
 from onnxite.runtime.watch import Watch
 from onnxite.target import host_features
 
@@ -27,7 +27,6 @@ FilePath: TypeAlias = "str | os.PathLike[str]"
 FORMAT = 2
 MAGIC = b"\x89OXT\r\n\x1a\n"
 TEMPORARY_SUFFIX = ".partial"
-_PAGE = 4 << 10
 # The magic, the format, and the checksum of all up to the padding.
 _OPENING = struct.Struct("<8sII")
 _LAYOUT = struct.Struct("<5Q")
@@ -57,10 +56,7 @@ def front(program: Program, weights_checksum: int) -> bytes:
     names = (name for name in saved_fields(program) if name != "weights")
     text, data = encode({name: getattr(program, name) for name in names})
     weights = program.weights
-    # A huge page can map only a part of a file that is aligned as it is.
-    padding = -(_TEXT_START + len(text) + len(data)) % (
-        HUGE_PAGE if weights.size >= HUGE_PAGE else _PAGE
-    )
+    padding = -(_TEXT_START + len(text) + len(data)) % weights_alignment(weights.size)
     start = _TEXT_START + len(text) + len(data) + padding
     layout = _LAYOUT.pack(len(text), len(data), start, weights.size, weights_checksum)
     head = layout + text + data
@@ -106,14 +102,14 @@ def _parse(content: Any, label: str, verify_weights: bool) -> Program:
 
 def check_cpu(program: Program, label: str) -> None:
     here = platforms.find()
-    machine = here.cpu.arch() if here and here.name == program.platform else sys.platform
+    machine = here.cpu.arch() if here and here.name == program.platform else platforms.system_name()
     if program.arch != machine:
         wanted = platforms.PLATFORMS.get(program.platform)
         raise UnsupportedError(
             f"{label} was compiled for {wanted.title if wanted else program.platform} "
             f"on {program.arch}, and this is {machine}"
         )
-    if missing := sorted(set(program.features) - host_features()):
+    if missing := sorted(set(for_this_cpu(program).features) - host_features()):
         raise UnsupportedError(
             f"{label} needs {', '.join(missing)}, which this CPU lacks: "
             "compile the model here, or for an older target"

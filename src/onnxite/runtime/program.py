@@ -114,6 +114,15 @@ class Declared:
     operators: tuple[tuple[str, str], ...] = ()
 
 
+class Build(NamedTuple):
+    """A model's code for one kind of CPU."""
+
+    plan: Plan
+    features: tuple[str, ...]
+    code: bytes
+    weights_start: int  # of its own block, within the program's weights
+
+
 @dataclass(frozen=True)
 class Program:
     plan: Plan
@@ -125,9 +134,15 @@ class Program:
     weights: Array  # bytes, page-aligned
     declared: Declared = field(default_factory=Declared)
     platform: str = platforms.DEFAULT
+    better: tuple[Build, ...] = ()  # the first that a CPU can run takes the place of `code`
     # For weights that lie in a file: how errors name it, and the checksum that it gives for them.
     weights_file: tuple[str, int] | None = field(default=None, metadata=UNSAVED)
     watch: Watch | None = field(default=None, metadata=UNSAVED)  # if a user may write over it
+
+
+def weights_alignment(size: int) -> int:
+    """A huge page can map only a part of a file that is aligned as it is."""
+    return HUGE_PAGE if size >= HUGE_PAGE else 4 << 10
 
 
 def allocate_weights(size: int) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -10,7 +11,7 @@ from onnxite.dtypes import DType
 from onnxite.errors import InputError
 from onnxite.target.features import FEATURES, host_features
 
-__all__ = ["TARGETS", "Target", "host", "host_features", "resolve"]
+__all__ = ["LEVELS", "TARGETS", "Target", "host", "host_features", "resolve", "resolve_all"]
 
 KIB = 1024
 
@@ -79,6 +80,9 @@ TARGETS = {
     )
 }
 
+# Names that stand for several targets.
+LEVELS = {"x86-64": ("x86-64-v2", "x86-64-v3", "x86-64-v4")}
+
 _OPTIONAL = frozenset(FEATURES).difference(*(x.features for x in TARGETS.values() if x.is_basic))
 
 
@@ -105,5 +109,29 @@ def resolve(target: str | Target) -> Target:
     if target == "host":
         return host()
     if target not in TARGETS:
-        raise InputError(f"unknown target {target!r}; choose from host, {', '.join(TARGETS)}")
+        names = ", ".join(["host", *LEVELS, *TARGETS])
+        raise InputError(f"unknown target {target!r}; choose from {names}")
     return TARGETS[target]
+
+
+def resolve_all(targets: str | Target | Sequence[str | Target]) -> tuple[Target, ...]:
+    """The targets that the user named, each once, the best first. Commas may separate names."""
+    given = targets if isinstance(targets, (list, tuple)) else [targets]
+    found: list[Target] = []
+    for item in given:
+        if isinstance(item, Target):
+            found.append(item)
+        elif isinstance(item, str):
+            names = map(str.strip, item.split(","))
+            found += (resolve(level) for name in names for level in LEVELS.get(name, [name]))
+        else:
+            raise InputError(f"target must be a name or a list of names, got {targets!r}")
+    if not found:
+        raise InputError("the list of targets is empty")
+    if len({(x.arch, x.platform) for x in found}) > 1:
+        raise InputError(
+            "targets that are compiled together must have one architecture and operating system, "
+            f"unlike {', '.join(x.name for x in found)}"
+        )
+    distinct = dict.fromkeys(found)
+    return tuple(sorted(distinct, key=lambda x: (-x.vector_bytes, -len(x.features), x.name)))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxite.model import Model
+from onnxite.runtime.fleet import for_this_cpu
 from onnxite.tools.sources import is_artifact
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def _number(formula: str) -> int | str:
 
 def facts(model: Model, path: Path) -> dict[str, Any]:
     """`flops` and `peak_memory_bytes` are numbers, or formulas in the symbolic dimensions."""
-    program = model._program
+    program = for_this_cpu(model._program)
     plan = program.plan
     return {
         "inputs": [{"name": x.name, "type": x.type} for x in model.inputs],
@@ -53,7 +54,7 @@ def facts(model: Model, path: Path) -> dict[str, Any]:
         "widened": model.widened,
         "kernels": len(plan.kernels),
         "code_bytes": len(program.code),
-        "weight_bytes": program.weights.size,
+        "weight_bytes": model._program.weights.size,
         "flops": _number(plan.flops),
         "peak_memory_bytes": _number(plan.peak_memory),
     }

@@ -1,10 +1,13 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -39,16 +42,14 @@ static void *mapWeights(const char *path, size_t size) {
 
 static void unmapWeights(void *weights, size_t size) { munmap(weights, size); }
 
-/* Those of the process, which are its main thread's, and of this thread: where the workers run. */
-static int usableCpus(void) {
-    cpu_set_t allowed, own;
-    if (sched_getaffinity(getpid(), sizeof allowed, &allowed) || sched_getaffinity(0, sizeof own, &own))
-        return (int)sysconf(_SC_NPROCESSORS_ONLN);
-    CPU_OR(&allowed, &allowed, &own);
-    return CPU_COUNT(&allowed);
+#ifndef __GLIBC__
+/* The runtime calls this of glibc's, since there pthread_atfork is in no shared library. */
+__attribute__((weak, visibility("hidden")))
+int __register_atfork(void (*prepare)(void), void (*parent)(void), void (*child)(void), void *owner) {
+    (void)owner;
+    return pthread_atfork(prepare, parent, child);
 }
-
-static int64_t machineMemory(void) { return (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
+#endif
 
 static int64_t wallClock(void) {
     struct timespec now;

@@ -13,6 +13,8 @@ SYSTEM_LIBRARIES: tuple[str, ...] = ("c", "m", "dl", "rt", "gcc", "pthread")
 CROSS_COMPILER = "{arch}-linux-gnu-gcc"
 CROSS_ARCHIVER = "{arch}-linux-gnu-ar"
 ZIG_TARGET = "{arch}-linux-gnu.2.17"  # the oldest glibc that the library is to run on
+MUSL_COMPILER = "{arch}-linux-musl-gcc"
+MUSL_ZIG_TARGET = "{arch}-linux-musl"
 
 COMPILE_FLAGS: tuple[str, ...] = ("-fPIC",)
 # `nodelete`: the pool's threads and its fork handler outlive a dlclose.
@@ -23,4 +25,4 @@ exported_functions, renamed, joined = elf.exported_functions, elf.renamed, joini
 
 
 def system_glue() -> str:
-    return (files(__package__) / "glue.h").read_text()
+    return "\n".join((files(__package__) / x).read_text() for x in ("glue.h", "resources.h"))
