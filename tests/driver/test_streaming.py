@@ -246,7 +246,7 @@ def test_an_entry_with_a_long_header_is_written_afterwards(cached):
 
 
 def test_a_compile_that_fails_late_leaves_no_entry(cached, monkeypatch):
-    def fail(_):
+    def fail(*_):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(compiler.Pieces, "finish", fail)

@@ -211,11 +211,12 @@ def test_the_loader_relocates_aarch64_code(for_arm, tmp_path, monkeypatch):
     ("cpu", "level"),
     [("Nehalem", "x86-64-v2"), ("Haswell", "x86-64-v3"), ("Haswell,-xsave", "x86-64-v2")],
 )
-def test_python_asks_the_cpu_and_not_an_emulators_host(cpu, level):
+def test_python_asks_the_cpu_and_not_an_emulators_host(monkeypatch, cpu, level):
     if host().arch != "x86_64" or not shutil.which("qemu-x86_64"):
         pytest.skip("another CPU is emulated by qemu-user")
     script = "from onnxite.target import host; print(*host().features)"
     command = "qemu-x86_64", "-cpu", cpu, sys.executable, "-c", script
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # it would name a better CPU
     said = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
     assert set(said.split()) == TARGETS[level].features
 

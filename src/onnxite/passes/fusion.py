@@ -9,15 +9,28 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 from onnxite.graph import Graph, Read, Tensor, nodes
 from onnxite.graph.limits import is_too_deep
 from onnxite.graph.primitives import axes_of
 from onnxite.passes.back_end import BackEnd, FastProduct
+from onnxite.passes.formulas import (
+    CHEAP,
+    DIVISIONS,
+    Use,
+    gains_division,
+    inlined,
+    is_broadcast,
+    is_float_op,
+    is_rearranged,
+    is_scaled,
+    is_view,
+    operations_in,
+    uses_in,
+)
 from onnxite.passes.quantized_forms import is_decoding
 from onnxite.passes.sums import is_product, points
 from onnxite.passes.templates import Template, Templates
@@ -32,140 +45,10 @@ from onnxite.symbolic import (
     extent_of,
     find,
     is_op,
-    ravel,
-    recombine,
-    rewriter,
-    split_axes,
     walk,
 )
-from onnxite.target.costs import FusionCosts
 
-_CHEAP = frozenset(("add", "sub", "mul", "neg", "min", "max", "cast"))
-_DIVISIONS = frozenset(("floordiv", "mod"))
 _MOST_REMEMBERED = 2048  # steps; in a graph that never repeats, each holds a formula of its own
-
-
-class _Use(NamedTuple):
-    read: Read
-    sums: tuple[Reduce, ...]  # the reductions around it
-    guarded: bool
-
-
-def _uses(body: Expr) -> dict[Tensor, list[_Use]]:
-    found: dict[Tensor, list[_Use]] = defaultdict(list)
-    seen = set()
-    stack: list[tuple[Expr, tuple[Reduce, ...], bool]] = [(body, (), False)] * body.reads
-    while stack:
-        node, sums, guarded = item = stack.pop()
-        if item in seen:
-            continue
-        seen.add(item)
-        if sums and isinstance(node, (Read, Reduce)):  # it is computed outside the others
-            sums = tuple([s for s in sums if not node.free.isdisjoint(s.axes)])
-        is_branch = isinstance(node, Op) and node.kind == "branch"
-        if isinstance(node, Read):
-            if (use := _Use(node, sums, guarded)) not in found[node.tensor]:
-                found[node.tensor].append(use)
-        elif isinstance(node, Reduce):
-            sums += (node,)
-        for arg in node.args:
-            if arg.reads:
-                stack.append((arg, sums, guarded))
-            guarded |= is_branch  # all but its condition are
-    return found
-
-
-def _operations(body: Expr) -> list[Expr]:
-    """What computing the value costs, its index arithmetic aside."""
-    values = walk(body, into=lambda node: node.reads)
-    return [node for node in values if node.reads or (isinstance(node, Op) and not node.is_index)]
-
-
-def _is_float_op(node: Expr) -> TypeGuard[Op]:
-    return isinstance(node, Op) and node.dtype.is_float and node.kind != "select"
-
-
-def _is_view(body: Expr, costs: FusionCosts) -> bool:
-    """Whether it costs no more than a read: a rearrangement, perhaps padded, or a plain formula."""
-    if not body.reads:
-        parts = list(walk(body))
-        if any(is_op(p, "mod") and p.args[1].free for p in parts):
-            return False  # a true division, which a table of positions exists to avoid
-        return len(parts) <= costs.largest_view and all(
-            p.kind in _CHEAP for p in parts if _is_float_op(p)
-        )
-    if is_op(body, "branch"):
-        return not body.args[0].reads and not body.args[2].reads and _is_view(body.args[1], costs)
-    return isinstance(body, Read) and not any(index.reads for index in body.args)
-
-
-def _is_scaled(node: nodes.Compute) -> bool:
-    """Whether it only widens another tensor's elements, or multiplies all by one number."""
-    value = node.body
-    while is_op(value, "mul") or (is_op(value, "cast") and value.args[0].dtype.is_half):
-        varying = [x for x in value.args if not x.free.isdisjoint(node.axes)]
-        if len(varying) != 1:
-            return False
-        (value,) = varying
-    return isinstance(value, Read) and not find(Read, *value.args)
-
-
-def _is_rearranged(node: nodes.Node) -> TypeGuard[nodes.Compute]:
-    if not isinstance(node, nodes.Compute) or not isinstance(node.body, Read):
-        return False
-    return not any(index.reads for index in node.body.args)
-
-
-def _is_broadcast(node: nodes.Compute) -> bool:
-    """Whether it repeats a tensor, as the Expand of a scatter's indices does."""
-    return any(isinstance(v, Var) and v not in node.body.free for v in node.axes)
-
-
-def _formula_among(producers: Mapping[Tensor, nodes.Compute], node: Expr) -> Expr | None:
-    if isinstance(node, Read) and node.tensor in producers:
-        return producers[node.tensor].element(node.args)
-    return None
-
-
-def _inlined(producers: Mapping[Tensor, nodes.Compute]) -> nodes.ExprMap:
-    return rewriter(partial(_formula_among, producers), only_reads=True)
-
-
-def _divides(axes: Sequence[Expr], body: Expr) -> bool:
-    """Whether each element takes a division by a symbol, which no vector instruction does."""
-    own = [v for v in axes if isinstance(v, Var)]
-
-    def is_division(node: Expr, innermost: Iterable[Var]) -> bool:
-        if not (isinstance(node, Op) and node.kind in _DIVISIONS and node.args[1].free):
-            return False
-        return not node.args[0].free.isdisjoint(innermost)
-
-    def summed(body: Expr) -> list[Var]:
-        return [total.axes[-1] for total in find(Reduce, body)]
-
-    def flat(node: Expr) -> Expr | None:
-        if isinstance(node, Read):  # as its address, with its type
-            address = recombine(ravel(node.args, node.tensor.shape))
-            return Tensor(node.dtype, [node.tensor.size])[address]
-        if isinstance(node, Reduce):
-            parts, (term,) = split_axes(node.axes, [node.body])
-            return node.rebind(term, parts)
-        return None
-
-    innermost = [*own[-1:], *summed(body)]
-    if not any(is_division(node, innermost) for node in walk(body)):
-        return False
-    own, (body,) = split_axes(own, [rewriter(flat)(body)])
-    return any(is_division(node, [*own[-1:], *summed(body)]) for node in walk(body))
-
-
-def _gains_division(producer: nodes.Compute, reader: nodes.Compute, fused: Expr) -> bool:
-    """As when a padded tensor is reshaped to symbolic sizes: storing it costs far less."""
-    return (
-        _divides(reader.axes, fused)
-        and not _divides(reader.axes, reader.body)
-        and not _divides(producer.axes, producer.body)
-    )
 
 
 @dataclass(eq=False)
@@ -197,7 +80,7 @@ class _Fuser:
         self._readers = Counter(x for node in graph.body.walk() for x in node.inputs())
         self._depths: dict[int, int] = {}
         self._templates = Templates()
-        self._uses: dict[Template, dict[Tensor, list[_Use]]] = {}
+        self._uses: dict[Template, dict[Tensor, list[Use]]] = {}
         self._fusions: dict[Hashable, _Fusion | None] = {}
         self._fixed = self._templates.derived
         self._masks: dict[Tensor, float] = {}
@@ -230,7 +113,7 @@ class _Fuser:
         for part in walk(node.body, into=lambda part: part.free.issuperset(sides)):
             if isinstance(part, Read) and part.free.issuperset(sides):
                 cost += self._masks.get(part.tensor, math.inf)
-            elif _is_float_op(part) and part.kind != "add":
+            elif is_float_op(part) and part.kind != "add":
                 return math.inf
             else:
                 cost += not isinstance(part, (Var, Const))
@@ -251,14 +134,14 @@ class _Fuser:
             for n in region.nodes
             if isinstance(n, nodes.Compute) and not find(Reduce, n.body)
         }
-        views = {n.output: n for n in region.nodes if _is_rearranged(n)}
-        broadcasts = {x: n for x, n in views.items() if _is_broadcast(n)}
+        views = {n.output: n for n in region.nodes if is_rearranged(n)}
+        broadcasts = {x: n for x, n in views.items() if is_broadcast(n)}
         kept: list[nodes.Node | _Stage] = []
         for node in reversed(region.nodes):
             if isinstance(node, nodes.Update):
-                node = node.map(_inlined(views))
+                node = node.map(inlined(views))
             elif isinstance(node, nodes.Handwritten) and broadcasts:
-                node = node.map(_inlined(broadcasts))
+                node = node.map(inlined(broadcasts))
             if isinstance(node, nodes.Concat) and node.outputs[0] not in stored:
                 is_few = len(node.operands) <= self._costs.most_inlined_parts
                 if is_few and len(readers[node.outputs[0]]) == 1:
@@ -281,9 +164,9 @@ class _Fuser:
         body = tuple(item.node() if isinstance(item, _Stage) else item for item in reversed(kept))
         return nodes.Region(body, region.results)
 
-    def _uses_in(self, template: Template) -> dict[Tensor, list[_Use]]:
+    def _uses_in(self, template: Template) -> dict[Tensor, list[Use]]:
         if template not in self._uses:
-            self._uses[template] = _uses(template.node.body)
+            self._uses[template] = uses_in(template.node.body)
         return self._uses[template]
 
     def _inline(self, producer: nodes.Compute, stage: _Stage, alone: bool) -> bool:
@@ -315,15 +198,15 @@ class _Fuser:
             for x, i in zip(producer.tensors, shared, strict=True)
         )
         formula = replace(producer.node, body=producer.body_over(sources))
-        body = _inlined({reader.tensors[position]: formula})(reader.node.body)
+        body = inlined({reader.tensors[position]: formula})(reader.node.body)
         parts, most_operations = find(Expr, body), self._costs.largest_kernel
         sums = [x for x in parts if isinstance(x, Reduce)]
-        divides = any(x.args[1].free for x in parts if isinstance(x, Op) and x.kind in _DIVISIONS)
+        divides = any(x.args[1].free for x in parts if isinstance(x, Op) and x.kind in DIVISIONS)
         if (
             len(parts) > self._costs.largest_formula
-            or (len(parts) > most_operations and len(_operations(body)) > most_operations)
+            or (len(parts) > most_operations and len(operations_in(body)) > most_operations)
             or is_too_deep(body, self._depths)
-            or (divides and _gains_division(formula, reader.node, body))
+            or (divides and gains_division(formula, reader.node, body))
         ):
             return None
         fused = replace(reader.node, body=body)
@@ -334,10 +217,10 @@ class _Fuser:
         return _Fusion(Template(fused, tensors), [positions[x] for x in tensors])
 
     def _repeats_no_work(
-        self, producer: nodes.Compute, reader: nodes.Compute, uses: list[_Use], alone: bool
+        self, producer: nodes.Compute, reader: nodes.Compute, uses: list[Use], alone: bool
     ) -> bool:
         in_product = any(is_product(s) for use in uses for s in use.sums)
-        if _is_view(producer.body, self._costs):
+        if is_view(producer.body, self._costs):
             return in_product or not self._is_small_table(producer, reader)
         if producer.output in self._masks and not in_product:
             return True
@@ -345,7 +228,7 @@ class _Fuser:
             return self._as_product(reader, once_folded=True) is not None
         if producer.output not in self._fixed and is_decoding(producer):
             return not in_product or not self._as_product(reader)
-        if in_product and _is_scaled(producer) and self._is_packed_for(producer, reader):
+        if in_product and is_scaled(producer) and self._is_packed_for(producer, reader):
             return True
         if not alone:
             return False
@@ -393,7 +276,7 @@ class _Fuser:
         return (
             times <= self._costs.most_repeats
             and isinstance(body, Op)
-            and body.kind in _CHEAP
+            and body.kind in CHEAP
             and not any(isinstance(arg, (Op, Reduce)) for arg in body.args)
             and len(large) == 1
             and self._readers[large[0]] > 1

@@ -7,11 +7,11 @@ Denormal weights are zero, since sharp scores make many, and each would stall th
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from onnxite.cpu.attention.nodes import Attention
 from onnxite.cpu.attention.parts import Parts
+from onnxite.cpu.attention.skipping import Skipping, mask_of
 from onnxite.cpu.attention.softmax import Rows, Weighing
 from onnxite.cpu.description import Cpu
 from onnxite.cpu.maps.formula import MapFormula
@@ -21,7 +21,6 @@ from onnxite.cpu.schedule import Schedule, TaskBuilder
 from onnxite.dtypes import LOWEST_FLOAT32, float32
 from onnxite.loops import Buffer, Builder, Load, across, lane
 from onnxite.lowering.operands import Operands, Window
-from onnxite.lowering.vector_math.expansion import expand
 from onnxite.runtime.abi import ALIGNMENT
 from onnxite.symbolic import (
     Const,
@@ -30,36 +29,18 @@ from onnxite.symbolic import (
     Var,
     as_index,
     axis,
-    cast,
     ceil_div,
     clamp,
-    const,
     extent_of,
-    is_op,
     maximum,
     minimum,
     product,
-    reduce,
-    rewriter,
     select,
     substitute,
     substituter,
     symbol,
     unravel,
 )
-
-_OUTWEIGHS = 1e37  # any score: a mask that lowers one by so much rules it out
-
-
-def _mask_of(score: Expr, total: Var) -> Expr:
-    """What the score would be, were the product's `total` of no account."""
-    if total not in score.free:
-        return score
-    if is_op(score, "add") or (is_op(score, "sub") and total not in score.args[1].free):
-        return score.rebuild([_mask_of(arg, total) for arg in score.args])
-    if is_op(score, "select") and total not in score.args[0].free:
-        return select(score.args[0], *[_mask_of(arg, total) for arg in score.args[1:]])
-    return const(0, score.dtype)
 
 
 @dataclass(frozen=True)
@@ -76,7 +57,7 @@ class AttentionFormula:
         x = node.scores.output
         operands.windows[x] = Window(Buffer(as_index(0), x.dtype), 0, (0,) * x.rank)
         scores, values = (flattened(stage, operands) for stage in node.stages)
-        mask = operands.lower(_mask_of(node.scores.epilogue, node.scores.total))
+        mask = operands.lower(mask_of(node.scores.epilogue, node.scores.total))
         return cls(scores, values, mask, node.clears_nans, node.block, node.leaps)
 
     def schedule(self, cpu: Cpu, threads: Dim) -> Schedule:
@@ -169,55 +150,6 @@ class _Blocks:
         body = substitute(self.at_row(p.epilogue), {p.total: total})
         return MapFormula((self.row, p.column), _as_load(self.at_row(p.destination)), body)
 
-    def _needed(self, b: Builder, width: Expr) -> Expr:
-        """The block's keys, less any last panels that the mask rules out and that are finite."""
-        panel, kept = self.formula.scores.panel, b.variable(0, "kept")
-        b.assign(kept, width)
-        with b.forever():
-            b.break_if(kept <= 0)
-            first, count = Var("first", bounds=(0, self.most_keys)), Var("count", bounds=(1, panel))
-            b.define(first, (kept - 1) // panel * panel)
-            b.define(count, kept - first)
-            b.break_if(self._shows(b, first, count))
-            b.break_if(self._has_special(b, first, count))
-            b.assign(kept, first)
-        return b.let(kept)
-
-    def _shows(self, b: Builder, first: Expr, count: Expr) -> Expr:
-        shows, mask = b.variable(False, "shows"), self.in_block(self.formula.mask)
-        floor = select(self.rows.largest[self.row] > -_OUTWEIGHS / 2, -_OUTWEIGHS, -math.inf)
-
-        def is_seen(key: Expr) -> Expr:
-            return ~(substitute(mask, {self.key: first + key}) <= floor)
-
-        with b.loop(self.count) as r:
-            b.break_if(shows)
-            b.define(self.row, self.count - 1 - r)  # under a causal mask, it sees the most
-            b.assign(shows, self._any(b, [count], is_seen))
-        return shows
-
-    def _has_special(self, b: Builder, first: Expr, count: Expr) -> Expr:
-        """Among these keys of the block, or their values."""
-        scores, values = self._scoring().product, self._summing().product
-        expanded = rewriter(lambda node: expand(node, self.cpu.target))
-
-        def any_in(p: FlatProduct, step: Expr, steps: Dim, columns: Dim) -> Expr:
-            def is_special(k: Expr, j: Expr) -> Expr:
-                return ~(abs(expanded(cast(p.right[(step + k) * p.panel + j], float32))) < math.inf)
-
-            return self._any(b, [steps, columns], is_special)
-
-        step = scores.first_step + first // scores.panel * scores.panel_steps
-        found = b.variable(any_in(scores, step, extent_of(scores.run), count), "special")
-        with b.loop(ceil_div(self.features, values.panel)) as panel:
-            step = values.first_step + panel * values.panel_steps + first
-            columns = minimum(self.features - panel * values.panel, values.panel)
-            b.assign(found, found | any_in(values, step, count, columns))
-        return found
-
-    def _any(self, b: Builder, counts: list[Dim], test: Callable[..., Expr]) -> Expr:
-        return self.cpu.emitter(b).values([reduce("max", counts, test)])[0]
-
     def _clear(self, b: Builder) -> None:
         for zeros, each in (self.rows.totals, self.cpu.lanes()), (self.sums, self.sums_pitch):
             b.call("memset", zeros.address, 0, self.count * each * float32.itemsize)
@@ -237,7 +169,10 @@ class _Blocks:
 
     def _take_block(self, b: TaskBuilder, scoring: Schedule, summing: Schedule) -> None:
         width = minimum(self.keys - self.start, self.most_keys)
-        width = self._needed(b, width) if self._may_skip() else width
+        if self._may_skip():
+            stages, mask = (self._scoring().product, self._summing().product), self.formula.mask
+            skipping = Skipping(*stages, self.in_block(mask), self.row, self.rows.largest, self.cpu)
+            width = skipping.needed(b, width)
         with b.when(width > 0):
             if isinstance(self.width, Var):
                 b.define(self.width, width)
