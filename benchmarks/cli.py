@@ -66,6 +66,22 @@ def _export(argv: Sequence[str]) -> int:
     return 0 if all(verdicts) else 1
 
 
+def _web(argv: Sequence[str]) -> int:
+    from benchmarks import web  # imports the compiler
+
+    parser = _parser("python -m benchmarks web", web.__doc__)
+    add = parser.add_argument
+    add("--threads", type=_positive, default=2, help="default: %(default)s")
+    add("--seconds", type=float, default=2, help="of each round; default: %(default)s")
+    add("--peer", type=Path, metavar="DIR", help="where `npm install onnxruntime-web` was run")
+    args = parser.parse_intermixed_args(argv)
+    if args.peer and not (args.peer / "node_modules" / "onnxruntime-web").is_dir():
+        parser.error(f"run `npm install onnxruntime-web` in {args.peer} first")
+    models = _models(parser, args)
+    verdicts = [web.report(model, args.threads, args.seconds, args.peer) for model in models]
+    return 0 if all(verdicts) else 1
+
+
 def _scaling(argv: Sequence[str]) -> int:
     from benchmarks import scaling  # imports the compiler
 
@@ -323,6 +339,7 @@ _COMMANDS = {
     "check": _check,
     "startup": _startup,
     "export": _export,
+    "web": _web,
     "scaling": _scaling,
     "compile": _compile,
     "large": _large,

@@ -14,19 +14,27 @@ from onnxite.cli import common, state
 from onnxite.cli.precision import Calibration, MaxError, Narrowing, Precision, describe_widened
 from onnxite.driver import cache
 from onnxite.driver.guard import Output, check_outputs
+from onnxite.driver.recipe import Recipe
 from onnxite.errors import InputError
 from onnxite.runtime import artifact
 from onnxite.runtime.program import Program
-from onnxite.target import LEVELS, TARGETS
+from onnxite.target import ALL_TARGETS, LEVELS, WASM32
 from onnxite.tools import sources
 
 Target = Annotated[
     str | None,
     typer.Option(
         metavar="CPU",
-        help=f"host (the default), {', '.join([*LEVELS, *TARGETS])}; or several, with commas.",
+        help=f"host (the default), {', '.join([*LEVELS, *ALL_TARGETS])}; or several, with commas.",
     ),
 ]
+
+
+def _recipe(
+    path: Path, target: str | None, shapes: list[str] | None, narrowing: Narrowing, **keeping: Any
+) -> Recipe:
+    fixed, arguments = common.parse_shapes(shapes), narrowing.arguments(path) | keeping
+    return recipe_of(path, shapes=fixed, target=target or "host", **arguments)
 
 
 def _program(
@@ -39,8 +47,7 @@ def _program(
                 "its target, shapes, state and precision cannot change"
             )
         return artifact.read(path, verify_weights=True, any_cpu=True)
-    fixed, arguments = common.parse_shapes(shapes), narrowing.arguments(path) | keeping
-    program = recipe_of(path, shapes=fixed, target=target or "host", **arguments).build()
+    program = _recipe(path, target, shapes, narrowing, **keeping).build()
     if program.plan.widened:
         common.say(describe_widened(program.plan.widened))
     return program
@@ -74,6 +81,8 @@ def compile(
     """
     path, narrowing = sources.locate(source), Narrowing(precision, calibration, max_error)
     keeping = state.arguments(usual_state, state_pairs, state_precision)
+    if target == WASM32.name:
+        raise InputError("an artifact cannot hold WebAssembly: use `onnxite export`")
     is_named, output = output is not None, output or Path(f"{path.stem}.oxt")
     is_ours = None if is_named else partial(sources.has_magic, output)
     check_outputs([Output(output, is_ours)], chain(sources.files_of(path), narrowing.files()))
@@ -102,24 +111,36 @@ def export(
 ) -> None:
     """Write a model as a C library: a header, libraries, weights and an example.
 
+    With --target wasm32, it is a JavaScript module with WebAssembly instead.
+
     \b
     Examples:
       onnxite export model.onnx -o build --name vad
       onnxite export model.onnx -o build --target aarch64
+      onnxite export model.onnx -o site --target wasm32
       onnxite export model.onnx -o build --state
     """
-    from onnxite.export import destinations, export
+    from onnxite.export import destinations, export, web
     from onnxite.export.interface import library_name
 
     path, narrowing = sources.locate(source), Narrowing(precision, calibration, max_error)
     keeping = state.arguments(usual_state, state_pairs, state_precision)
     chosen = library_name(path.stem) if name is None else name
-    destinations(output, chosen, chain(sources.files_of(path), narrowing.files()))
-    program = _program(path, target, shapes, narrowing, **keeping)
-    written = export(program, output, chosen, musl=musl)
+    reads = chain(sources.files_of(path), narrowing.files())
+    if target == WASM32.name and not sources.is_artifact(path):
+        if musl:
+            raise InputError("--musl is for a C library, and WebAssembly needs none")
+        web.destinations(output, chosen, reads)
+        written = web.export(_recipe(path, target, shapes, narrowing, **keeping), output, chosen)
+        example = output / web.PAGE.format(name=chosen)
+    else:
+        destinations(output, chosen, reads)
+        program = _program(path, target, shapes, narrowing, **keeping)
+        written = export(program, output, chosen, musl=musl)
+        example = output / "example.c"
     for file in written:
         _announce(file)
-    if (example := output / "example.c") not in written:
+    if example not in written:
         common.say(f"{example} has been edited, and is left as it is")
 
 

@@ -113,12 +113,16 @@ class Expressions:
         key, element = (buffer.address, 0), _in_memory(buffer)
         base = next((s.values[key] for s in self.w.scopes if key in s.values), None)
         fixed, moving, last = self._parts(index) if base is None else ({}, terms_of(index), 0)
+        size = 1 if buffer.dtype is bool_ else buffer.dtype.itemsize
         if base is None:
-            size = 1 if buffer.dtype is bool_ else buffer.dtype.itemsize
             start = from_terms(combine(terms_of(as_index(buffer.address)), fixed, size))
             base = self.w.convert("inttoptr", self.value(start), "ptr")
-        for offset in (self.value(x) for x in (from_terms(moving), as_index(last)) if x != 0):
-            base = self.w.emit(f"getelementptr {element}, {base}, {offset}", "ptr", offset.lanes)
+        flag = "nuw " * (last * size in self.w.target.unsigned_offsets)
+        for part, flags in ((from_terms(moving), ""), (as_index(last), flag)):
+            if part != 0:
+                offset = self.value(part)
+                step = f"getelementptr {flags}{element}, {base}, {offset}"
+                base = self.w.emit(step, "ptr", offset.lanes)
         return base
 
     def _parts(self, index: Expr) -> tuple[Terms, Terms, int]:

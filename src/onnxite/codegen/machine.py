@@ -34,9 +34,10 @@ def load_llvm() -> Any:
 def _machine(target: Target, level: int = 2) -> Any:
     llvm = load_llvm()
     features = [f"+{name}" for name in sorted(target.features)]
-    triple = platforms.named(target.platform).triple.format(arch=target.arch)
+    triple = platforms.for_code(target.platform).triple.format(arch=target.arch)
+    reloc = "static" if target.is_wasm else "pic"
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=target.cpu, features=",".join(features), opt=level, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=",".join(features), opt=level, reloc=reloc, codemodel="small"
     )
 
 

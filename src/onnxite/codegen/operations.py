@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onnxite.codegen import wasm
 from onnxite.codegen.writer import Value, Writer, literal, scalar_type, suffix
 from onnxite.dtypes import DType, bool_, float16, float32, int32
 from onnxite.loops.vector import Dot
@@ -64,6 +65,8 @@ def _on_floats(w: Writer, kind: str, dtype: DType, args: list[Value]) -> Value:
     if kind == "fma":
         if w.target.has_fma:
             return w.intrinsic("fma", *args)
+        if w.target.has_relaxed_fma and x.lanes == w.target.lanes(dtype):
+            return wasm.relaxed_multiply_add(w, args)
         return w.binary("fadd", w.binary("fmul", x, args[1]), args[2])
     name = {"rem": "fmod"}.get(kind, kind) + ("f" if dtype is float32 else "")
     result = Value("poison", x.element, x.lanes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from onnxite.codegen import externs, float_mode, matrices
+from onnxite.codegen import externs, float_mode, matrices, wasm
 from onnxite.codegen.expressions import ZEROS, ZEROS_BYTES, Expressions
 from onnxite.codegen.writer import Scope, Value, Writer, literal, scalar_type, vector_of
 from onnxite.loops import ir
@@ -159,6 +159,8 @@ class _FunctionWriter:
             if stmt.prototype:
                 return externs.call(w, pointer, stmt.prototype, args)
             name = pointer.text
+        elif w.target.is_wasm and callee in wasm.IGNORED | wasm.BULK:
+            return wasm.bulk(w, callee, *args) if callee in wasm.BULK else literal(0, "i64")
         elif callee in ir.INTRINSICS:
             return self._intrinsic(callee, args)
         elif callee in self._own:

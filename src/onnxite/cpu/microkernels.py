@@ -218,6 +218,7 @@ _PAIRS = Microkernel(int16, int8, int32, adds=False)
 _PAIRS_512 = _on(_PAIRS, "x86.avx512.pmaddw.d.512", 64, "avx512bw")
 _PAIRS_256 = _on(_PAIRS, "x86.avx2.pmadd.wd", 32, "avx2")
 _PAIRS_128 = _on(_PAIRS, "x86.sse2.pmadd.wd", 16, "sse3")
+_PAIRS_WASM = _on(_PAIRS, "wasm.dot", 16, "simd128")
 _VNNI = _on(Microkernel(uint8, int8, int32), "x86.avx512.vpdpbusd.512", 64, "avx512vnni")
 _SDOT = _on(Microkernel(int8, int8, int32), "aarch64.neon.sdot.v4i32.v16i8", 16, "dotprod")
 _BYTES = (
@@ -245,7 +246,7 @@ MICROKERNELS: dict[Format, tuple[Microkernel, ...]] = {
         _with_squares(_SDOT, "smmla.v4i32.v16i8", "i8mm"),
         *_BYTES,
     ),
-    "pairs": (_PAIRS_512, _PAIRS_256, _PAIRS_128, _PAIRS),
+    "pairs": (_PAIRS_512, _PAIRS_256, _PAIRS_128, _PAIRS_WASM, _PAIRS),
     # The same instructions with their operands exchanged, since these weights have no sign.
     "blocks": tuple(replace(k, left=k.right, right=k.left, total=float32) for k in _BYTES),
 }

@@ -83,16 +83,18 @@ def _build(
     module = outlined(module)
     # A long entry is nearly all calls, which gain nothing by LLVM's effort.
     is_quick = options.checked or len(module.functions) > 1
-    text = codegen.to_llvm(in_own_float_mode(module), target)
+    text = codegen.to_llvm(in_own_float_mode(module), target.strict)
     entry = f"entry_{hashlib.sha256(text.encode()).hexdigest()}"
-    pieces.add(entry, partial(request, "text", text, target, "least" if is_quick else "usual"))
+    pieces.add(
+        entry, partial(request, "text", text, target.strict, "least" if is_quick else "usual")
+    )
     weights = allocate_weights(lowered.weights.size)
     with in_background(partial(_populate, weights)):
         lowered.weights.fill(weights, follower)  # while the workers compile
     done = pieces.finish(piecework.compiled)
     routines = sorted({name for kernel in lowered.kernels for name in done[kernel].needs})
     objects = [done[name].code for name in (entry, *lowered.kernels, *routines)]
-    code = platforms.named(target.platform).linking().joined(objects, [ENTRY])
+    code = platforms.for_code(target.platform).linking().joined(objects, [ENTRY])
     plan = lowered.plan(
         {name: KernelFacts(*pickle.loads(done[name].facts)) for name in lowered.kernels}
     )

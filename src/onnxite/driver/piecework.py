@@ -9,7 +9,7 @@ from typing import Any
 
 from onnxite.driver.pieces import Piece, request
 from onnxite.driver.workers import serve
-from onnxite.platforms import default_float_mode
+from onnxite.platforms import GUESTS, default_float_mode
 
 with default_float_mode():  # Python rounds a module's constants as it imports it
     from onnxite import codegen
@@ -40,12 +40,14 @@ def _kernel(
     code = _back_end(kernel.target).code_of(kernel, name, symbols)
     needs = {x.name: request("routine", x, kernel.target, is_checked) for x in code.routines}
     facts = pickle.dumps((code.note, symbols, code.flops))
-    return Piece(_object(Module([*code.functions]), kernel.target, is_checked), needs, facts)
+    return Piece(_object(Module([*code.functions]), kernel.target.strict, is_checked), needs, facts)
 
 
 def _routine(routine: Any, target: Target, is_checked: bool) -> Piece:
-    function = _back_end(target).function_of(routine)
-    return Piece(_object(Module([function]), target, is_checked, "full"), {}, b"")
+    module = Module([_back_end(target).function_of(routine)])
+    if target.has_relaxed_fma and not codegen.suits_relaxed(codegen.to_llvm(module, target)):
+        target = target.strict
+    return Piece(_object(module, target, is_checked, "full"), {}, b"")
 
 
 def _text(text: str, target: Target, effort: codegen.Effort) -> Piece:
@@ -57,6 +59,8 @@ def _runtime(target: Target) -> Piece:
 
 
 def _bridge(target: Target) -> Piece:
+    if target.platform in GUESTS:  # no Python calls it there
+        return Piece(b"", {}, b"")
     return Piece(_object(native.bridge_module(), target), {}, b"")
 
 

@@ -21,7 +21,7 @@ from onnxite.driver.tracing import Traceable
 from onnxite.errors import InputError, ModelError
 from onnxite.runtime import fleet
 from onnxite.runtime.program import Follower, Program
-from onnxite.target import TARGETS, Target, host_features, resolve_all
+from onnxite.target import ALL_TARGETS, Target, host_features, resolve_all
 from onnxite.tuning import Tuning, precision_named
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def _overlaid(record: Any, values: Mapping[str, Any]) -> Any:
 
 
 def _target_from_plain(cpu: Mapping[str, Any]) -> Target:
-    nearest = next(known for known in TARGETS.values() if known.features <= cpu["features"])
+    nearest = next(known for known in ALL_TARGETS.values() if known.features <= cpu["features"])
     target: Target = _overlaid(nearest, cpu)
     return target
 

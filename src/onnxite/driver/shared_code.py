@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from onnxite.driver.pieces import Piece, Pieces, request
-from onnxite.target import TARGETS, Target
+from onnxite.target import ALL_TARGETS, Target
 
 _PARTS = "runtime", "bridge"
 _compiled: dict[Target, tuple[bytes, bytes]] = {}
@@ -16,7 +16,7 @@ _compiled: dict[Target, tuple[bytes, bytes]] = {}
 class SharedCode:
     def __init__(self, target: Target, pieces: Pieces) -> None:
         """They ask the least of the CPU."""
-        family = (known for known in TARGETS.values() if known.arch == target.arch)
+        family = (known for known in ALL_TARGETS.values() if known.arch == target.arch)
         least = min(family, key=lambda known: len(known.features))
         self._target = replace(least, platform=target.platform)
         for part in () if self._target in _compiled else _PARTS:

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-import shutil
-import tempfile
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +13,7 @@ from onnxite.driver.guard import Output, check_outputs
 from onnxite.errors import InputError
 from onnxite.export import c_files, ownership
 from onnxite.export.interface import Interface
+from onnxite.export.staging import staged
 from onnxite.export.toolchain import Toolchain
 from onnxite.runtime import abi, artifact, fleet
 from onnxite.runtime.program import Program
@@ -79,18 +77,12 @@ def destinations(
 
 def export(program: Program, directory: Path, name: str, *, musl: bool = False) -> list[Path]:
     """Write the library's files and return their paths. None appears until all are built."""
+    if program.platform in platforms.GUESTS:
+        raise InputError("WebAssembly is exported from a model's own file, not from an artifact")
     interface = Interface.of(program.plan, name)
     toolchain = Toolchain.find(program.arch, program.platform, musl=musl)
     paths = destinations(directory, name, platform=program.platform)
     artifact.check_weights(program)
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=directory) as scratch:
-            _build(program, interface, toolchain, Path(scratch))
-            for path in paths:
-                with suppress(FileNotFoundError):
-                    shutil.copymode(path, Path(scratch, path.name))
-                os.replace(Path(scratch, path.name), path)
-    except OSError as error:
-        raise InputError(f"cannot write to {str(directory)!r}: {error.strerror}") from error
+    with staged(directory, paths) as scratch:
+        _build(program, interface, toolchain, scratch)
     return paths

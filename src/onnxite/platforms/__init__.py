@@ -11,10 +11,12 @@ from contextlib import AbstractContextManager, nullcontext
 from platform import machine
 
 from onnxite.errors import UnsupportedError
-from onnxite.platforms.interface import Platform
+from onnxite.platforms.interface import Guest, Platform
 from onnxite.platforms.linux import LINUX
+from onnxite.platforms.web import WEB
 
 PLATFORMS = {platform.name: platform for platform in (LINUX,)}
+GUESTS = {WEB.name: WEB}
 DEFAULT = LINUX.name  # what a target or a program is for if it names none
 
 
@@ -22,6 +24,11 @@ def named(name: str) -> Platform:
     if name not in PLATFORMS:
         raise UnsupportedError(f"unknown platform {name!r}; there is {', '.join(PLATFORMS)}")
     return PLATFORMS[name]
+
+
+def for_code(name: str) -> Platform | Guest:
+    """Any platform that code can be made for."""
+    return GUESTS.get(name) or named(name)
 
 
 def find() -> Platform | None:

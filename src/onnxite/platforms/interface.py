@@ -112,8 +112,13 @@ class SystemCalls(NamedTuple):
     request_matrices: Callable[[Builder], None]  # 1 if all threads may now use matrix registers
 
 
-class Linking(Protocol):
-    """How objects are joined. `{name}` is a C library's, and `{arch}` its target's."""
+class Joining(Protocol):
+    def joined(self, objects: Sequence[bytes], exported: Container[str], /) -> bytes:
+        """One object of several, in which only the `exported` functions stay visible."""
+
+
+class Linking(Joining, Protocol):
+    """How a C library is made. `{name}` is the library's, and `{arch}` its target's."""
 
     STATIC_LIBRARY: str  # a file's name
     SHARED_LIBRARY: str
@@ -133,14 +138,21 @@ class Linking(Protocol):
     def exported_functions(self, library: bytes, /) -> set[str]:
         """Of a shared library, but for those that linkers add. Any other file has none."""
 
-    def joined(self, objects: Sequence[bytes], exported: Container[str], /) -> bytes:
-        """One object of several, in which only the `exported` functions stay visible."""
-
     def renamed(self, code: bytes, old: str, new: str, /, *, shared: bool) -> bytes:
         """The object with a function renamed, so that several models can be in one program.
 
         A `shared` function may be in many libraries, which all use the first; another is hidden.
         """
+
+
+class Guest(NamedTuple):
+    """A platform that code is made for, but that Onnxite never runs on. See `Platform`'s fields."""
+
+    name: str
+    title: str
+    triple: str
+    system_calls: Callable[[str], SystemCalls]
+    linking: Callable[[], Joining]
 
 
 class Platform(NamedTuple):

@@ -9,9 +9,20 @@ from functools import cache
 from onnxite import platforms
 from onnxite.dtypes import DType
 from onnxite.errors import InputError
+from onnxite.platforms.web import WEB
 from onnxite.target.features import FEATURES, host_features
 
-__all__ = ["LEVELS", "TARGETS", "Target", "host", "host_features", "resolve", "resolve_all"]
+__all__ = [
+    "ALL_TARGETS",
+    "LEVELS",
+    "TARGETS",
+    "WASM32",
+    "Target",
+    "host",
+    "host_features",
+    "resolve",
+    "resolve_all",
+]
 
 KIB = 1024
 
@@ -44,10 +55,41 @@ class Target:
     def has_fma(self) -> bool:
         return self.arch == "aarch64" or "fma" in self.features
 
+    @property
+    def is_wasm(self) -> bool:
+        return self.arch == "wasm32"
+
+    @property
+    def has_relaxed_fma(self) -> bool:
+        """Whether there is a multiply-add that may round once or twice. Nothing relies on which."""
+        return _RELAXED in self.features
+
+    @property
+    def unsigned_offsets(self) -> range:
+        """Offsets, in bytes, that an access holds only if LLVM is told that they cannot wrap.
+
+        No data has an address as low as these, so taking one off an address leaves it positive.
+        """
+        return range(1, 1 << 15) if self.is_wasm else range(0)
+
+    @property
+    def relaxed(self) -> Target:
+        """Of WebAssembly: for engines with relaxed SIMD. Its weights are packed the same."""
+        return replace(self, name=f"{self.name}-relaxed", features=self.features | {_RELAXED})
+
+    @property
+    def strict(self) -> Target:
+        """Without relaxed SIMD, which only routines use."""
+        return replace(self, features=self.features - {_RELAXED}) if self.has_relaxed_fma else self
+
 
 _V2 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16"})
 _V3 = _V2 | {"avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"}
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_WASM = frozenset(
+    {"simd128", "atomics", "bulk-memory", "mutable-globals", "nontrapping-fptoint", "sign-ext"}
+)
+_RELAXED = "relaxed-simd"
 
 
 def _family(base: Target, **steps: set[str]) -> list[Target]:
@@ -83,6 +125,11 @@ TARGETS = {
 # Names that stand for several targets.
 LEVELS = {"x86-64": ("x86-64-v2", "x86-64-v3", "x86-64-v4")}
 
+# The engine allots the real registers, and V8 loads all of a step's operands before it uses any.
+# These counts give tiles of 4x8, the largest that then stay in the registers of x86-64.
+WASM32 = Target("wasm32", "wasm32", "mvp", _WASM, 16, 12, 4, platform=WEB.name)
+ALL_TARGETS = {**TARGETS, WASM32.name: WASM32}  # `TARGETS` are those of real CPUs
+
 _OPTIONAL = frozenset(FEATURES).difference(*(x.features for x in TARGETS.values() if x.is_basic))
 
 
@@ -108,10 +155,10 @@ def resolve(target: str | Target) -> Target:
         return target
     if target == "host":
         return host()
-    if target not in TARGETS:
-        names = ", ".join(["host", *LEVELS, *TARGETS])
+    if target not in ALL_TARGETS:
+        names = ", ".join(["host", *LEVELS, *ALL_TARGETS])
         raise InputError(f"unknown target {target!r}; choose from {names}")
-    return TARGETS[target]
+    return ALL_TARGETS[target]
 
 
 def resolve_all(targets: str | Target | Sequence[str | Target]) -> tuple[Target, ...]:

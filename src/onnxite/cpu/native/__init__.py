@@ -32,7 +32,7 @@ def _table(b: Builder) -> None:
 
 def runtime_module(target: Target) -> Module:
     """The pool and the arena, which reach the system only through the platform's `SystemCalls`."""
-    system = platforms.named(target.platform).system_calls(target.arch)._asdict()
+    system = platforms.for_code(target.platform).system_calls(target.arch)._asdict()
     externs = system.pop("externs")
     functions = [
         *(define(write, name) for name, write in system.items()),

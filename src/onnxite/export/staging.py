@@ -1,0 +1,27 @@
+"""An export's files appear together, once all are built."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from onnxite.errors import InputError
+
+
+@contextmanager
+def staged(directory: Path, paths: Iterable[Path]) -> Iterator[Path]:
+    """A folder to build in, from which the files with the names of `paths` then move there."""
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=directory) as scratch:
+            yield Path(scratch)
+            for path in paths:
+                with suppress(FileNotFoundError):
+                    shutil.copymode(path, Path(scratch, path.name))
+                os.replace(Path(scratch, path.name), path)
+    except OSError as error:
+        raise InputError(f"cannot write to {str(directory)!r}: {error.strerror}") from error
