@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
+from pathlib import PurePath
 from typing import BinaryIO, NamedTuple
 
 SMALLEST_FILE = 4 << 20  # a smaller one is read at once
@@ -140,3 +141,9 @@ def outline(file: BinaryIO, stand_in: Callable[[int, int], bytes]) -> bytes | No
         return None
     finally:
         file.seek(0)
+
+
+def leaves_folder(location: str) -> bool:
+    """Whether the name of a model's data file has a root or a drive, or climbs."""
+    path = PurePath(os.path.normpath(location))
+    return bool(path.anchor) or path.parts[:1] == ("..",)

@@ -18,14 +18,15 @@ from onnxite.driver.recipe import Recipe
 from onnxite.errors import InputError
 from onnxite.runtime import artifact
 from onnxite.runtime.program import Program
-from onnxite.target import ALL_TARGETS, LEVELS, WASM32
+from onnxite.target import ALL_TARGETS, LEVELS, WASM32, resolve_all
 from onnxite.tools import sources
 
 Target = Annotated[
     str | None,
     typer.Option(
         metavar="CPU",
-        help=f"host (the default), {', '.join([*LEVELS, *ALL_TARGETS])}; or several, with commas.",
+        help=f"host (the default), {', '.join([*LEVELS, *ALL_TARGETS])}; or several, with commas. "
+        "For another system, start with linux- or windows-.",
     ),
 ]
 
@@ -51,6 +52,12 @@ def _program(
     if program.plan.widened:
         common.say(describe_widened(program.plan.widened))
     return program
+
+
+def _platform(path: Path, target: str | None) -> str:
+    if sources.is_artifact(path):
+        return artifact.read(path, any_cpu=True).platform
+    return resolve_all(target or "host")[0].platform
 
 
 def _announce(path: Path) -> None:
@@ -117,6 +124,7 @@ def export(
     Examples:
       onnxite export model.onnx -o build --name vad
       onnxite export model.onnx -o build --target aarch64
+      onnxite export model.onnx -o build --target windows-x86-64
       onnxite export model.onnx -o site --target wasm32
       onnxite export model.onnx -o build --state
     """
@@ -134,7 +142,7 @@ def export(
         written = web.export(_recipe(path, target, shapes, narrowing, **keeping), output, chosen)
         example = output / web.PAGE.format(name=chosen)
     else:
-        destinations(output, chosen, reads)
+        destinations(output, chosen, reads, _platform(path, target))
         program = _program(path, target, shapes, narrowing, **keeping)
         written = export(program, output, chosen, musl=musl)
         example = output / "example.c"

@@ -34,6 +34,7 @@ from onnxite.driver.draft import Draft
 from onnxite.driver.kernel_cache import SUFFIX, KernelCache
 from onnxite.dtypes import Array
 from onnxite.errors import OnnxiteError, UnsupportedError
+from onnxite.platforms.interface import TEMPORARY_SUFFIX
 from onnxite.runtime import artifact
 from onnxite.runtime.program import Program
 from onnxite.target import host
@@ -45,7 +46,7 @@ _BLOCK = 4096
 _MOST_PIECES = 4096  # every compile lists them
 _ENTRY = ".oxt"
 _SUFFIXES = "|".join(map(re.escape, (_ENTRY, NOTE_SUFFIX, SUFFIX)))
-_OUR_NAMES = rf"[0-9a-f]{{64}}({_SUFFIXES})|\.[0-9a-f]{{16}}\{artifact.TEMPORARY_SUFFIX}"
+_OUR_NAMES = rf"[0-9a-f]{{64}}({_SUFFIXES})|\.[0-9a-f]{{16}}\{TEMPORARY_SUFFIX}"
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LIBRARIES = ("llvmlite", "ml_dtypes", "numpy", "onnx")
 _IMPORTED = time.time_ns()
@@ -170,11 +171,16 @@ def _files(folder: Path) -> list[tuple[Path, os.stat_result]]:
     return found
 
 
+def _remove(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        platforms.current().files.remove(path)
+
+
 def _trim(folder: Path, room: int) -> None:
     """Keep the most recently used files that fit."""
     pieces = 0
     for path, found in sorted(_files(folder), key=lambda file: -file[1].st_atime_ns):
-        if path.suffix == artifact.TEMPORARY_SUFFIX:
+        if path.suffix == TEMPORARY_SUFFIX:
             is_kept = time.time_ns() - found.st_mtime_ns < _ABANDONED
         elif path.suffix == SUFFIX and (pieces := pieces + 1) > _MOST_PIECES:
             is_kept = False
@@ -182,7 +188,7 @@ def _trim(folder: Path, room: int) -> None:
             room -= max(found.st_size, _BLOCK)
             is_kept = room >= 0
         if not is_kept:
-            path.unlink(missing_ok=True)
+            _remove(path)
 
 
 class Shelf:
@@ -283,6 +289,6 @@ def clear() -> None:
     """Processes that have an entry loaded keep it."""
     for path, _ in _files(_folder()):
         try:
-            path.unlink(missing_ok=True)
+            _remove(path)
         except OSError as error:
             raise OnnxiteError(f"cannot remove {str(path)!r}: {error.strerror}") from error

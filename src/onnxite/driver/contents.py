@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 from onnxite import platforms
 from onnxite.errors import OnnxiteError
-from onnxite.outline import SMALLEST_FILE, outline
+from onnxite.outline import SMALLEST_FILE, leaves_folder, outline
 from onnxite.runtime import artifact
 
 NOTE_SUFFIX = ".note"
@@ -31,7 +31,7 @@ _CHUNK = 8 << 20  # for each, a thread in the background must wait for the GIL
 
 
 class Identity(NamedTuple):
-    """Unlike `mtime`, `ctime` cannot be set back."""
+    """Unlike `mtime`, `ctime` cannot be set back, where the system has such a time."""
 
     path: str
     device: int
@@ -45,7 +45,7 @@ class Identity(NamedTuple):
         found = os.stat(path)
         if not stat.S_ISREG(found.st_mode):
             raise OSError(errno.EINVAL, "not a regular file", path)
-        times = found.st_mtime_ns, found.st_ctime_ns
+        times = found.st_mtime_ns, platforms.nearest().files.changed_ns(found)
         return cls(path, found.st_dev, found.st_ino, found.st_size, *times)
 
 
@@ -172,7 +172,7 @@ class ModelFiles(NamedTuple):
                     names = data_names(outline(file, lambda *_: b"") or artifact.mapped(path))
                 if model.is_ready and model.look_untouched():
                     _remember(notes, model.digest, names)
-            if not any(os.path.normpath(name).split(os.sep)[0] in ("", "..") for name in names):
+            if not any(map(leaves_folder, names)):
                 data = [os.path.join(os.path.dirname(path), name) for name in names]
                 return cls(model, Contents(data, notes))
         return None

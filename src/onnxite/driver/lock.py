@@ -21,11 +21,12 @@ from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 from onnxite import platforms
-from onnxite.driver.background import STACK_BYTES, in_background
+from onnxite.driver.background import in_background
 
 _Result = TypeVar("_Result")
 
 _OBJECTS_PER_COLLECTION = 1_000_000  # net new ones, of about 150 bytes each
+_LEAST_STACK_BYTES = 1_900_000  # Python's own threads on Windows have a little more
 _COMPILER = "onnxite.driver.compiler"
 
 
@@ -54,7 +55,7 @@ def _forget_algebra() -> None:
 
 def _has_small_stack() -> bool:
     size = here.threads.stack_bytes() if (here := platforms.find()) else None
-    return size is not None and size < STACK_BYTES // 2
+    return size is not None and size < _LEAST_STACK_BYTES
 
 
 class _Compiling:

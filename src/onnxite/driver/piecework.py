@@ -61,7 +61,7 @@ def _runtime(target: Target) -> Piece:
 def _bridge(target: Target) -> Piece:
     if target.platform in GUESTS:  # no Python calls it there
         return Piece(b"", {}, b"")
-    return Piece(_object(native.bridge_module(), target), {}, b"")
+    return Piece(_object(native.bridge_module(target), target), {}, b"")
 
 
 _KINDS: dict[str, Callable[..., Piece]] = {

@@ -67,7 +67,9 @@ class Worker:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # Ctrl-C is for the parent, which then ends it
+            # Ctrl-C is for the parent, which then ends it.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
         assert process.stdin and process.stdout
         self._requests, self._answers = process.stdin, process.stdout
@@ -93,18 +95,20 @@ class Worker:
                 pipe.close()
 
 
-def _read_requests(put: Callable[[bytes], None]) -> None:
+def _read_requests(pipe: IO[bytes], put: Callable[[bytes], None]) -> None:
     """Always reading, so that the parent never blocks on a full pipe while an answer waits."""
     with suppress(EOFError):
         while True:
-            put(_receive(sys.stdin.buffer))
+            put(_receive(pipe))
     os._exit(0)
 
 
 def serve(compiled: Callable[[bytes], bytes]) -> None:
     answers, requests = os.fdopen(os.dup(1), "wb"), queue.SimpleQueue[bytes]()
     os.dup2(2, 1)  # whatever a library prints is no answer
-    threading.Thread(target=_read_requests, args=(requests.put,), daemon=True).start()
+    pipe = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # on Windows, a DLL that loads would wait for it
+    threading.Thread(target=_read_requests, args=(pipe, requests.put), daemon=True).start()
     gc.freeze()
     answers.write(_greeting())
     answers.flush()

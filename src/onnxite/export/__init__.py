@@ -14,28 +14,27 @@ from onnxite.errors import InputError
 from onnxite.export import c_files, ownership
 from onnxite.export.interface import Interface
 from onnxite.export.staging import staged
+from onnxite.export.templates import public_functions
 from onnxite.export.toolchain import Toolchain
 from onnxite.runtime import abi, artifact, fleet
 from onnxite.runtime.program import Program
 
 
-def _library_files(name: str, platform: str) -> tuple[str, str]:
-    linking = platforms.named(platform).linking()
-    return linking.STATIC_LIBRARY.format(name=name), linking.SHARED_LIBRARY.format(name=name)
-
-
 def _build(program: Program, interface: Interface, toolchain: Toolchain, folder: Path) -> None:
-    name, linking = interface.name, platforms.named(program.platform).linking()
+    platform = platforms.named(program.platform)
+    name, linking = interface.name, platform.linking()
     # Libraries whose runtimes are the same code name them alike, and so share one thread pool.
     runtime = f"{abi.RUNTIME_TABLE}_{hashlib.sha256(program.runtime).hexdigest()[:12]}"
     builds = fleet.builds(program)
     entries = [f"{abi.ENTRY}{i}_{name}" for i in range(len(builds))]
     stamp = ownership.stamp_of(program.weights.data)
     objects = {
-        f"kernels{i or ''}.o": linking.renamed(build.code, abi.ENTRY, entries[i], shared=False)
+        f"kernels{i or ''}.o": linking.linkable(build.code, abi.ENTRY, entries[i], shared=False)
         for i, build in enumerate(builds)
     }
-    objects["runtime.o"] = linking.renamed(program.runtime, abi.RUNTIME_TABLE, runtime, shared=True)
+    objects["runtime.o"] = linking.linkable(
+        program.runtime, abi.RUNTIME_TABLE, runtime, shared=True
+    )
     texts = {
         f"{name}.h": c_files.header(interface, program),
         "example.c": c_files.example(interface, program),
@@ -46,26 +45,27 @@ def _build(program: Program, interface: Interface, toolchain: Toolchain, folder:
     with (folder / f"{name}.weights").open("wb") as weights:
         weights.writelines([program.weights.data, stamp.encode()])
 
-    members = ["glue.o", *objects]
-    static, shared = _library_files(name, program.platform)
-    toolchain.cc(folder, "-O2", "-g0", *linking.COMPILE_FLAGS, "-c", "glue.c", "-o", "glue.o")
-    toolchain.ar(folder, "rcs", static, *members)
-    flags = (flag.format(name=name) for flag in (*linking.SHARED_FLAGS, *linking.LIBRARY_FLAGS))
-    toolchain.cc(folder, "-shared", "-s", *members, "-o", shared, *flags)
+    functions = public_functions(name, platform, has_state=bool(program.plan.states))
+    linking.link(toolchain, folder, name, [*objects], [*sorted(functions), runtime])
 
 
 def destinations(
     directory: Path, name: str, reads: Iterable[Path] = (), platform: str = platforms.DEFAULT
 ) -> list[Path]:
     """The files that an export may write. An example that the user has edited is left to them."""
+    if platform in platforms.GUESTS:
+        raise InputError("WebAssembly is exported alone, and from a model's own file")
     if os.path.exists(directory) and not os.path.isdir(directory):
         raise InputError(f"cannot write to {str(directory)!r}: it is not a folder")
     example, system = directory / "example.c", platforms.named(platform)
-    static, shared = _library_files(name, platform)
+    linking, is_shared = system.linking(), partial(ownership.is_shared_library, name, system)
     tests: dict[Path, Callable[[Path], bool]] = {
         directory / f"{name}.weights": ownership.is_weights,
-        directory / static: ownership.is_static_library,
-        directory / shared: partial(ownership.is_shared_library, name, system),
+        **{
+            directory / x.format(name=name): ownership.is_static_library
+            for x in linking.STATIC_LIBRARIES
+        },
+        **{directory / x.format(name=name): is_shared for x in linking.SHARED_LIBRARIES},
         directory / f"{name}.h": partial(ownership.is_unedited, "header.h", system),
         example: partial(ownership.began_as_example, system),
     }
@@ -77,11 +77,9 @@ def destinations(
 
 def export(program: Program, directory: Path, name: str, *, musl: bool = False) -> list[Path]:
     """Write the library's files and return their paths. None appears until all are built."""
-    if program.platform in platforms.GUESTS:
-        raise InputError("WebAssembly is exported from a model's own file, not from an artifact")
     interface = Interface.of(program.plan, name)
-    toolchain = Toolchain.find(program.arch, program.platform, musl=musl)
     paths = destinations(directory, name, platform=program.platform)
+    toolchain = Toolchain.find(program.arch, program.platform, musl=musl)
     artifact.check_weights(program)
     with staged(directory, paths) as scratch:
         _build(program, interface, toolchain, scratch)

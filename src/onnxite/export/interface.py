@@ -100,7 +100,7 @@ class Interface:
         if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name):
             raise InputError(f"a library's name must be a C identifier, which {name!r} is not")
         if name in _SYSTEM_LIBRARIES:
-            raise InputError(f"lib{name} is a system library: choose another name")
+            raise InputError(f"{name} is a system library: choose another name")
         if plan.host_calls:
             calls = dict.fromkeys(call.origin or call.name for call in plan.host_calls)
             raise UnsupportedError(

@@ -6,7 +6,7 @@ import hashlib
 import re
 from pathlib import Path
 
-from onnxite.export.templates import template
+from onnxite.export.templates import public_functions, template
 from onnxite.platforms.interface import Platform
 from onnxite.runtime import abi, artifact
 
@@ -73,8 +73,7 @@ def is_static_library(path: Path) -> bool:
 
 def is_shared_library(name: str, platform: Platform, path: Path) -> bool:
     """One that the user has linked again, with functions of their own, is theirs."""
-    declared = (re.findall(r"\$\{name\}(_\w+)\(", form) for form in _forms("header.h", platform))
-    interfaces = [{name + suffix for suffix in suffixes} for suffixes in declared]
+    interfaces = [public_functions(name, platform, has_state=x) for x in (False, True)]
     functions = platform.linking().exported_functions(path.read_bytes())
     runtimes = {function for function in functions if function.startswith(abi.RUNTIME_TABLE)}
     return len(runtimes) == 1 and functions - runtimes in interfaces

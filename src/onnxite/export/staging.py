@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from onnxite import platforms
 from onnxite.errors import InputError
 
 
@@ -22,6 +22,6 @@ def staged(directory: Path, paths: Iterable[Path]) -> Iterator[Path]:
             for path in paths:
                 with suppress(FileNotFoundError):
                     shutil.copymode(path, Path(scratch, path.name))
-                os.replace(Path(scratch, path.name), path)
+                platforms.nearest().files.replace(Path(scratch, path.name), path)
     except OSError as error:
         raise InputError(f"cannot write to {str(directory)!r}: {error.strerror}") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from importlib.resources import files
 from string import Template
 
@@ -16,6 +17,11 @@ def template(file: str, platform: Platform, *, has_state: bool) -> str:
         calls=calls.read_text().removesuffix("\n"),
         platform=platform.title,
         system=linking.system_glue(),
-        static_library=linking.STATIC_LIBRARY.format(name="${name}"),
-        library_flags=" ".join(linking.LIBRARY_FLAGS),
+        advice=linking.ADVICE.format(name="${name}"),
+        example_libraries=linking.EXAMPLE_LIBRARIES.format(name="${name}"),
     )
+
+
+def public_functions(name: str, platform: Platform, *, has_state: bool) -> set[str]:
+    header = template("header.h", platform, has_state=has_state)
+    return {name + suffix for suffix in re.findall(r"\$\{name\}(_\w+)\(", header)}

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from onnxite import platforms
-from onnxite.errors import UnsupportedError
+from onnxite.errors import InputError, UnsupportedError
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,10 @@ class Toolchain:
         linking = wanted.linking()
         zig_target = linking.ZIG_TARGET
         if musl:
-            compiler, archiver = [linking.MUSL_COMPILER.format(arch=arch)], "ar"
-            zig_target = linking.MUSL_ZIG_TARGET
+            if linking.MUSL is None:
+                raise InputError(f"there is no musl on {wanted.title}")
+            named, zig_target = linking.MUSL
+            compiler, archiver = [named.format(arch=arch)], "ar"
         elif wanted.is_current() and wanted.cpu.arch() == arch:
             compiler, archiver = shlex.split(os.environ.get("CC", "")) or ["cc"], "ar"
         else:

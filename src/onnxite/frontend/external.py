@@ -7,6 +7,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from onnxite.frontend.decoding import decoded
 from onnxite.frontend.file_arrays import FileArray, Place, version_of
 from onnxite.frontend.onnx_core import pb
 from onnxite.graph.deferred import Box, Contents, Deferred, sizes_of, unless_small
+from onnxite.outline import leaves_folder
 
 # A checked tensor has its file's real path and version under this key, which no author can guess.
 _CHECKED = f"checked-{os.urandom(16).hex()}"
@@ -70,9 +72,9 @@ def _homes(path: str) -> set[str]:
 
 def _is_hub_blob(path: str, homes: set[str]) -> bool:
     """Whether it is in the store that the model's repository shares with others in its cache."""
-    blob = re.fullmatch(r"(.*/)blobs/([0-9a-f]{2})/\2[0-9a-f]+", path)
+    blob = re.fullmatch(r"(.*/)blobs/([0-9a-f]{2})/\2[0-9a-f]+", PurePath(path).as_posix())
     repository = blob and rf"{re.escape(blob[1])}[a-z]+--[^/]+/(blobs|snapshots)(/|$)"
-    return any(repository and re.match(repository, home) for home in homes)
+    return any(repository and re.match(repository, PurePath(home).as_posix()) for home in homes)
 
 
 def _resolve(location: str, model_path: str) -> str:
@@ -80,12 +82,14 @@ def _resolve(location: str, model_path: str) -> str:
 
     There a snapshot's file links to REPOSITORY/blobs/ETAG, which may link on to blobs/XX/HASH.
     """
+    outside = ModelError(f"its data file {location!r} is outside the model's folder")
+    if leaves_folder(location):  # merely to look at such a path may reach another machine
+        raise outside
     folder, homes = os.path.realpath(os.path.dirname(model_path)), _homes(model_path)
     path = os.path.realpath(os.path.join(folder, location))
     is_beside = os.path.dirname(path) in homes or _is_hub_blob(path, homes)
-    climbs = os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == ".."
-    if climbs or not (is_beside or os.path.commonpath([folder, path]) == folder):
-        raise ModelError(f"its data file {location!r} is outside the model's folder")
+    if not (is_beside or PurePath(path).is_relative_to(folder)):
+        raise outside
     return path
 
 

@@ -29,7 +29,6 @@ class Prototype:
 
 # Any module may call these. Others it lists in `Module.externs`.
 STANDARD_C = {
-    "aligned_alloc": Prototype(POINTER, (SIZE, SIZE)),
     "free": Prototype(VOID, (POINTER,)),
     "malloc": Prototype(POINTER, (SIZE,)),
     "memcpy": Prototype(POINTER, (POINTER, POINTER, SIZE)),

@@ -92,12 +92,13 @@ class _Outliner:
         self._cut(whole, entry.body)
         self.functions.append(Function("all_parts", (self._frame,), whole.body))
         b = Builder()
-        b.define(self._frame, b.call("aligned_alloc", ALIGNMENT, self._take(0, ALIGNMENT)))
-        b.return_if(equal(self._frame, 0), Status.OUT_OF_MEMORY)
+        block = b.call("malloc", self._size + ALIGNMENT)
+        b.return_if(equal(block, 0), Status.OUT_OF_MEMORY)
+        b.define(self._frame, block + -block % ALIGNMENT)
         for param in entry.params:
             self._save(b, param)
         status = b.call("all_parts", self._frame)
-        b.call("free", self._frame)
+        b.call("free", block)
         b.return_if(True, status)
         self.functions.append(replace(entry, body=b.body))
 

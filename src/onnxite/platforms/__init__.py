@@ -14,15 +14,16 @@ from onnxite.errors import UnsupportedError
 from onnxite.platforms.interface import Guest, Platform
 from onnxite.platforms.linux import LINUX
 from onnxite.platforms.web import WEB
+from onnxite.platforms.windows import WINDOWS
 
-PLATFORMS = {platform.name: platform for platform in (LINUX,)}
+PLATFORMS = {platform.name: platform for platform in (LINUX, WINDOWS)}
 GUESTS = {WEB.name: WEB}
 DEFAULT = LINUX.name  # what a target or a program is for if it names none
 
 
 def named(name: str) -> Platform:
     if name not in PLATFORMS:
-        raise UnsupportedError(f"unknown platform {name!r}; there is {', '.join(PLATFORMS)}")
+        raise UnsupportedError(f"unknown platform {name!r}; there are {', '.join(PLATFORMS)}")
     return PLATFORMS[name]
 
 
@@ -43,15 +44,19 @@ def current() -> Platform:
     raise unsupported_machine()
 
 
+def nearest() -> Platform:
+    """The current platform, or Linux, whose plain files and pages any POSIX system has."""
+    return find() or LINUX
+
+
 def system_name() -> str:
     """As its users know it, whether or not it is one of `PLATFORMS`."""
-    return "macOS" if sys.platform == "darwin" else sys.platform
+    return {"darwin": "macOS", "win32": "Windows", "linux": "Linux"}.get(sys.platform, sys.platform)
 
 
 def unsupported_machine() -> UnsupportedError:
-    systems = " or ".join(platform.title for platform in PLATFORMS.values())
     return UnsupportedError(
-        f"Onnxite runs on {systems}, on x86-64-v2 or later or on AArch64; "
+        "Onnxite runs on Linux or Windows with x86-64-v2 or later, and on Linux with AArch64; "
         f"this is {system_name()} on {machine()}"
     )
 

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
+import ctypes
+import os
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from mmap import mmap
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 if TYPE_CHECKING:
     from onnxite.loops import Builder
     from onnxite.loops.externs import Prototype
     from onnxite.symbolic import Expr
+
+FilePath: TypeAlias = "str | os.PathLike[str]"
+
+TEMPORARY_SUFFIX = ".partial"
 
 
 class Image(Protocol):
@@ -22,7 +28,7 @@ class Image(Protocol):
 
 class Loader(Protocol):
     def load(self, code: bytes, /) -> Image:
-        """Map an object of the platform's format, and bind it to the C library and to Python."""
+        """Map an object, and bind it to the C library and to Python."""
 
 
 class Processor(Protocol):
@@ -44,7 +50,17 @@ class Processor(Protocol):
         """The size of a core's data cache."""
 
 
-class Memory(Protocol):
+class CodePages(Hashable, Protocol):
+    def code_pages(self, size: int) -> ctypes.Array[ctypes.c_char]:
+        """Zeros, from the start of a page. They last as long as the array."""
+
+    def make_executable(self, address: int, size: int) -> None: ...
+
+
+class Memory(CodePages, Protocol):
+    def private_pages(self, size: int) -> mmap:
+        """Zeros, in which a forked child's writes are its own."""
+
     def prefer_huge_pages(self, mapping: mmap) -> None: ...
 
     def populate(self, address: int, size: int) -> None:
@@ -71,7 +87,17 @@ class Threads(Protocol):
 
 
 class Files(Protocol):
-    """What the cache of compiled models relies on."""
+    """What artifacts and the cache rely on."""
+
+    def open_to_keep(self, path: FilePath, /) -> int:
+        """A descriptor to read and map, which does not hinder `replace` or `remove`."""
+
+    def replace(self, new: FilePath, old: FilePath, /) -> None: ...
+
+    def remove(self, path: FilePath, /) -> None: ...
+
+    def changed_ns(self, found: os.stat_result) -> int:
+        """When the file last changed, by a time that cannot be set back if there is one."""
 
     def cache_home(self) -> Path:
         """Where the user's programs keep their caches."""
@@ -83,7 +109,7 @@ class Files(Protocol):
         """The same until the machine next starts."""
 
     def make_writes_show(self, path: str) -> bool:
-        """See to it that the next write changes `ctime`, and say whether that could be done."""
+        """See to it that the next write changes `changed_ns`, and say whether it will."""
 
 
 class SystemCalls(NamedTuple):
@@ -103,10 +129,10 @@ class SystemCalls(NamedTuple):
     unlock: Callable[[Builder, Expr], None]  # (mutex)
     await_notice: Callable[[Builder, Expr, Expr], None]  # (condition, mutex)
     notify: Callable[[Builder, Expr], None]  # (condition)
-    # (size, alignment, whether it stays from run to run): a block for `free`, or 0
+    # (size, alignment, whether it stays from run to run): a block, or 0
     allocate: Callable[[Builder, Expr, Expr, Expr], None]
-    deallocate: Callable[[Builder, Expr, Expr], None]  # (block, size)
-    clock_ns: Callable[[Builder], None]  # the clock of Python's `time.monotonic_ns`
+    deallocate: Callable[[Builder, Expr, Expr], None]  # (block, its size or 0)
+    clock_ns: Callable[[Builder], None]  # the clock of Python's `time.perf_counter_ns`
     fill_random: Callable[[Builder, Expr, Expr], None]  # (address, size): 1 if it could
     process_id: Callable[[Builder], None]
     request_matrices: Callable[[Builder], None]  # 1 if all threads may now use matrix registers
@@ -117,20 +143,26 @@ class Joining(Protocol):
         """One object of several, in which only the `exported` functions stay visible."""
 
 
+class Tools(Protocol):
+    """A C compiler and an archiver, which run in a folder."""
+
+    def cc(self, folder: Path, *arguments: str) -> None: ...
+
+    def ar(self, folder: Path, *arguments: str) -> None: ...
+
+
 class Linking(Joining, Protocol):
     """How a C library is made. `{name}` is the library's, and `{arch}` its target's."""
 
-    STATIC_LIBRARY: str  # a file's name
-    SHARED_LIBRARY: str
+    STATIC_LIBRARIES: tuple[str, ...]  # files' names
+    SHARED_LIBRARIES: tuple[str, ...]  # with any import library
     SYSTEM_LIBRARIES: tuple[str, ...]  # names that are taken
+    ADVICE: str  # for the header
+    EXAMPLE_LIBRARIES: str  # what the example is linked with
     CROSS_COMPILER: str
     CROSS_ARCHIVER: str
     ZIG_TARGET: str
-    MUSL_COMPILER: str
-    MUSL_ZIG_TARGET: str
-    COMPILE_FLAGS: tuple[str, ...]
-    SHARED_FLAGS: tuple[str, ...]
-    LIBRARY_FLAGS: tuple[str, ...]  # what the code must be linked with
+    MUSL: tuple[str, str] | None  # a compiler, and Zig's target
 
     def system_glue(self) -> str:
         """C text that defines what `export/glue.c.in` asks of the system."""
@@ -138,11 +170,16 @@ class Linking(Joining, Protocol):
     def exported_functions(self, library: bytes, /) -> set[str]:
         """Of a shared library, but for those that linkers add. Any other file has none."""
 
-    def renamed(self, code: bytes, old: str, new: str, /, *, shared: bool) -> bytes:
-        """The object with a function renamed, so that several models can be in one program.
+    def linkable(self, code: bytes, old: str, new: str, /, *, shared: bool) -> bytes:
+        """The object as linkers take it, with a function renamed, so that models can meet.
 
         A `shared` function may be in many libraries, which all use the first; another is hidden.
         """
+
+    def link(
+        self, tools: Tools, folder: Path, name: str, objects: Sequence[str], exported: Iterable[str]
+    ) -> None:
+        """Make the libraries of `glue.c` and these objects."""
 
 
 class Guest(NamedTuple):
@@ -159,6 +196,7 @@ class Platform(NamedTuple):
     name: str  # as targets and artifacts hold it
     title: str  # as messages spell it
     triple: str  # LLVM's, with `{arch}`: it decides the object format and the calling convention
+    arches: tuple[str, ...]
     is_current: Callable[[], bool]
     # These serve a process that runs on the platform.
     loader: Loader

@@ -6,7 +6,8 @@ Every field is an int64 word, and every function takes and returns such words.
 
 `inputs` holds two words for each input: the address of its dense row-major data and that of its
 dimensions. On success output `i` is the block in slot `i`, which the caller may take and later
-`free`, and `shapes` holds the dimensions of all outputs, one after another.
+free as the platform frees aligned blocks, and `shapes` holds the dimensions of all outputs, one
+after another.
 
 A model with states takes one more input, a *keeper*, and updates it. That is a context of its own,
 of which `MAX_MEMORY`, `MEMORY` and `VALUES` are used, with a slot for each state; and after those,

@@ -10,23 +10,21 @@ import struct
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO, NamedTuple, TypeAlias
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from onnxite import platforms
 from onnxite.errors import InputError, ModelError, UnsupportedError
+from onnxite.platforms.interface import TEMPORARY_SUFFIX, FilePath
 from onnxite.runtime.encoding import decode, encode, saved_fields
 from onnxite.runtime.fleet import for_this_cpu
 from onnxite.runtime.program import HUGE_PAGE, Program, allocate_weights, weights_alignment
 from onnxite.runtime.watch import Watch
 from onnxite.target import host_features
 
-FilePath: TypeAlias = "str | os.PathLike[str]"
-
 FORMAT = 2
 MAGIC = b"\x89OXT\r\n\x1a\n"
-TEMPORARY_SUFFIX = ".partial"
 # The magic, the format, and the checksum of all up to the padding.
 _OPENING = struct.Struct("<8sII")
 _LAYOUT = struct.Struct("<5Q")
@@ -126,12 +124,12 @@ def replacing(path: FilePath, *, durable: bool) -> Iterator[BinaryIO]:
     try:
         with open(temporary, "xb") as file:
             with suppress(FileNotFoundError):
-                os.fchmod(file.fileno(), stat.S_IMODE(os.stat(final).st_mode))
+                os.chmod(temporary, stat.S_IMODE(os.stat(final).st_mode))
             yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        os.replace(temporary, final)
+        platforms.nearest().files.replace(temporary, final)
     except OSError as error:
         raise InputError(f"cannot write {os.fspath(path)!r}: {error.strerror}") from error
     finally:
@@ -149,7 +147,7 @@ def write(program: Program, path: FilePath, *, durable: bool = True) -> None:
 
 
 def mapped(path: FilePath) -> mmap.mmap | bytes:
-    with open(path, "rb") as file:
+    with open(path, "rb", opener=lambda *_: platforms.nearest().files.open_to_keep(path)) as file:
         is_empty = os.fstat(file.fileno()).st_size == 0
         return b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 

@@ -96,7 +96,7 @@ class Control:
         if self.stopped:
             context[Context.CANCEL] = 1
         if self.timeout is not None:
-            deadline = time.monotonic_ns() + self.timeout * 1e9
+            deadline = time.perf_counter_ns() + self.timeout * 1e9
             context[Context.DEADLINE] = min(deadline, 2**62)
         if self.log is not None:
             self.log[0] = 0

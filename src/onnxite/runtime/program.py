@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -128,7 +127,7 @@ class Program:
     plan: Plan
     arch: str
     features: tuple[str, ...]  # what a CPU needs to run the code
-    code: bytes  # this and the next two are relocatable objects, in the platform's format
+    code: bytes  # this and the next two are relocatable objects
     runtime: bytes
     bridge: bytes
     weights: Array  # bytes, page-aligned
@@ -148,7 +147,7 @@ def weights_alignment(size: int) -> int:
 def allocate_weights(size: int) -> Array:
     """Zeroed bytes, on huge pages where there are any: weights are streamed on every run."""
     slack = HUGE_PAGE if size >= HUGE_PAGE else 0
-    memory = mmap.mmap(-1, size + slack + 1, access=mmap.ACCESS_COPY)
+    memory = platforms.nearest().memory.private_pages(size + slack + 1)
     block = np.frombuffer(memory, np.uint8)
     if slack:
         if here := platforms.find():

@@ -138,7 +138,7 @@ def host() -> Target:
     """The CPU that this process runs on."""
     here = platforms.current()
     for target in TARGETS.values():
-        if target.arch == here.cpu.arch() and target.features <= host_features():
+        if target.arch == here.cpu.arch() in here.arches and target.features <= host_features():
             return replace(
                 target,
                 name="host",
@@ -149,16 +149,35 @@ def host() -> Target:
     raise platforms.unsupported_machine()
 
 
+def _split(name: str) -> tuple[str, str]:
+    """The prefix that names a platform, if there is one, and the rest."""
+    system, dash, cpu = name.partition("-")
+    return (system + dash, cpu) if dash and system in platforms.PLATFORMS else ("", name)
+
+
 def resolve(target: str | Target) -> Target:
-    """The target with this name."""
+    """The target with this name. Unless that names a platform, it is this one if it can be."""
     if isinstance(target, Target):
         return target
     if target == "host":
         return host()
-    if target not in ALL_TARGETS:
+    system, cpu = _split(target)
+    if cpu not in (TARGETS if system else ALL_TARGETS):
         names = ", ".join(["host", *LEVELS, *ALL_TARGETS])
-        raise InputError(f"unknown target {target!r}; choose from {names}")
-    return ALL_TARGETS[target]
+        raise InputError(
+            f"unknown target {target!r}; choose from {names}. "
+            f"A CPU's name may follow {' or '.join(f'{x}-' for x in platforms.PLATFORMS)}"
+        )
+    found = ALL_TARGETS[cpu]
+    platform = platforms.named(system[:-1]) if system else platforms.nearest()
+    if system and found.arch not in platform.arches:
+        raise InputError(f"there is no code for {platform.title} on {found.arch}")
+    return replace(found, platform=platform.name) if found.arch in platform.arches else found
+
+
+def _levels(name: str) -> list[str]:
+    system, cpu = _split(name)
+    return [system + level for level in LEVELS.get(cpu, [cpu])]
 
 
 def resolve_all(targets: str | Target | Sequence[str | Target]) -> tuple[Target, ...]:
@@ -170,7 +189,7 @@ def resolve_all(targets: str | Target | Sequence[str | Target]) -> tuple[Target,
             found.append(item)
         elif isinstance(item, str):
             names = map(str.strip, item.split(","))
-            found += (resolve(level) for name in names for level in LEVELS.get(name, [name]))
+            found += (resolve(level) for name in names for level in _levels(name))
         else:
             raise InputError(f"target must be a name or a list of names, got {targets!r}")
     if not found:

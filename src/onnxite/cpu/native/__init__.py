@@ -43,11 +43,13 @@ def runtime_module(target: Target) -> Module:
     return Module(functions, sizes, externs)
 
 
-def bridge_module() -> Module:
+def bridge_module(target: Target) -> Module:
+    system = platforms.for_code(target.platform).system_calls(target.arch)
     exports: dict[str, Callable[..., None]] = {
         abi.BRIDGE: bridge.bridge,
         abi.BRIDGE_HOST: bridge.host,
         abi.BRIDGE_POLL: bridge.poll,
     }
     functions = [define(write, name, exported=True) for name, write in exports.items()]
-    return Module([define(bridge.free_block), *functions], externs=bridge.CPYTHON)
+    helpers = define(system.deallocate, "deallocate"), define(bridge.free_block)
+    return Module([*helpers, *functions], externs={**system.externs, **bridge.CPYTHON})

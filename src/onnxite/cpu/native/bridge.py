@@ -51,7 +51,7 @@ _SIGNAL_NANOSECONDS = 50_000_000  # between looks at Python's signals, each of w
 
 
 def free_block(b: Builder, capsule: Expr) -> None:
-    b.call("free", b.call("PyCapsule_GetPointer", capsule, 0))
+    b.call("deallocate", b.call("PyCapsule_GetPointer", capsule, 0), 0)
 
 
 # The next two leave a Python exception pending, so that it surfaces when the bridge returns. A
@@ -88,7 +88,8 @@ def poll(b: Builder, context: Expr) -> None:
     b.return_if((polled > 0) & (now - polled < _SIGNAL_NANOSECONDS), 0)
     b.store(words(context), Context.POLLED, now)
     b.return_if(equal(polled, 0), 0)
-    b.return_if(~equal(b.call("PyThread_get_thread_ident"), field(context, Context.SIGNALLED)), 0)
+    apart = b.call("PyThread_get_thread_ident") - field(context, Context.SIGNALLED)
+    b.return_if(~equal(apart % 2**32, 0), 0)  # a `long` may have no more bits
     gil = b.call("PyGILState_Ensure")
     raised = b.call("PyErr_CheckSignals")
     b.call("PyGILState_Release", gil)

@@ -54,7 +54,6 @@ class Machine {
   #services() {
     return {
       js_allocate: (size) => this.#heap.allocate(Number(size)),
-      aligned_alloc: (_, size) => this.#heap.allocate(Number(size)),
       malloc: (size) => this.#jobs.allocate(Number(size)),
       free: (address) => void (this.#jobs.free(address >>> 0) || this.free(address >>> 0)),
       js_fill_random: (address, size) => {

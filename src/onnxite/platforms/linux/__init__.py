@@ -24,6 +24,7 @@ LINUX = Platform(
     name="linux",
     title="Linux",
     triple="{arch}-unknown-linux-gnu",
+    arches=("x86_64", "aarch64"),
     is_current=lambda: sys.platform == "linux",
     loader=loader,
     cpu=cpu,

@@ -1,4 +1,4 @@
-"""What the cache of compiled models relies on."""
+"""What artifacts and the cache rely on."""
 
 from __future__ import annotations
 
@@ -8,8 +8,21 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
+from onnxite.platforms.interface import FilePath
+
 # From linux/fiemap.h: a request for no extents of the whole file, with FIEMAP_FLAG_SYNC.
 _FS_IOC_FIEMAP, _WRITE_BACK = 0xC020660B, struct.pack("QQIIII", 0, 2**64 - 1, 1, 0, 0, 0)
+
+
+replace, remove = os.replace, os.unlink
+
+
+def open_to_keep(path: FilePath) -> int:
+    return os.open(path, os.O_RDONLY)
+
+
+def changed_ns(found: os.stat_result) -> int:
+    return found.st_ctime_ns
 
 
 def cache_home() -> Path:

@@ -22,6 +22,8 @@ static void destroyLock(Lock *lock) { pthread_mutex_destroy(lock); }
 static void takeLock(Lock *lock) { pthread_mutex_lock(lock); }
 static void releaseLock(Lock *lock) { pthread_mutex_unlock(lock); }
 
+static void freeBlock(void *block) { free(block); }
+
 static void *mapWeights(const char *path, size_t size) {
     struct stat status;
     char *weights = MAP_FAILED;

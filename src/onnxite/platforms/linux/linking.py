@@ -2,27 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from importlib.resources import files
+from pathlib import Path
 
-from onnxite.platforms.linux import elf, joining
+from onnxite.platforms.elf import joining, reading
+from onnxite.platforms.interface import Tools
 
-STATIC_LIBRARY = "lib{name}.a"
-SHARED_LIBRARY = "lib{name}.so"
+STATIC_LIBRARIES: tuple[str, ...] = ("lib{name}.a",)
+SHARED_LIBRARIES: tuple[str, ...] = ("lib{name}.so",)
 SYSTEM_LIBRARIES: tuple[str, ...] = ("c", "m", "dl", "rt", "gcc", "pthread")
+ADVICE = "Link with -l{name}; for the static library add -lm -pthread."
+EXAMPLE_LIBRARIES = "lib{name}.a -lm -pthread"
 
 CROSS_COMPILER = "{arch}-linux-gnu-gcc"
 CROSS_ARCHIVER = "{arch}-linux-gnu-ar"
 ZIG_TARGET = "{arch}-linux-gnu.2.17"  # the oldest glibc that the library is to run on
-MUSL_COMPILER = "{arch}-linux-musl-gcc"
-MUSL_ZIG_TARGET = "{arch}-linux-musl"
+MUSL: tuple[str, str] | None = "{arch}-linux-musl-gcc", "{arch}-linux-musl"
 
-COMPILE_FLAGS: tuple[str, ...] = ("-fPIC",)
-# `nodelete`: the pool's threads and its fork handler outlive a dlclose.
-SHARED_FLAGS: tuple[str, ...] = (f"-Wl,-soname,{SHARED_LIBRARY}", "-Wl,-z,nodelete", "-Wl,-z,defs")
-LIBRARY_FLAGS: tuple[str, ...] = ("-lm", "-pthread")
-
-exported_functions, renamed, joined = elf.exported_functions, elf.renamed, joining.joined
+exported_functions, linkable, joined = reading.exported_functions, reading.renamed, joining.joined
 
 
 def system_glue() -> str:
     return "\n".join((files(__package__) / x).read_text() for x in ("glue.h", "resources.h"))
+
+
+def link(
+    tools: Tools, folder: Path, name: str, objects: Sequence[str], exported: Iterable[str]
+) -> None:
+    """All but the `exported` functions are hidden already."""
+    members, shared = ["glue.o", *objects], f"lib{name}.so"
+    tools.cc(folder, "-O2", "-g0", "-fPIC", "-c", "glue.c", "-o", "glue.o")
+    tools.ar(folder, "rcs", f"lib{name}.a", *members)
+    # `nodelete`: the pool's threads and its fork handler outlive a dlclose.
+    flags = f"-Wl,-soname,{shared}", "-Wl,-z,nodelete", "-Wl,-z,defs", "-lm", "-pthread"
+    tools.cc(folder, "-shared", "-s", *members, "-o", shared, *flags)

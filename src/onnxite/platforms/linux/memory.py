@@ -13,6 +13,14 @@ _MADV_POPULATE_WRITE = 23  # since Linux 5.14
 _POPULATED_AT_ONCE = 32 << 20
 
 
+def private_pages(size: int) -> mmap.mmap:
+    return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+
+
+def code_pages(size: int) -> ctypes.Array[ctypes.c_char]:
+    return (ctypes.c_char * size).from_buffer(private_pages(size))
+
+
 def make_executable(address: int, size: int) -> None:
     protection = mmap.PROT_READ | mmap.PROT_EXEC
     if libc().mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), protection):

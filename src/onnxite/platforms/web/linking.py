@@ -22,7 +22,7 @@ _MATH = (
     "log", "log1p", "pow", "sin", "sinh", "tan", "tanh",
 )  # fmt: skip
 # All that JavaScript provides. A call of anything else fails here, and not in a user's page.
-_PROVIDED = (*IMPORTS, "aligned_alloc", "free", "malloc", *_MATH, *(f"{x}f" for x in _MATH))
+_PROVIDED = (*IMPORTS, "free", "malloc", *_MATH, *(f"{x}f" for x in _MATH))
 
 
 def require_linker() -> None:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import struct
 from typing import NamedTuple
 
-SYMTAB, _DYNSYM = 2, 11
+SYMTAB, RELA, NOBITS, _DYNSYM = 2, 4, 8, 11
+WRITE, ALLOC, EXECUTE = 1, 2, 4
+GLOBAL = 0x10  # the least `info` of a symbol that is not local
+RELOCATION = struct.Struct("<QIIq")
 SYMBOL = struct.Struct("<IBBHQQ")
 SECTION = struct.Struct("<IIQQQQIIQQ")
 _GLOBAL_FUNCTION, _WEAK_FUNCTION = 0x12, 0x22
@@ -28,6 +31,14 @@ class Section(NamedTuple):
         return elf[self.offset : self.offset + self.size]
 
 
+class Symbol(NamedTuple):
+    name: str
+    info: int
+    section: int
+    value: int
+    size: int
+
+
 def section_table(elf: bytes) -> tuple[int, list[Section]]:
     """Where the table is, and what it holds."""
     (table,), (count,) = struct.unpack_from("<Q", elf, 40), struct.unpack_from("<H", elf, 60)
@@ -35,16 +46,21 @@ def section_table(elf: bytes) -> tuple[int, list[Section]]:
     return table, [Section(*row) for row in rows]
 
 
+def symbols(elf: bytes, kind: int = SYMTAB) -> list[Symbol]:
+    _, sections = section_table(elf)
+    table = next(section for section in sections if section.type == kind)
+    strings = sections[table.link].content(elf)
+    return [
+        Symbol(strings[at : strings.index(0, at)].decode(), info, *place)
+        for at, info, _, *place in SYMBOL.iter_unpack(table.content(elf))
+    ]
+
+
 def exported_functions(elf: bytes) -> set[str]:
     try:
-        _, sections = section_table(elf)
-        table = next(section for section in sections if section.type == _DYNSYM)
-        strings = sections[table.link].content(elf)
-        return {
-            strings[at : strings.index(0, at)].decode()
-            for at, kind, _, section, *_ in SYMBOL.iter_unpack(table.content(elf))
-            if section and kind in (_GLOBAL_FUNCTION, _WEAK_FUNCTION)
-        } - {"_init", "_fini"}
+        defined = (x for x in symbols(elf, _DYNSYM) if x.section)
+        functions = {x.name for x in defined if x.info in (_GLOBAL_FUNCTION, _WEAK_FUNCTION)}
+        return functions - {"_init", "_fini"}
     except (struct.error, StopIteration, IndexError, ValueError):
         return set()
 

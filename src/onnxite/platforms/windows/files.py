@@ -1,0 +1,91 @@
+"""Files that may be replaced and removed while they are open or mapped, as they may elsewhere."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from onnxite.platforms.interface import TEMPORARY_SUFFIX, FilePath
+from onnxite.platforms.windows import access
+from onnxite.platforms.windows.api import BOOL, DWORD, POINTER, TEXT, failure, function
+
+_GENERIC_READ, _DELETE = 0x80000000, 0x10000
+_SHARE_READ_AND_DELETE, _SHARE_ALL = 0x5, 0x7
+_OPEN_EXISTING, _DELETE_ON_CLOSE = 3, 0x4000000
+_INVALID_HANDLE = 2**64 - 1
+
+is_private = access.is_private
+
+
+def cache_home() -> Path:
+    chosen = os.environ.get("LOCALAPPDATA", "")
+    return Path(chosen if os.path.isabs(chosen) else os.path.expanduser("~/AppData/Local"))
+
+
+def boot_id() -> bytes | None:
+    return None
+
+
+def changed_ns(found: os.stat_result) -> int:
+    """Python's `ctime` is here the time of creation."""
+    return found.st_mtime_ns
+
+
+def make_writes_show(path: str) -> bool:
+    """A program may set every time of a file back."""
+    return False
+
+
+def _handle(path: FilePath, rights: int, sharing: int, flags: int) -> int:
+    parameters = TEXT, DWORD, DWORD, POINTER, DWORD, DWORD, POINTER
+    create = function("kernel32", "CreateFileW", POINTER, *parameters)
+    if "\0" in (name := os.fsdecode(path)):
+        raise ValueError("embedded null character")
+    handle: int = create(name, rights, sharing, None, _OPEN_EXISTING, flags, None)
+    if handle == _INVALID_HANDLE:
+        raise failure(path)
+    return handle
+
+
+def open_to_keep(path: FilePath) -> int:
+    """Nobody can write over the file in place meanwhile."""
+    handle = _handle(path, _GENERIC_READ, _SHARE_READ_AND_DELETE, 0)
+    descriptor: int = importlib.import_module("msvcrt").open_osfhandle(handle, os.O_RDONLY)
+    return descriptor
+
+
+def _set_aside(path: FilePath) -> str:
+    """A file that is open may keep its name until it is closed, but it can be given another."""
+    aside = os.path.join(os.path.dirname(path), f".{os.urandom(8).hex()}{TEMPORARY_SUFFIX}")
+    os.rename(path, aside)
+    return aside
+
+
+def _remove_when_closed(path: str) -> None:
+    with suppress(OSError):
+        handle = _handle(path, _DELETE, _SHARE_ALL, _DELETE_ON_CLOSE)
+        function("kernel32", "CloseHandle", BOOL, POINTER)(handle)
+
+
+def replace(new: FilePath, old: FilePath) -> None:
+    try:
+        os.replace(new, old)
+    except PermissionError:
+        if not (os.path.isfile(old) and os.access(old, os.W_OK)):
+            raise
+        aside = _set_aside(old)
+        try:
+            os.replace(new, old)
+        except BaseException:
+            os.rename(aside, old)
+            raise
+        _remove_when_closed(aside)
+
+
+def remove(path: FilePath) -> None:
+    try:
+        os.unlink(path)
+    except PermissionError:
+        _remove_when_closed(_set_aside(path))
