@@ -15,6 +15,7 @@ from onnx import helper
 import onnxite
 from onnxite.driver import cache, compiler, contents
 from support import assert_matches, make_model, random
+from support.systems import ON_WINDOWS, posix_only
 
 X = random(512)
 RUN = """import sys, numpy as np, onnxite
@@ -81,9 +82,10 @@ def test_racing_processes_fill_it_and_a_hit_imports_no_compiler(path, folder):
     assert [racer.communicate()[0].split()[0] for racer in racers] == ["1.0", "1.0"]
     assert start(path).communicate()[0] == "1.0 False False\n"
     assert cache.usage().models == 1
-    assert folder.stat().st_mode & 0o777 == 0o700
+    assert ON_WINDOWS or folder.stat().st_mode & 0o777 == 0o700
 
 
+@posix_only
 def test_a_kill_in_mid_write_leaves_no_entry_and_is_swept_up(path, folder, builds):
     die = """import os
 replace = os.replace
@@ -127,7 +129,7 @@ def test_an_edit_to_external_data_is_seen(path, builds, form):
 def anywhere(request, tmp_path):
     if request.param == "a disk":
         yield tmp_path
-    elif not os.access("/dev/shm", os.W_OK):
+    elif ON_WINDOWS or not os.access("/dev/shm", os.W_OK):
         pytest.skip("needs /dev/shm")
     else:
         with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
@@ -226,6 +228,7 @@ def test_only_the_caches_own_files_are_trimmed_and_cleared(folder, builds, monke
     assert set(folder.iterdir()) == theirs
 
 
+@posix_only
 def test_a_folder_that_it_refuses_is_not_cleared(folder):
     folder.mkdir(parents=True)
     folder.chmod(0o755)
@@ -234,6 +237,7 @@ def test_a_folder_that_it_refuses_is_not_cleared(folder):
     assert (theirs.exists(), cache.usage().models) == (True, 0)
 
 
+@posix_only
 def test_a_folder_that_others_can_write_is_not_used(path, folder, builds):
     added(path)
     folder.chmod(0o777)
@@ -245,6 +249,7 @@ def test_a_folder_that_cannot_be_made_turns_it_off(path, builds, monkeypatch):
     assert added(path) == 1
 
 
+@posix_only
 def test_a_full_disk_turns_it_off(path, folder):
     full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))\n"
     assert start(path, full).communicate()[0].startswith("1.0")

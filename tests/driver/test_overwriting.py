@@ -17,10 +17,12 @@ from onnxite.driver import compiler
 from onnxite.export import destinations
 from onnxite.profiling import peaks
 from support import make_model, random
+from support.systems import ON_WINDOWS, posix_only
 
 X = random(512)
 RELEASED = Path(__file__).parents[1] / "artifacts" / "released" / "export"
-EXPORTED = ["lib.weights", "liblib.a", "liblib.so", "lib.h", "example.c"]
+LIBRARIES = ["lib.dll", "lib.lib"] if ON_WINDOWS else ["liblib.a", "liblib.so"]
+EXPORTED = ["lib.weights", *LIBRARIES, "lib.h", "example.c"]
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
 
@@ -33,9 +35,14 @@ def _folder(tmp_path, monkeypatch):
     np.savez("d.npz", x=X)
     os.mkdir("set")
     onnx.save_tensor(numpy_helper.from_array(X), "set/input_0.pb")
-    os.symlink("model.weights", "soft.npz")
     os.link("model.onnx", "hard.npz")
-    os.symlink(".", "here")
+    if not ON_WINDOWS:
+        os.symlink("model.weights", "soft.npz")
+        os.symlink(".", "here")
+
+
+def linked(*values):
+    return pytest.param(*values, marks=posix_only)
 
 
 def status(command):
@@ -68,16 +75,16 @@ def refuses(capsys, monkeypatch):
     "command",
     [
         "export model.onnx -o .",
-        "export . -o here",
+        linked("export . -o here"),
         "compile model.onnx -o model.weights",
-        "compile model.onnx -o soft.npz",
-        "compile here/model.onnx -o hard.npz",
+        linked("compile model.onnx -o soft.npz"),
+        linked("compile here/model.onnx -o hard.npz"),
         "profile model.onnx --trace model.onnx",
         "profile model.onnx --html model.weights",
         "profile model.onnx -i d.npz --html set/../d.npz",
         "run model.onnx -i x=d.npz -o d.npz",
         "run model.onnx -i set -o set/input_0.pb",
-        "run model.onnx -o soft.npz",
+        linked("run model.onnx -o soft.npz"),
         "run model.onnx -o hard.npz",
     ],
 )
@@ -94,7 +101,7 @@ def test_nor_is_an_artifact(refuses):
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        ("profile model.onnx --trace out --html here/out", "is also the output 'out'"),
+        linked("profile model.onnx --trace out --html here/out", "is also the output 'out'"),
         ("compile model.onnx -o set", "not a regular file"),
         ("run model.onnx -o nowhere/y.npz", "folder does not exist"),
         ("export model.onnx -o d.npz", "not a folder"),
@@ -104,7 +111,7 @@ def test_an_output_that_cannot_be_is_refused_at_once(command, cause, refuses):
     refuses(command, cause)
 
 
-@pytest.mark.parametrize("name", ["model.onnx", "model.weights", "soft.npz", "hard.npz"])
+@pytest.mark.parametrize("name", ["model.onnx", "model.weights", linked("soft.npz"), "hard.npz"])
 def test_a_model_is_not_saved_over_its_source(name, tmp_path, monkeypatch):
     model, before = onnxite.compile("model.onnx"), everything()
     with monkeypatch.context() as patch:
@@ -115,6 +122,7 @@ def test_a_model_is_not_saved_over_its_source(name, tmp_path, monkeypatch):
     assert everything() == before
 
 
+@posix_only
 def test_the_default_artifact_replaces_only_an_artifact_and_keeps_its_mode(refuses):
     Path("model.oxt").write_bytes(b"PK: an extension of LibreOffice")
     refuses("compile model.onnx", "not as Onnxite wrote it")

@@ -17,6 +17,7 @@ from onnxite.driver.pieces import Pieces, request
 from onnxite.target import host
 from support import assert_matches, random, run_onnxruntime
 from support.layers import perceptron, pictures, residual_network, weights
+from support.systems import posix_only
 
 EMPTY_FUNCTION = request("text", "define i64 @f() { ret i64 0 }", host(), "least")
 
@@ -67,7 +68,7 @@ def test_workers_give_the_same_bits_and_leave_nothing_behind(request):
 def test_a_worker_that_dies_is_a_clear_error(hired, monkeypatch):
     send = workers.Worker.send
     monkeypatch.setattr(workers.Worker, "send", lambda self, x: self.kill() and send(self, x))
-    with pytest.raises(onnxite.OnnxiteError, match=r"compiling \w+ died with status -9"):
+    with pytest.raises(onnxite.OnnxiteError, match=r"compiling \w+ died with status (-9|1),"):
         onnxite.compile(perceptron(8, 8), cache=False)
 
 
@@ -91,6 +92,7 @@ def _in_a_daemon(results):
             results.put(pieces._changed.wait_for(lambda: "f" in pieces._done, 60))
 
 
+@posix_only
 def test_a_daemonic_process_may_have_workers():
     context = multiprocessing.get_context("fork")
     results = context.SimpleQueue()
@@ -112,7 +114,7 @@ def test_a_script_with_no_guard_runs_once(tmp_path):
         capture_output=True,
         check=True,
     )
-    assert (done.stdout, done.stderr) == (b"ran\n", b"")
+    assert (done.stdout.split(), done.stderr) == ([b"ran"], b"")
 
 
 def test_other_weights_compile_nothing_and_other_outputs_little(compiled_pieces):

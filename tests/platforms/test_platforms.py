@@ -12,13 +12,15 @@ import onnxite
 from onnxite.target import host
 
 PACKAGE = Path(onnxite.__file__).parent
-OF_LINUX = re.compile(r"pthread_|posix_|sched_|madvise|cgroup|/proc/|/sys/|-linux-|\.so\b|ELF\b")
+OF_LINUX = re.compile(r"pthread_|posix_|sched_|madvise|cgroup|/proc/|/sys/|-linux-|\.so\b")
+OF_WINDOWS = re.compile(r"kernel32|ucrt|-windows-(elf|gnu)|mingw|\.dll\b")
 
 
-def test_only_the_platform_uses_linuxs_interfaces():
+@pytest.mark.parametrize(("name", "words"), [("linux", OF_LINUX), ("windows", OF_WINDOWS)])
+def test_only_a_platform_uses_its_systems_interfaces(name, words):
     sources = [*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.in")]
-    users = {file.parent for file in sources if OF_LINUX.search(file.read_text())}
-    assert users == {PACKAGE / "platforms" / "linux"}
+    users = {file.parent for file in sources if words.search(file.read_text("utf-8"))}
+    assert users == {PACKAGE / "platforms" / name}
 
 
 def test_a_target_of_an_unknown_platform_is_refused():
@@ -54,5 +56,5 @@ def test_another_system_can_compile_for_linux_but_runs_nothing(system, name):
     said = subprocess.check_output([sys.executable, "-c", ELSEWHERE, artifact, system], text=True)
     built, compiling, loading = said.splitlines()
     assert built == "linux"
-    assert re.match(f"Onnxite runs on Linux, .*; this is {name} on ", compiling)
+    assert re.match(f"Onnxite runs on Linux or Windows .*; this is {name} on ", compiling)
     assert loading.endswith(f"was compiled for Linux on x86_64, and this is {name}")

@@ -18,6 +18,7 @@ from onnxite.export import export
 from onnxite.runtime import artifact, encoding
 from onnxite.runtime.program import HostCall, Port
 from support import assert_matches, compiled, random
+from support.systems import posix_only
 
 WEIGHTS, X = random(40, 24), random(3, 40)
 FIXTURES = Path(__file__).parents[1] / "artifacts"
@@ -57,7 +58,8 @@ def test_loading_maps_the_weights_and_imports_no_compiler(saved):
     script = """import sys, numpy as np, onnxite
 model = onnxite.load(sys.argv[1])
 assert model(np.ones((1, 40), np.float32)).max() == 40
-assert sys.argv[1] in open("/proc/self/maps").read()
+assert type(model._program.weights.base.obj).__name__ == "mmap"
+assert not model._program.weights.flags.writeable
 ours = {f"onnxite.{name}" for name in ("driver.compiler", "graph", "loops", "symbolic")}
 assert not {"onnx", "llvmlite", *ours} & set(sys.modules)"""
     subprocess.run([sys.executable, "-c", script, saved], check=True)
@@ -117,7 +119,11 @@ def test_a_newer_format_is_refused(content, saved):
 
 def test_other_files_are_refused(saved, tmp_path):
     saved.write_bytes(b"\x08\x0a an ONNX model")
-    for path, cause in [(saved, "not an Onnxite"), (tmp_path, "directory"), ("none", "No such")]:
+    for path, cause in [
+        (saved, "not an Onnxite"),
+        (tmp_path, "directory"),
+        ("none", "No such|not f[io]u?nd"),
+    ]:
         with pytest.raises(onnxite.ModelError, match=cause):
             onnxite.load(path)
 
@@ -127,7 +133,7 @@ def test_other_files_are_refused(saved, tmp_path):
     [
         ({"arch": "riscv64"}, "on riscv64"),
         ({"features": ("warp",)}, "needs warp"),
-        ({"platform": "plan9"}, "for plan9 on .*this is linux"),
+        ({"platform": "plan9"}, "for plan9 on .*this is (Linux|Windows)"),
     ],
 )
 def test_code_for_another_machine_is_refused(content, saved, change, cause):
@@ -146,6 +152,7 @@ def test_a_failed_write_leaves_the_old_file(content, saved):
     assert (os.listdir(saved.parent), saved.read_bytes()) == ([saved.name], content)
 
 
+@posix_only
 def test_saving_does_not_replace_a_pipe(saved, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(onnxite.InputError, match="not a regular file"):
@@ -165,6 +172,7 @@ def test_a_small_model_survives_a_copy_over_its_file(saved):
 
 
 @pytest.mark.parametrize("columns", [16_384, 16])
+@posix_only
 def test_a_large_model_reports_a_copy_over_its_file(saved, tmp_path, columns):
     save_filled(saved, 1)
     model, ones = onnxite.load(saved), np.ones((1, 40), np.float32)

@@ -18,7 +18,7 @@ from onnxite import cli
 from onnxite.driver import recipe
 from onnxite.export import destinations, export
 from onnxite.runtime import artifact, fleet
-from onnxite.target import LEVELS, TARGETS, host_features, resolve_all
+from onnxite.target import LEVELS, TARGETS, host_features, resolve, resolve_all
 from support import assert_matches, random
 
 V2, V3, V4 = LEVELS["x86-64"]
@@ -57,7 +57,7 @@ def running(model):
 
 
 def test_targets_are_taken_once_each_and_the_best_first():
-    found = resolve_all([f"{V3}, x86-64-v4-vnni", "x86-64", TARGETS["x86-64-v3-vnni"]])
+    found = resolve_all([f"{V3}, x86-64-v4-vnni", "x86-64", resolve("x86-64-v3-vnni")])
     assert [x.name for x in found] == ["x86-64-v4-vnni", V4, "x86-64-v3-vnni", V3, V2]
 
 

@@ -13,6 +13,7 @@ import pytest
 import onnxite
 from onnxite import ops
 from support import assert_matches, compiled, random
+from support.systems import posix_only
 
 
 def layers(x):
@@ -102,7 +103,9 @@ while worker.is_alive():
 """
 
 
-@pytest.mark.parametrize("main", ["", FORKING], ids=["ends", "forks"])
+@pytest.mark.parametrize(
+    "main", ["", pytest.param(FORKING, marks=posix_only)], ids=["ends", "forks"]
+)
 def test_a_thread_compiles_whatever_the_main_one_does(main):
     """In a new process, since what goes wrong depends on the order of imports."""
     said = subprocess.check_output([sys.executable, "-c", SERVER + main], text=True, timeout=120)

@@ -23,6 +23,7 @@ from onnxite.driver import compiler
 from onnxite.driver.options import Options
 from onnxite.export import export
 from onnxite.export.toolchain import Toolchain
+from onnxite.platforms.elf import image as elf
 from onnxite.platforms.linux import loader
 from onnxite.runtime import abi
 from onnxite.runtime.abi import Context
@@ -170,14 +171,14 @@ int main(void) {
 
 def test_the_loader_relocates_aarch64_code(for_arm, tmp_path, monkeypatch):
     prefix, externals = needs_to_run("aarch64"), []
-    monkeypatch.setattr(loader, "_external", lambda name: externals.append(name) or len(externals))
+    monkeypatch.setattr(elf, "_external", lambda name, _: externals.append(name) or len(externals))
     setup, offsets = [], {}
     for name in ("runtime", "code"):
         image = loader.load(getattr(for_arm, name))
         (tmp_path / name).write_bytes(image._memory)
         offsets |= {symbol: at - image._base for symbol, at in image.addresses.items()}
         stubs = (struct.unpack_from("8sq", image._memory, at) for at in count(0, 16))
-        for i, (_, to) in enumerate(takewhile(lambda stub: stub[0] == loader._ARM_STUB, stubs)):
+        for i, (_, to) in enumerate(takewhile(lambda stub: stub[0] == elf._ARM_STUB, stubs)):
             is_external = to <= len(externals)
             address = (
                 f'dlsym(libc, "{externals[to - 1]}")'

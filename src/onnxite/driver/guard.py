@@ -16,11 +16,15 @@ class Output(NamedTuple):
     is_ours: Callable[[], bool] | None = None
 
 
-def _identity(path: str | os.PathLike[str]) -> tuple[int, int] | None:
+def _plainest(path: str | os.PathLike[str]) -> str:
+    return os.path.normcase(os.path.realpath(path))
+
+
+def _identity(path: str | os.PathLike[str]) -> tuple[int, int] | str | None:
     """The same under every name and link of a file. None if there is no such file."""
     with suppress(OSError, ValueError):
         found = os.stat(path)
-        return found.st_dev, found.st_ino
+        return (found.st_dev, found.st_ino) if found.st_ino else _plainest(path)
     return None
 
 
@@ -34,7 +38,7 @@ def check_outputs(outputs: Sequence[Output], reads: Iterable[str | os.PathLike[s
     """
     places: dict[tuple[int, int] | str, Output] = {}
     for output in outputs:
-        place = _identity(output.path) or os.path.realpath(output.path)
+        place = _identity(output.path) or _plainest(output.path)
         if place in places:
             raise _refusal(output, f"it is also the output {os.fspath(places[place].path)!r}")
         places[place] = output

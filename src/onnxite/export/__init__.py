@@ -79,8 +79,8 @@ def export(program: Program, directory: Path, name: str, *, musl: bool = False) 
     """Write the library's files and return their paths. None appears until all are built."""
     interface = Interface.of(program.plan, name)
     paths = destinations(directory, name, platform=program.platform)
-    toolchain = Toolchain.find(program.arch, program.platform, musl=musl)
     artifact.check_weights(program)
+    toolchain = Toolchain.find(program.arch, program.platform, musl=musl)
     with staged(directory, paths) as scratch:
         _build(program, interface, toolchain, scratch)
     return paths

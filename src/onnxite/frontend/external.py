@@ -115,7 +115,9 @@ def _locate(tensor: pb.TensorProto, model_path: str | None) -> None:
         raise ModelError(f"its data is in the file {location!r}, so give the model by its path")
     try:
         path = _resolve(location, model_path)
-        found = os.stat(path)
+        if stat.S_ISREG((found := os.stat(path)).st_mode):
+            with open(path, "rb") as file:  # on Windows, a name may give other numbers than a file
+                found = os.fstat(file.fileno())
         offset, length = _extent(tensor)
     except FileNotFoundError:
         raise ModelError(f"its data file {location!r} is missing from beside the model") from None

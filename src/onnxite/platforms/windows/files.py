@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import importlib
 import os
+import stat
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,9 +43,7 @@ def make_writes_show(path: str) -> bool:
 def _handle(path: FilePath, rights: int, sharing: int, flags: int) -> int:
     parameters = TEXT, DWORD, DWORD, POINTER, DWORD, DWORD, POINTER
     create = function("kernel32", "CreateFileW", POINTER, *parameters)
-    if "\0" in (name := os.fsdecode(path)):
-        raise ValueError("embedded null character")
-    handle: int = create(name, rights, sharing, None, _OPEN_EXISTING, flags, None)
+    handle: int = create(os.fsdecode(path), rights, sharing, None, _OPEN_EXISTING, flags, None)
     if handle == _INVALID_HANDLE:
         raise failure(path)
     return handle
@@ -51,6 +51,8 @@ def _handle(path: FilePath, rights: int, sharing: int, flags: int) -> int:
 
 def open_to_keep(path: FilePath) -> int:
     """Nobody can write over the file in place meanwhile."""
+    if stat.S_ISDIR(os.stat(path).st_mode):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
     handle = _handle(path, _GENERIC_READ, _SHARE_READ_AND_DELETE, 0)
     descriptor: int = importlib.import_module("msvcrt").open_osfhandle(handle, os.O_RDONLY)
     return descriptor
