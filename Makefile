@@ -5,18 +5,27 @@ BIN := $(VENV)/bin
 ZOO_VENV := $(VENV)/zoo
 COMPAT_VENV := $(VENV)/compat
 OPENVINO := openvino>=2026.5
+WINDOWS_TESTS := tests/runtime tests/cli/test_cli.py tests/platforms/test_on_windows.py \
+	$(addprefix tests/driver/test_,cache.py overwriting.py workers.py) tests/ort/test_ort.py
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: compat demo test lint bench zoo bench-language language-zoo
+.PHONY: compat demo test test-windows lint bench zoo bench-language language-zoo
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# Under Wine. ARGS=tests/ops/test_onnx_suite.py adds the node suite.
+test-windows: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" .ci/wine.sh $(VENV)/windows
+	$(VENV)/windows/python -m pytest -n 2 -p no:cacheprovider $(WINDOWS_TESTS) $(ARGS) </dev/null
+	WINEPREFIX=$(abspath $(VENV))/windows/wine WINEDEBUG=-all LC_ALL=C.UTF-8 \
+		$(BIN)/python -m pytest tests/export/test_dll.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import cliffs, language, precisions, report
+from benchmarks import cliffs, language, portable, precisions, report
 from benchmarks.check import check
 from benchmarks.cliffs.catalog import CASES
 from benchmarks.cliffs.finder import find_cliffs
@@ -79,6 +79,16 @@ def _web(argv: Sequence[str]) -> int:
         parser.error(f"run `npm install onnxruntime-web` in {args.peer} first")
     models = _models(parser, args)
     verdicts = [web.report(model, args.threads, args.seconds, args.peer) for model in models]
+    return 0 if all(verdicts) else 1
+
+
+def _portable(argv: Sequence[str]) -> int:
+    parser = _parser("python -m benchmarks portable", portable.__doc__)
+    add = parser.add_argument
+    add("--threads", type=_positive, default=2, help="default: %(default)s")
+    add("--windows", type=Path, metavar="PYTHON", help="the launcher that .ci/wine.sh makes")
+    args = parser.parse_intermixed_args(argv)
+    verdicts = [portable.report(x, args.threads, args.windows) for x in _models(parser, args)]
     return 0 if all(verdicts) else 1
 
 
@@ -340,6 +350,7 @@ _COMMANDS = {
     "startup": _startup,
     "export": _export,
     "web": _web,
+    "portable": _portable,
     "scaling": _scaling,
     "compile": _compile,
     "large": _large,

@@ -1,5 +1,6 @@
 """A DLL, made on any system. It runs on Windows, or under the Wine of `make test-windows`."""
 
+import os
 import subprocess
 from importlib.util import find_spec
 
@@ -13,7 +14,7 @@ from onnxite.export import export
 from onnxite.export.toolchain import Toolchain
 from onnxite.platforms.windows import coff
 from support import make_model, random, run_reference
-from support.systems import windows_only
+from support.systems import ON_WINDOWS
 
 pytestmark = pytest.mark.skipif(not find_spec("ziglang"), reason="needs the `link` extra")
 X, W = random(300, 64), random(64, 48)
@@ -67,14 +68,15 @@ def test_what_windows_lacks_is_refused(program, tmp_path):
         onnxite.compile(MODEL, target="windows-aarch64")
 
 
-@windows_only
+@pytest.mark.skipif(not (ON_WINDOWS or "WINEPREFIX" in os.environ), reason="needs Windows or Wine")
 def test_a_program_runs_it(program, tmp_path):
     export(program, tmp_path, "net")
     export(program, tmp_path / "modèle 模", "net")
     (tmp_path / "caller.c").write_text(CALLER, "utf-8")
     X.tofile(tmp_path / "x")
     Toolchain.find("x86_64", "windows").cc(tmp_path, "caller.c", "net.lib", "-o", "caller.exe")
-    said = subprocess.check_output([tmp_path / "caller.exe"], cwd=tmp_path, text=True)
+    command = [*["wine"] * (not ON_WINDOWS), tmp_path / "caller.exe"]
+    said = subprocess.check_output(command, cwd=tmp_path, text=True)
     assert said.startswith("cannot read 'none': ")
     y = np.fromfile(tmp_path / "y", np.float32).reshape(300, 48)
     np.testing.assert_allclose(y, run_reference(MODEL, {"x": X})[0], atol=1e-5)

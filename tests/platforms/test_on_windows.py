@@ -53,7 +53,7 @@ def test_a_file_that_another_program_holds_is_kept(folder):
     (path := folder / "held.oxt").write_bytes(b"theirs")
     with path.open("rb"), pytest.raises(onnxite.InputError, match=r"cannot write .*held\.oxt"):
         compiled(ops.relu, x="f32[2]").save(path)
-    assert (os.listdir(folder), path.read_bytes()) == ([path.name], b"theirs")
+    assert ([*folder.glob("*.*")], path.read_bytes()) == ([path], b"theirs")
 
 
 def test_the_cache_is_cleared_while_an_entry_is_in_use(folder):

@@ -57,4 +57,5 @@ def _run(command: list[str], folder: Path) -> None:
         command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
     )
     if done.returncode:
-        raise UnsupportedError(f"`{shlex.join(command)}` failed:\n{done.stderr.strip()}")
+        cause = done.stderr.strip() or f"exit status {done.returncode}"
+        raise UnsupportedError(f"`{shlex.join(command)}` failed:\n{cause}")

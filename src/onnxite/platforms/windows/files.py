@@ -87,7 +87,4 @@ def replace(new: FilePath, old: FilePath) -> None:
 
 
 def remove(path: FilePath) -> None:
-    try:
-        os.unlink(path)
-    except PermissionError:
-        _remove_when_closed(_set_aside(path))
+    _remove_when_closed(_set_aside(path))
