@@ -5,20 +5,24 @@ BIN := $(VENV)/bin
 ZOO_VENV := $(VENV)/zoo
 COMPAT_VENV := $(VENV)/compat
 OPENVINO := openvino>=2026.5
+TORCH := torch==2.13.0
 WINDOWS_TESTS := tests/runtime tests/cli/test_cli.py tests/platforms/test_on_windows.py \
-	$(addprefix tests/driver/test_,cache.py overwriting.py workers.py) tests/ort/test_ort.py
+	$(addprefix tests/driver/test_,cache.py overwriting.py workers.py) tests/cli/test_files.py
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: compat demo test test-windows lint bench zoo bench-language language-zoo
+.PHONY: compat demo test test-torch test-windows lint bench zoo bench-language language-zoo
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-torch: $(VENV)/.torch
+	$(BIN)/python -m pytest -n 2 tests/pytorch $(ARGS)
 
 # Under Wine. ARGS=tests/ops/test_onnx_suite.py adds the node suite.
 test-windows: $(VENV)/.dev
@@ -49,23 +53,30 @@ language-zoo: $(VENV)/export-genai/.ready $(VENV)/export-optimum/.ready
 # Packages written for ONNX Runtime: their results on it, then on Onnxite with it uninstalled.
 compat: | $(BIN)/pip
 	$(PYTHON) -m venv $(COMPAT_VENV)
-	$(COMPAT_VENV)/bin/pip install --quiet --editable '.[hub,ort]' \
-		rapidocr-onnxruntime faster-whisper piper-tts fastembed
+	$(COMPAT_VENV)/bin/pip install --quiet '$(TORCH)' --editable '.[hub,ort,torch]' \
+		rapidocr-onnxruntime faster-whisper piper-tts fastembed 'optimum[onnxruntime]' \
+		sentence-transformers magika chromadb pymupdf4llm
 	$(COMPAT_VENV)/bin/python -P benchmarks/compat.py record $(COMPAT_VENV)/results
+	$(COMPAT_VENV)/bin/python -P benchmarks/compat.py beside $(COMPAT_VENV)/results
 	$(COMPAT_VENV)/bin/pip uninstall --quiet --yes onnxruntime
 	$(COMPAT_VENV)/bin/python -P benchmarks/compat.py check $(COMPAT_VENV)/results
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
 	"Onnxite needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	@echo "Making a virtual environment in $(VENV)"
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[hub,ort]'
+	$(BIN)/pip install --editable '.[hub,ort]'
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+$(VENV)/.torch: $(VENV)/.dev
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[torch]'
 	@touch $@
 
 # --no-deps leaves out openvino-telemetry; its only other dependency is NumPy.

@@ -15,7 +15,7 @@ print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' <"$
 # pip reads markers for this machine, so colorama, which only Windows needs, is named here.
 python3 -m pip install -q --upgrade --no-compile --target "$folder/env/Lib/site-packages" \
     --platform win_amd64 --python-version 3.11 --only-binary=:all: \
-    "${needs[@]}" colorama hypothesis onnxruntime pillow psutil pytest pytest-xdist
+    "${needs[@]}" colorama hypothesis onnxruntime pillow psutil pytest pytest-xdist soundfile soxr
 
 export WINEPREFIX=$folder/wine WINEDEBUG=-all WINEDLLOVERRIDES="mscoree=;mshtml="
 wine winecfg -v win10

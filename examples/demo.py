@@ -40,6 +40,7 @@ def main():
         sys.exit(f"Could not fetch {REPOSITORY} from huggingface.co: {error}")
 
     threads = min(os.cpu_count() or 1, 4)
+    print("Compiling it", flush=True)
     start = time.perf_counter()
     model = onnxite.compile(path, threads=threads)
     print(f"Compiled to native code in {time.perf_counter() - start:.1f} s", flush=True)
@@ -61,6 +62,7 @@ def main():
     if not error <= TOLERANCE:
         sys.exit(f"That is more than the tolerance of {TOLERANCE:.0e}")
 
+    print("Timing both", flush=True)
     latency = median_milliseconds(
         {"Onnxite": lambda: model.run(feeds), "ONNX Runtime": lambda: session.run(None, feeds)}
     )

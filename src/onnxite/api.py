@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from onnxite.calibration import Feeds, calibrated
@@ -13,6 +14,7 @@ from onnxite.driver.source import Source, Uncompiled
 from onnxite.driver.variants import Variants
 from onnxite.errors import InputError
 from onnxite.model import Model
+from onnxite.pytorch import is_from_torch
 from onnxite.runtime import artifact, fleet
 from onnxite.runtime.program import Program
 from onnxite.target import Target
@@ -47,6 +49,7 @@ def compile_with(
     threads: int | None = None,
     max_memory: int | None = None,
     flush_denormals: bool = False,
+    seed: int | None = None,
     keep_recipe: bool = False,
     calibration: Iterable[Feeds] | None = None,
     max_error: float | None = None,
@@ -56,7 +59,7 @@ def compile_with(
 
     With `keep_recipe`, the model holds on to its source even if no input of its own can need that.
     """
-    settings = RunSettings.of(threads, max_memory, flush_denormals)
+    settings = RunSettings.of(threads, max_memory, flush_denormals, seed)
     recipe = calibrated(Recipe.of(source, **options), settings, calibration, max_error)
     first = recipe.first_form()
     kept = recipe.kept() if keep_recipe or not _serves_all_inputs(first) else None
@@ -64,7 +67,7 @@ def compile_with(
 
 
 def compile(
-    model: Source,
+    model: Source | Any,
     *,
     threads: int | None = None,
     shapes: Shapes | None = None,
@@ -78,8 +81,10 @@ def compile(
     max_error: float | None = None,
     state: Mapping[str, str] | bool | None = None,
     state_precision: str = "f32",
+    example: Any = None,
+    dynamic: Any = None,
 ) -> Model:
-    """Compile a path, bytes, a ModelProto or a traced graph.
+    """Compile a path, bytes, a ModelProto, a traced graph, or PyTorch's module or program.
 
     `threads` defaults to the cores that the process may use, and `max_memory`, the bytes that one
     run may hold, to the machine's. `shapes` replaces the declared shapes of inputs; a name in one
@@ -94,9 +99,12 @@ def compile(
     `state` maps inputs to the outputs that are their next values, for `Model.stream`; True pairs
     the usual names. With `state_precision="f16"`, attention's caches are kept in 16 bits; with
     "auto", only where the products round their activations anyway.
+
+    A module is traced with `example`: a tuple of arguments, or a dict of keywords. Its sizes are
+    fixed, unless `dynamic` is True or is the `dynamic_shapes` of `torch.export`.
     """
-    return compile_with(
-        model,
+    compiled = partial(
+        compile_with,
         threads=threads,
         shapes=shapes,
         outputs=outputs,
@@ -110,6 +118,15 @@ def compile(
         state=state,
         state_precision=state_precision,
     )
+    if is_from_torch(model):
+        from onnxite.pytorch.exporting import export
+        from onnxite.pytorch.model import TorchModel
+
+        proto, convention = export(model, example, dynamic)
+        return TorchModel(compiled(proto, dimensions=convention.fixed_sizes), convention)
+    if example is not None or dynamic is not None:
+        raise InputError("example and dynamic are for a module of PyTorch; see shapes")
+    return compiled(model)
 
 
 def load(

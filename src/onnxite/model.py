@@ -10,7 +10,7 @@ from onnxite.driver.guard import Output, check_outputs
 from onnxite.driver.variants import Overrides, Variants
 from onnxite.dtypes import Array
 from onnxite.errors import InputError
-from onnxite.runtime import artifact
+from onnxite.runtime import artifact, tables
 from onnxite.runtime.arguments import as_input, check_destination
 from onnxite.runtime.executable import Control, Executable
 from onnxite.runtime.program import Plan, Program
@@ -84,6 +84,9 @@ class Model:
         results = None if kwargs else self._shortcut(args)
         if results is None:
             names = self._input_names
+            only = next(iter(args)) if len(args) == 1 and not kwargs else None
+            if len(names) > 1 and tables.as_table(only):
+                args, kwargs = (), self._columns(only)
             if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
                 raise InputError(f"expected the inputs {list(names)}, each once")
             results = self._results(dict(zip(names, args, strict=False), **kwargs))
@@ -91,15 +94,15 @@ class Model:
 
     def run(
         self,
-        feeds: Mapping[str, Any],
+        feeds: Mapping[str, Any] | Any,
         *,
         out: Mapping[str, Array] | None = None,
         timeout: float | None = None,
     ) -> dict[str, Any]:
         """The outputs by name, in the graph's order.
 
-        Those named in `out` are written into its arrays. After `timeout` seconds, the run stops
-        with a `RunError`.
+        `feeds` are the inputs by name, or a table. Outputs named in `out` are written into its
+        arrays. After `timeout` seconds, the run stops with a `RunError`.
         """
         if timeout is None:
             results = self._results(feeds)
@@ -114,6 +117,24 @@ class Model:
             for name, into in out.items():
                 into[...], named[name] = named[name], into
         return named
+
+    async def run_async(
+        self, feeds: Mapping[str, Any] | Any, *, timeout: float | None = None
+    ) -> dict[str, Any]:
+        """As `run`, on a thread of the event loop's. To cancel the task stops the run."""
+        import asyncio  # `load` starts sooner without it
+
+        control = Control() if timeout is None else Control.within(timeout)
+        try:
+            _, results = await asyncio.to_thread(self._execute, feeds, control)
+        except asyncio.CancelledError:
+            control.stop()
+            raise
+        return dict(zip(self._output_names, results, strict=True))
+
+    def trim(self) -> None:
+        """Give back the working memory that earlier runs took. Streams keep their states."""
+        self._variants.trim()
 
     def stream(self) -> Stream:
         """Runs that pass the model's state from one to the next, starting from none."""
@@ -161,11 +182,17 @@ class Model:
     ) -> tuple[Executable, tuple[Any, ...]]:
         """The outputs for any valid feeds, and the variant that gave them."""
         if not isinstance(feeds, Mapping):
-            raise InputError(f"expected a dict of inputs by name, got {type(feeds).__name__}")
+            feeds = self._columns(feeds)
         if not self._required <= feeds.keys() <= self._infos.keys():
             raise InputError(f"expected the inputs {list(self._input_names)}, got {list(feeds)}")
         executable, results = self._variants.call(*self._prepared(feeds), control)
         return executable, tuple(results)
+
+    def _columns(self, value: Any) -> dict[str, Any]:
+        if (table := tables.as_table(value)) is None:
+            kind = type(value).__name__
+            raise InputError(f"expected a dict of inputs by name, or a table, got {kind}")
+        return tables.feeds(table, self.inputs)
 
     def _prepared(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], Overrides]:
         """The values to run on, and the shapes that name their variant."""

@@ -109,7 +109,10 @@ def test_made_up_inputs_suit_a_language_model():
     [
         ("run missing.onnx", 3, "missing.onnx"),
         ("run x.npy", 3, "x.npy"),
-        ("run hf:owner/repo", 2, "hf:OWNER/REPO/FILE"),
+        ("run hf:owner", 2, "hf:OWNER/REPO"),
+        ("run model.onnx -t 1 --threads 2", 2, "--threads is given twice"),
+        ("compile model.onnx -o a -o b", 2, "--output is given twice"),
+        ("run model.onnx --dim n=1 --dim n=2", 2, "--dim gives 'n' twice"),
         ("run model.onnx -i z=x.npy", 2, "'z' is none of the inputs"),
         ("run model.onnx -i x=model.onnx", 2, "no tensor file"),
         ("run model.onnx -i cut.npy", 2, "damaged"),
@@ -141,7 +144,9 @@ def test_a_hub_model_comes_with_its_external_data(cli, tmp_path, monkeypatch):
     for folder in ("hub", "fetched"):
         (tmp_path / folder / "onnx").mkdir(parents=True)
     onnx.save(onnx.load("model.onnx"), "hub/onnx/m.onnx", save_as_external_data=True, location="d")
-    download = lambda repo, file: shutil.copy({"a/b": "hub"}[repo] + f"/{file}", f"fetched/{file}")
+    download = lambda repo, file, revision: shutil.copy(
+        {"a/b": "hub"}[repo] + f"/{file}", f"fetched/{file}"
+    )
     monkeypatch.setattr(hub, "hf_hub_download", download)
     assert cli("verify hf:a/b/onnx/m.onnx --against reference --json").json["matches"]
     assert "cannot fetch" in cli("run hf:a/b/absent.onnx", 3).err
@@ -231,7 +236,7 @@ def test_profile_counts_the_work_and_writes_a_trace(cli, tmp_path):
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_report_works_in_a_browser(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(peaks, "measure", lambda _: peaks.Peaks(100, 20))
+    monkeypatch.setattr(peaks, "measure", lambda _: peaks.Peaks(100, ((1, 20),)))
     cli("profile model.onnx -i x.npy --seconds 0 --html report.html")
     page = (tmp_path / "report.html").read_text()
     assert not re.search(r"https?:|src=|href=", page)

@@ -207,6 +207,6 @@ def test_a_comment_in_a_struct_or_a_library_linked_again_is_the_users(refuses):
 def test_a_report_shows_no_loops_of_another_version(monkeypatch, capsys):
     run_once = common.run_once
     monkeypatch.setattr(common, "run_once", lambda *a: (-X).tofile("model.weights") or run_once(*a))
-    monkeypatch.setattr(peaks, "measure", lambda _: peaks.Peaks(100, 20))
+    monkeypatch.setattr(peaks, "measure", lambda _: peaks.Peaks(100, ((1, 20),)))
     assert status("profile model.onnx --seconds 0 --html page.html") == common.Exit.BAD_MODEL
     assert "has changed" in capsys.readouterr().err

@@ -97,7 +97,7 @@ def test_only_what_is_needed_comes_from_the_hub(tmp_path, monkeypatch, name, mod
     (remote / "model.safetensors").touch()
     listed = lambda top: [x.relative_to(top).as_posix() for x in top.rglob("*") if x.is_file()]
 
-    def download(repository, file):
+    def download(repository, file, revision):
         if not ({"a/b": remote}[repository] / file).exists():
             raise hub.errors.EntryNotFoundError(file)
         (local / file).parent.mkdir(parents=True, exist_ok=True)

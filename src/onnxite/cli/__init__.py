@@ -10,7 +10,7 @@ import typer
 
 import onnxite
 from onnxite.cli import bench, chat, deploy, inspect, profile, run, verify
-from onnxite.cli.common import Exit, complain
+from onnxite.cli.common import Command, Exit, complain
 from onnxite.errors import InputError, ModelError, OnnxiteError, UnsupportedError
 
 _EXITS = {
@@ -28,7 +28,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (run.run, inspect.inspect, verify.verify, bench.bench, profile.profile, chat.chat):
-    app.command()(command)
+    app.command(cls=Command)(command)
 deploy.register(app)
 
 
@@ -46,11 +46,12 @@ def _options(
 ) -> None:
     """Compile ONNX models to native code.
 
-    MODEL is an .onnx file, a folder that holds model.onnx, an .oxt artifact, or hf:OWNER/REPO/FILE.
+    MODEL is an .onnx file, a folder that holds model.onnx, an .oxt artifact, or
+    hf:OWNER/REPO[@REVISION][/FILE].
 
     \b
     Examples:
-      onnxite run model.onnx -i x=image.npy -o out.npz
+      onnxite run model.onnx -i photo.jpg
       onnxite verify hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx
       onnxite profile model.onnx --html report.html
 

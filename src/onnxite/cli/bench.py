@@ -9,8 +9,10 @@ from typing import Annotated, Any
 import typer
 
 from onnxite.cli import common
+from onnxite.cli.given import Dims, Given, Inputs, Mean, Seed, Std, Texts
 from onnxite.cli.precision import Calibration, MaxError, Narrowing, Precision
 from onnxite.errors import InputError
+from onnxite.runtime import artifact
 from onnxite.tools import peers, sources
 from onnxite.tools.bench import race
 from onnxite.tools.verify import trial
@@ -26,9 +28,12 @@ def bench(
     seconds: Annotated[
         float, typer.Option(min=0, max=1e6, metavar="S", help="How long to run each engine.")
     ] = 2.0,
-    inputs: common.Inputs = None,
-    dims: common.Dims = None,
-    seed: common.Seed = 0,
+    inputs: Inputs = None,
+    texts: Texts = None,
+    mean: Mean = None,
+    std: Std = None,
+    dims: Dims = None,
+    seed: Seed = 0,
     shapes: common.Shapes = None,
     precision: Precision = None,
     calibration: Calibration = None,
@@ -44,12 +49,13 @@ def bench(
       onnxite bench model.oxt -i inputs.npz --json
     """
     path, narrowing = sources.locate(source), Narrowing(precision, calibration, max_error)
-    if against and sources.is_artifact(path):
+    given = Given(inputs, texts, mean, std, dims, seed)
+    if against and artifact.is_artifact(path):
         raise InputError(f"{against} cannot run an artifact: give the model that it came from")
     start = time.perf_counter()
     model = common.open_model(path, narrowing, threads, shapes)
     loading = time.perf_counter() - start
-    feeds, results = common.run_once(model, inputs, dims, seed)
+    feeds, results = given.run_once(model, path)
     engines: dict[str, peers.Run] = {"onnxite": model.run}
     report: dict[str, Any] = {"threads": model.threads, "load_seconds": loading}
     if against:

@@ -3,24 +3,41 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
+from typer.core import TyperCommand
 
 import onnxite
 from onnxite.api import compile_with
 from onnxite.cli.precision import Narrowing, describe_widened
 from onnxite.driver.guard import Output, check_outputs
+from onnxite.driver.settings import RunSettings
+from onnxite.driver.variants import Variants
 from onnxite.errors import InputError
-from onnxite.tools import feeds, sources, tensors
+from onnxite.runtime import artifact
+from onnxite.tools import sources
+from onnxite.tools.files.writing import for_json
+
+
+class Command(TyperCommand):
+    """It refuses two values for an option that takes one, of which Typer would keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for option in given:
+            if (
+                not (option.multiple or getattr(option, "is_flag", True))
+                and given.count(option) > 1
+            ):
+                raise InputError(f"{option.opts[0]} is given twice, and takes one value")
+        return super().parse_args(ctx, args)
 
 
 class Exit(IntEnum):
@@ -33,22 +50,11 @@ class Exit(IntEnum):
 
 
 Location = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An .onnx or .oxt file, or hf:OWNER/REPO/FILE.")
-]
-Inputs = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--input",
-        "-i",
-        metavar="[NAME=]FILE",
-        help="A .npy, .npz or .pb file, or a data set's folder. Inputs not given are made up.",
+    str,
+    typer.Argument(
+        metavar="MODEL", help="An .onnx or .oxt file, or hf:OWNER/REPO[@REVISION][/FILE]."
     ),
 ]
-Dims = Annotated[
-    list[str] | None,
-    typer.Option("--dim", metavar="NAME=SIZE", help="A symbolic dimension of made-up inputs."),
-]
-Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The seed of made-up inputs.")]
 Shapes = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="INPUT=1,3,h,w", help="Compile for this shape of an input."),
@@ -73,19 +79,8 @@ def complain(text: str) -> None:
     print(_printable(text), file=sys.stderr)
 
 
-def _strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become strings."""
-    if isinstance(value, (np.ndarray, np.generic)):
-        return _strict(value.tolist())
-    if isinstance(value, Mapping):
-        return {str(key): _strict(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_strict(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def say_json(report: Mapping[str, Any]) -> None:
-    print(json.dumps(_strict(report), indent=2))
+    print(json.dumps(for_json(report), indent=2))
 
 
 def parse_pairs(specs: Sequence[str] | None, pattern: str, form: str) -> dict[str, str]:
@@ -93,6 +88,8 @@ def parse_pairs(specs: Sequence[str] | None, pattern: str, form: str) -> dict[st
     for spec in specs or ():
         if not (match := re.fullmatch(rf"(.+)=\s*({pattern})\s*", spec, re.ASCII)):
             raise InputError(f"expected {form}, got {spec!r}")
+        if match[1] in pairs:
+            raise InputError(f"{form.split()[0]} gives {match[1]!r} twice")
         pairs[match[1]] = match[2]
     return pairs
 
@@ -107,10 +104,10 @@ def parse_shapes(specs: Sequence[str] | None) -> dict[str, list[int | str | None
 
 
 def check_named(
-    outputs: Sequence[Path | None], source: Path, inputs: Sequence[str] | None, narrowing: Narrowing
+    outputs: Sequence[Path | None], source: Path, inputs: Iterable[Path], narrowing: Narrowing
 ) -> None:
     """Refuse any of these options' files that must not be written."""
-    reads = chain(sources.files_of(source), tensors.files_of(inputs or ()), narrowing.files())
+    reads = chain(sources.files_of(source), inputs, narrowing.files())
     check_outputs([Output(path) for path in outputs if path is not None], reads)
 
 
@@ -120,15 +117,18 @@ def open_model(
     threads: int | None = None,
     shapes: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
+    *,
+    any_cpu: bool = False,
     **keeping: Any,
 ) -> onnxite.Model:
-    if sources.is_artifact(path):
+    if artifact.is_artifact(path):
         if shapes or outputs or keeping or narrowing.is_asked:
             raise InputError(
                 "an artifact is compiled already: "
                 "its shapes, outputs, state and precision cannot change"
             )
-        return onnxite.load(path, threads=threads)
+        program = artifact.read_guarded(path, verify_weights=False, any_cpu=any_cpu)
+        return onnxite.Model(Variants(program, None, RunSettings(threads)))
     model = compile_with(
         path,
         threads=threads,
@@ -141,16 +141,3 @@ def open_model(
     if model.widened:
         complain(describe_widened(model.widened))
     return model
-
-
-def run_once(
-    model: onnxite.Model, inputs: Sequence[str] | None, dims: Sequence[str] | None, seed: int
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The inputs that the options mean, and their outputs. Made-up ones are announced."""
-    given = tensors.read_inputs(inputs or (), feeds.input_names(model))
-    sizes = {name: int(size) for name, size in parse_pairs(dims, r"\d+", "--dim NAME=SIZE").items()}
-    fed, results = feeds.complete(model, given, sizes, seed)
-    if made := [f"{name}{list(x.shape)}" for name, x in fed.items() if name not in given]:
-        more = f" and {len(made) - 4} more" * (len(made) > 4)
-        complain(f"made up, with seed {seed}: {', '.join(made[:4])}{more}")
-    return fed, results

@@ -41,7 +41,7 @@ def _recipe(
 def _program(
     path: Path, target: str | None, shapes: list[str] | None, narrowing: Narrowing, **keeping: Any
 ) -> Program:
-    if sources.is_artifact(path):
+    if artifact.is_artifact(path):
         if target or shapes or keeping or narrowing.is_asked:
             raise InputError(
                 "an artifact is compiled already: "
@@ -55,7 +55,7 @@ def _program(
 
 
 def _platform(path: Path, target: str | None) -> str:
-    if sources.is_artifact(path):
+    if artifact.is_artifact(path):
         return artifact.read(path, any_cpu=True).platform
     return resolve_all(target or "host")[0].platform
 
@@ -91,7 +91,7 @@ def compile(
     if target == WASM32.name:
         raise InputError("an artifact cannot hold WebAssembly: use `onnxite export`")
     is_named, output = output is not None, output or Path(f"{path.stem}.oxt")
-    is_ours = None if is_named else partial(sources.has_magic, output)
+    is_ours = None if is_named else partial(artifact.has_magic, output)
     check_outputs([Output(output, is_ours)], chain(sources.files_of(path), narrowing.files()))
     artifact.write(_program(path, target, shapes, narrowing, **keeping), output)
     _announce(output)
@@ -135,7 +135,7 @@ def export(
     keeping = state.arguments(usual_state, state_pairs, state_precision)
     chosen = library_name(path.stem) if name is None else name
     reads = chain(sources.files_of(path), narrowing.files())
-    if target == WASM32.name and not sources.is_artifact(path):
+    if target == WASM32.name and not artifact.is_artifact(path):
         if musl:
             raise InputError("--musl is for a C library, and WebAssembly needs none")
         web.destinations(output, chosen, reads)
@@ -170,8 +170,8 @@ def cache_clear() -> None:
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(compile)
-    app.command()(export)
+    app.command(cls=common.Command)(compile)
+    app.command(cls=common.Command)(export)
     caching = typer.Typer(no_args_is_help=True, help="Show or empty the cache of compiled models.")
     caching.command("info")(cache_info)
     caching.command("clear")(cache_clear)

@@ -11,6 +11,7 @@ from onnxite.api import recipe_of
 from onnxite.cli import common, state
 from onnxite.cli.precision import Calibration, MaxError, Narrowing, Precision
 from onnxite.errors import InputError
+from onnxite.runtime import artifact
 from onnxite.tools import sources
 from onnxite.tools.facts import facts
 
@@ -25,7 +26,7 @@ def _stage_text(
 ) -> str:
     from onnxite.driver import compiler
 
-    if sources.is_artifact(path):
+    if artifact.is_artifact(path):
         raise InputError("an artifact holds only machine code: inspect the model that it came from")
     arguments = narrowing.arguments(path) | keeping
     recipe = recipe_of(path, shapes=common.parse_shapes(shapes), target=target, **arguments)
@@ -82,7 +83,7 @@ def inspect(
         return
     if target != "host":
         raise InputError("--target needs --stage")
-    found = facts(common.open_model(path, narrowing, shapes=shapes, **keeping), path)
+    found = facts(common.open_model(path, narrowing, shapes=shapes, any_cpu=True, **keeping), path)
     if as_json:
         common.say_json(found)
         return
@@ -90,7 +91,11 @@ def inspect(
         common.say("\n".join([side, *[f"  {x['name']}: {x['type']}" for x in found[side]]]))
     if found["state"]:
         common.say("\n".join(["state", *map(_describe_state, found["state"])]))
+    options = dict(found["options"])
     lines = {
+        "target": f"{options.pop('target', 'a CPU')} on {found['platform']} ({found['arch']})",
+        "needs": " ".join(found["features"][-1]),
+        "options": ", ".join(f"{name}={value}" for name, value in options.items()),
         "operators": ", ".join(f"{name} x{count}" for name, count in found["operators"].items()),
         "host operators": ", ".join(found["host_operators"]) or "none",
         "precision": found["precision"],

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from onnxite.cli import common
+from onnxite.cli.given import Dims, Given, Inputs, Mean, Seed, Std, Texts
 from onnxite.cli.precision import Calibration, MaxError, Narrowing, Precision
 from onnxite.model import Model
 from onnxite.profiling.report import html_report, loops_by_kernel
@@ -39,9 +40,12 @@ def profile(
     seconds: Annotated[
         float, typer.Option(min=0, max=1e6, metavar="S", help="How long to run.")
     ] = 1.0,
-    inputs: common.Inputs = None,
-    dims: common.Dims = None,
-    seed: common.Seed = 0,
+    inputs: Inputs = None,
+    texts: Texts = None,
+    mean: Mean = None,
+    std: Std = None,
+    dims: Dims = None,
+    seed: Seed = 0,
     shapes: common.Shapes = None,
     precision: Precision = None,
     calibration: Calibration = None,
@@ -57,9 +61,10 @@ def profile(
       onnxite profile model.onnx --dim sequence=128 --trace trace.json
     """
     path, narrowing = sources.locate(source), Narrowing(precision, calibration, max_error)
-    common.check_named([trace, html], path, inputs, narrowing)
+    given = Given(inputs, texts, mean, std, dims, seed)
+    common.check_named([trace, html], path, given.files(path), narrowing)
     model = common.open_model(path, narrowing, threads, shapes)
-    feeds = common.run_once(model, inputs, dims, seed)[0]
+    feeds = given.run_once(model, path)[0]
     loops = "" if html is None else _loops(model, feeds)
     found = model._profile(feeds, seconds)
     if trace is not None:

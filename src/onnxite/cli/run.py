@@ -9,8 +9,10 @@ import numpy as np
 import typer
 
 from onnxite.cli import common
+from onnxite.cli.given import Dims, Given, Inputs, Mean, Seed, Std, Texts
 from onnxite.cli.precision import Calibration, MaxError, Narrowing, Precision
-from onnxite.tools import sources, tensors
+from onnxite.tools import meanings, sources
+from onnxite.tools.files import writing
 
 _SHOWN = 6
 
@@ -49,17 +51,29 @@ def _describe(value: Any) -> str:
 
 def run(
     source: common.Location,
-    inputs: common.Inputs = None,
+    inputs: Inputs = None,
+    texts: Texts = None,
+    mean: Mean = None,
+    std: Std = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Save as .npz; or one as .npy or .pb."),
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Save as .csv, .json or .npz; or one as .npy or .pb.",
+        ),
     ] = None,
     only: Annotated[
         list[str] | None,
         typer.Option("--tensor", metavar="NAME", help="Compute this, in place of the outputs."),
     ] = None,
-    dims: common.Dims = None,
-    seed: common.Seed = 0,
+    pool: Annotated[
+        meanings.Pooling | None,
+        typer.Option(help="Give each text's embedding, from its tokens' vectors."),
+    ] = None,
+    dims: Dims = None,
+    seed: Seed = 0,
     shapes: common.Shapes = None,
     precision: Precision = None,
     calibration: Calibration = None,
@@ -71,19 +85,29 @@ def run(
 
     \b
     Examples:
-      onnxite run model.onnx -i x=image.npy -o out.npz
+      onnxite run model.onnx -i photo.jpg
+      onnxite run model.onnx -i rows.csv -o scores.csv
+      onnxite run model.onnx --text "A sentence." --pool mean -o embedding.json
+      onnxite run model.onnx -i x=x.npy -o out.npz
       onnxite run model.onnx --dim sequence=16 --tensor hidden --json
     """
     path, narrowing = sources.locate(source), Narrowing(precision, calibration, max_error)
-    common.check_named([output], path, inputs, narrowing)
+    given = Given(inputs, texts, mean, std, dims, seed)
+    common.check_named([output], path, given.files(path), narrowing)
     model = common.open_model(path, narrowing, threads, shapes, only)
     if output is not None:
-        tensors.check_destination(output, len(model.outputs))
-    _, results = common.run_once(model, inputs, dims, seed)
+        writing.check_destination(output, 1 if pool else len(model.outputs))
+    feeds, results = given.run_once(model, path)
+    if pool:
+        results = {"embedding": meanings.embedding(results, feeds, pool)}
+    classes = meanings.top_classes(path, results)
     if output is not None:
-        tensors.write_tensors(output, results)
+        writing.write(output, results)
     if as_json:
-        common.say_json({"outputs": {name: _summary(value) for name, value in results.items()}})
+        summaries = {name: _summary(value) for name, value in results.items()}
+        common.say_json({"outputs": summaries} | ({"classes": classes} if classes else {}))
         return
     for name, value in results.items():
         common.say(f"{name}: {_describe(value)}")
+        for row in classes.get(name, ()):
+            common.say(f"  {'; '.join(f'{chance:.1%} {label}' for label, chance in row)}")

@@ -13,8 +13,10 @@ import typer
 import onnxite
 from onnxite.calibration import Feeds
 from onnxite.cli import common
+from onnxite.cli.given import Dims, Given, Inputs, Mean, Seed, Std, Texts
 from onnxite.cli.precision import Calibration, MaxError, Narrowing, Precision
 from onnxite.errors import InputError, OnnxiteError
+from onnxite.runtime import artifact
 from onnxite.tools import peers, sources, tensors
 from onnxite.tools import verify as checks
 from onnxite.tools.feeds import input_names
@@ -108,8 +110,12 @@ def _compare(
 def verify(
     source: common.Location,
     against: Annotated[
-        peers.Peer | None,
-        typer.Option(help="The judge. By default stored data sets, else one that is installed."),
+        str | None,
+        typer.Option(
+            metavar="JUDGE",
+            help="onnxruntime or reference; for an artifact, its ONNX model. "
+            "By default stored data sets, else a judge that is installed.",
+        ),
     ] = None,
     tolerance: Annotated[
         float | None,
@@ -118,9 +124,12 @@ def verify(
     report: Annotated[
         Path, typer.Option(metavar="FOLDER", help="Where to write a minimal failing model.")
     ] = Path("onnxite-mismatch"),
-    inputs: common.Inputs = None,
-    dims: common.Dims = None,
-    seed: common.Seed = 0,
+    inputs: Inputs = None,
+    texts: Texts = None,
+    mean: Mean = None,
+    std: Std = None,
+    dims: Dims = None,
+    seed: Seed = 0,
     shapes: common.Shapes = None,
     precision: Precision = None,
     calibration: Calibration = None,
@@ -137,35 +146,50 @@ def verify(
     Examples:
       onnxite verify model_folder
       onnxite verify model.onnx --against reference -i x=image.npy
+      onnxite verify model.oxt --against model.onnx
       onnxite verify model.onnx --precision int8 --calibration samples
     """
     path, narrowing = sources.locate(source), Narrowing(precision, calibration, max_error)
-    sets = [] if against or inputs or dims else checks.data_sets(path.parent)
+    given = Given(inputs, texts, mean, std, dims, seed)
+    sets = [] if against or given.is_asked else checks.data_sets(path.parent)
     is_narrow = precision is not None and precision_named(precision) != "f32"
     if is_narrow and against:
         raise InputError("--precision compares with float32, and takes no --against")
+    is_peer = against in [*peers.Peer]
+    if against and not is_peer and not artifact.is_artifact(path):
+        raise InputError(f"--against takes {' or '.join(peers.Peer)}, and got {against!r}")
+    judge = partial(peers.Peer, str(against)) if is_peer else peers.default_judge
+    original = sources.locate(against) if against and not is_peer else path
     model = common.open_model(path, narrowing, threads, shapes)
     if is_narrow:
         runs = [tensors.read_inputs([str(folder)], input_names(model)) for folder in sets]
-        if not (runs or inputs or dims) and calibration:
+        if not (runs or given.is_asked) and calibration:
             runs = [*narrowing.feeds(path)]
-        _compare(model, runs or [common.run_once(model, inputs, dims, seed)[0]], tolerance, as_json)
+        _compare(model, runs or [given.run_once(model, path)[0]], tolerance, as_json)
         return
     if sets:
         trials = list(checks.stored_trials(model, sets, tolerance))
-    elif sources.is_artifact(path):
-        raise InputError(
-            "an artifact can be checked only against test_data_set_N folders beside it"
-        )
     else:
-        against = against or peers.default_judge()
-        feeds, results = common.run_once(model, inputs, dims, seed)
-        want = peers.load(against, path)(feeds)
-        trials = [checks.trial(f"against {against}", feeds, results, want, tolerance)]
+        if artifact.is_artifact(original):
+            raise InputError(
+                "an artifact needs --against MODEL.onnx, or test_data_set_N folders beside it"
+            )
+        if model.precision != "f32" and tolerance is None:
+            raise InputError(
+                f"the artifact is in {model.precision}: say by --tolerance what will do"
+            )
+        feeds, results = given.run_once(model, original)
+        answers = peers.load(judge(), original)(feeds)
+        if absent := results.keys() - answers.keys():
+            raise InputError(
+                f"{str(original)!r} has no output {min(absent)!r}, as the artifact has"
+            )
+        want = {name: answers[name] for name in results}
+        trials = [checks.trial(f"against {judge()}", feeds, results, want, tolerance)]
     verdicts, cause = {}, None
     failed = {trial.label for trial in trials if trial.wrong}
-    if failed and not sources.is_artifact(path):
-        verdicts = _diagnose(path, trials, against or peers.default_judge(), tolerance)
+    if failed and not artifact.is_artifact(path):
+        verdicts = _diagnose(path, trials, judge(), tolerance)
     for label, verdict in verdicts.items():
         if verdict.culprit == "rounding":
             failed.remove(label)

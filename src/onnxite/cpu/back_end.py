@@ -77,7 +77,9 @@ class CpuBackEnd(Cpu):
     def code_of(self, kernel: Kernel[Formula], name: str, symbols: Sequence[Var]) -> KernelCode:
         task = task_of(f"{name}_task", kernel.formula.schedule(self, THREADS))
         functions = task.function, launcher_of(kernel, name, symbols, task, self)
-        return KernelCode(functions, task.routines, task.schedule.note, task.schedule.flops)
+        note, flops = task.schedule.note, task.schedule.flops
+        density = max((getattr(x, "density", 1) for x in task.routines), default=1)
+        return KernelCode(functions, task.routines, note, flops, density)
 
     def function_of(self, routine: Any) -> Function:
         """Of one of a kernel's `routines`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from onnxite.target import Target
 from onnxite.tuning import Tuning
@@ -28,3 +28,12 @@ class Options:
     fast_conv: bool = True  # convolutions may use a faster algorithm, which rounds more
     optimize: bool = True  # off, every operator is a kernel of its own: a judge of the passes
     checked: bool = False  # every load and store is tested against its buffer
+
+    def described(self) -> dict[str, Any]:
+        """Those that are not as usual, but for the target, as JSON can hold them."""
+        usual = vars(Options(self.target))
+        found = {name: value for name, value in vars(self).items() if value != usual[name]}
+        if found.pop("tuning", None):
+            found["precision"] = self.tuning.precision
+            found |= {"calibrated": True} if self.tuning.scales else {}
+        return found

@@ -39,7 +39,7 @@ def _kernel(
     hide_names(symbols)
     code = _back_end(kernel.target).code_of(kernel, name, symbols)
     needs = {x.name: request("routine", x, kernel.target, is_checked) for x in code.routines}
-    facts = pickle.dumps((code.note, symbols, code.flops))
+    facts = pickle.dumps((code.note, symbols, code.flops, code.density))
     return Piece(_object(Module([*code.functions]), kernel.target.strict, is_checked), needs, facts)
 
 

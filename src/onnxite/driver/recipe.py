@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxite import platforms
@@ -20,7 +21,7 @@ from onnxite.driver.source import RanksNeededError, Source, SourceVersion, Uncom
 from onnxite.driver.tracing import Traceable
 from onnxite.errors import InputError, ModelError
 from onnxite.runtime import fleet
-from onnxite.runtime.program import Follower, Program
+from onnxite.runtime.program import Declared, Follower, Program
 from onnxite.target import ALL_TARGETS, Target, host_features, resolve_all
 from onnxite.tuning import Tuning, precision_named
 
@@ -90,6 +91,7 @@ class Recipe:
     use_cache: bool
     # All that it builds for, the best first, if they are several. The options have this CPU's.
     targets: tuple[Target, ...] = ()
+    folder: Path | None = None  # of artifacts, to start from and to fill
 
     @classmethod
     def of(
@@ -103,6 +105,7 @@ class Recipe:
         precision: str = "f32",
         state: Mapping[str, str] | bool | None = None,
         state_precision: str = "f32",
+        folder: Path | None = None,
         **flags: Any,
     ) -> Recipe:
         """From the user's arguments, which are checked. `flags` are other fields of `Options`."""
@@ -120,10 +123,12 @@ class Recipe:
         flags |= {"state": _state(state), "state_precision": state_precision}
         targets = resolve_all(target)
         options = Options(_best_here(targets), shapes=fixed, outputs=names, tuning=tuning, **flags)
-        return cls(SourceVersion(source), options, cache, targets if len(targets) > 1 else ())
+        return cls(
+            SourceVersion(source), options, cache, targets if len(targets) > 1 else (), folder
+        )
 
     def only_for(self, target: Target) -> Recipe:
-        return replace(self, options=replace(self.options, target=target), targets=())
+        return replace(self, options=replace(self.options, target=target), targets=(), folder=None)
 
     def with_shapes(self, shapes: Shapes) -> Recipe:
         """The same version, with these shapes over those in the options."""
@@ -157,8 +162,11 @@ class Recipe:
             return error.uncompiled
 
     def build(self) -> Program:
+        if self.folder is not None:
+            return self._from_folder(self.folder)
         if self.targets:
-            return fleet.joined([self.only_for(target).build() for target in self.targets])
+            whole = fleet.joined([self.only_for(target).build() for target in self.targets])
+            return replace(whole, declared=self._with_options(whole.declared))
 
         from onnxite.driver import cache  # `load` starts sooner without it
 
@@ -182,6 +190,27 @@ class Recipe:
                 is_kept = is_same and not version.is_custom(program)
                 shelf.keep(kernels, entry if is_kept else None, program)
             return program
+
+    @property
+    def _target_names(self) -> str:
+        return ",".join(target.name for target in self.targets or [self.options.target])
+
+    def _with_options(self, declared: Declared) -> Declared:
+        return replace(declared, options={"target": self._target_names} | self.options.described())
+
+    def _from_folder(self, place: Path) -> Program:
+        from onnxite.driver import cache, folder
+
+        build, version = replace(self, folder=None).build, self.version
+        notes = cache.private_folder() if self.use_cache else None
+        with version.checked(self.options, notes) as files:
+            is_bytes = isinstance(version.source, bytes)
+            digests = folder.digests_of(version.source) if is_bytes else files and files.digests
+        if not digests:
+            return build()
+        return folder.kept_in(
+            place, digests, self.options, self._target_names, build, version.is_custom
+        )
 
     def to_plain(self) -> dict[str, Any] | None:
         """What a pickle holds."""
@@ -216,7 +245,7 @@ class Recipe:
 
             graph, declared = self.version.graph(self.options)
             program = compiler.build(graph, self.options, report, pieces, follower)
-        program = replace(program, declared=declared)
+        program = replace(program, declared=self._with_options(declared))
         self.version.remember_code(self.options, graph, program)
         return program
 

@@ -24,8 +24,13 @@ class RunSettings(NamedTuple):
     threads: int | None = None
     max_memory: int | None = None
     flush_denormals: bool = False
+    seed: int | None = None  # of random operators that name none
 
     @classmethod
-    def of(cls, threads: Any, max_memory: Any, flush_denormals: bool = False) -> RunSettings:
+    def of(
+        cls, threads: Any, max_memory: Any, flush_denormals: bool = False, seed: int | None = None
+    ) -> RunSettings:
         """From the user's arguments, which are checked."""
-        return cls(_count("threads", threads), _count("max_memory", max_memory), flush_denormals)
+        return cls(
+            _count("threads", threads), _count("max_memory", max_memory), flush_denormals, seed
+        )

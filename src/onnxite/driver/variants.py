@@ -146,7 +146,17 @@ class Variants:
             if call.name not in self._functions:
                 self._functions[call.name] = host.lookup(call.name)
         bound = replace(program, plan=replace(program.plan, functions=self._functions))
-        return Executable(bound, self.threads, self._max_memory, self._settings.flush_denormals)
+        return Executable(
+            bound,
+            self.threads,
+            self._max_memory,
+            self._settings.flush_denormals,
+            self._settings.seed,
+        )
+
+    def trim(self) -> None:
+        for executable in filter(None, (self.first, *self._others.values())):
+            executable.trim()
 
     def overrides_of(self, executable: Executable) -> Overrides:
         return next((dict(key) for key, x in self._others.items() if x is executable), {})
@@ -157,7 +167,8 @@ class Variants:
                 "a loaded model cannot be compiled again, as these inputs need: "
                 f"save it from onnxite.compile(..., shapes={overrides})"
             )
-        recipe = self.recipe.only_for(self.recipe.options.target)  # a variant is never saved
+        recipe = self.recipe  # a variant is saved only in a folder
+        recipe = recipe if recipe.folder else recipe.only_for(recipe.options.target)
         return self._load(recipe.with_shapes(overrides).build())
 
     def _shapes_avoiding(

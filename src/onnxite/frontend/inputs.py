@@ -186,4 +186,9 @@ def declared(model: pb.ModelProto, shapes: Shapes) -> Declared:
             if value.type.HasField("map_type")
             or value.type.sequence_type.elem_type.HasField("map_type")
         },
+        output_shapes={
+            value.name: tuple(shape)
+            for value in model.graph.output
+            if (shape := declared_shape(value.type.tensor_type))
+        },
     )

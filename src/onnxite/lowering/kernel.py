@@ -69,6 +69,7 @@ class KernelCode(NamedTuple):
     routines: tuple[Named, ...]  # what other kernels may call too
     note: str
     flops: Dim
+    density: int  # as in `KernelInfo`
 
 
 class KernelWriter(Protocol[_Formula]):

@@ -38,6 +38,7 @@ class KernelFacts(NamedTuple):
     note: str
     symbols: tuple[Var, ...]
     flops: Dim
+    density: int
 
 
 def _symbols(graph: Graph) -> set[Var]:
@@ -69,7 +70,7 @@ class Launches:
         b, storage, target = self._b, self._storage, self._back_end.target
         operands, reported = Operands(storage.views, target), reported or node
         formula = self._back_end.formula_of(node, operands)
-        traffic = sum_of(x.size * x.dtype.itemsize for x in operands.buffers)
+        traffic = operands.traffic(node.outputs)
         kernel = Kernel(formula, tuple(operands.buffers.values()), target, traffic)
         symbols = tuple(v for v in kernel.canonical.parts if v in self._symbols)
         if kernel.name not in self.names:
@@ -92,7 +93,10 @@ class Launches:
             names = {own.name: v.name for own, v in zip(facts[name].symbols, symbols, strict=True)}
             return _STAND_IN.sub(lambda match: names[match[0]], facts[name].note)
 
-        return tuple(x._replace(schedule=note(x.function, symbols)) for x, symbols in self._calls)
+        return tuple(
+            x._replace(schedule=note(x.function, symbols), density=facts[x.function].density)
+            for x, symbols in self._calls
+        )
 
     def flops(self, facts: Mapping[str, KernelFacts]) -> Expr:
         def of_call(own: KernelFacts, symbols: tuple[Var, ...]) -> Expr:

@@ -13,7 +13,8 @@ from onnxite.graph.tensor import stored
 from onnxite.loops import Buffer, Load, parameter
 from onnxite.lowering.memory import Views, offset_of
 from onnxite.lowering.vector_math.expansion import expand
-from onnxite.symbolic import Dim, Expr, Shape, rewriter
+from onnxite.symbolic import Dim, Expr, Shape, minimum, rewriter
+from onnxite.symbolic.shapes import sum_of
 from onnxite.target import Target
 
 
@@ -38,6 +39,8 @@ class Operands:
         self.buffers: dict[Tensor, Buffer] = {}
         self.windows: dict[Tensor, Window] = {}  # of tensors that live only inside this kernel
 
+        self._gathered: set[Tensor] = set()  # at places that data chooses
+
         def lowered(node: Expr) -> Expr | None:
             if isinstance(node, Read):
                 return self.element(node.tensor, node.args)
@@ -54,8 +57,18 @@ class Operands:
     def element(self, x: Tensor, at: Sequence[Dim]) -> Load:
         buffer, origin, strides = self.windows.get(x) or (self.buffer(x), 0, self.views[x].strides)
         element = buffer[offset_of(at, strides) - origin]
+        if any(isinstance(index, Expr) and index.reads for index in at):
+            self._gathered.add(x)
         assert isinstance(element, Load)
         return element
+
+    def traffic(self, results: Sequence[Tensor]) -> Dim:
+        """In bytes. Of a table, no more is taken to be read than there are results."""
+        most = sum_of(x.size for x in results)
+        return sum_of(
+            (minimum(x.size, most) if x in self._gathered else x.size) * x.dtype.itemsize
+            for x in self.buffers
+        )
 
     def zeros(self, size: int) -> Expr:
         """The address of so many zero bytes."""

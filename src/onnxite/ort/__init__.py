@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
+from onnxite.driver.settings import RunSettings
+from onnxite.ort import real
+from onnxite.ort.defaults import DEFAULTS
 from onnxite.ort.devices import OrtDevice
 from onnxite.ort.errors import (
     EngineError,
@@ -29,6 +34,8 @@ from onnxite.ort.options import (
 from onnxite.ort.session import CPU, InferenceSession, ModelMetadata, NodeArg
 from onnxite.ort.sparse import SparseTensor
 from onnxite.ort.values import IOBinding, OrtValue
+from onnxite.target import resolve_all
+from onnxite.tuning import precision_named
 
 __version__ = "1.32.0"  # the release whose interface this is
 __all__ = [
@@ -53,35 +60,67 @@ __all__ = [
     "OrtValue",
     "RunOptions",
     "RuntimeException",
+    "SessionIOBinding",
     "SessionOptions",
     "SparseTensor",
     "disable_telemetry_events",
     "enable_telemetry_events",
     "get_all_providers",
     "get_available_providers",
+    "get_build_info",
     "get_device",
     "get_version_string",
     "install",
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_seed",
 ]
 
-_BINDINGS = ("_pybind_state", "onnxruntime_pybind11_state", "onnxruntime_inference_collection")
+SessionIOBinding = IOBinding
 
 
-def install() -> None:
-    """Make `import onnxruntime`, and the modules of `onnxruntime.capi`, give this module."""
-    face = sys.modules[__name__]
-    if sys.modules.get("onnxruntime") not in (None, face):
-        warnings.warn(
-            "ONNX Runtime is imported already, and what imported it will go on using it",
-            stacklevel=2,
-        )
-    for name in ("onnxruntime", "onnxruntime.capi", *[f"onnxruntime.capi.{n}" for n in _BINDINGS]):
-        sys.modules[name] = face
-    for name in ("capi", *_BINDINGS):
-        setattr(face, name, face)
+def install(
+    *,
+    threads: int | None = None,
+    precision: str = "f32",
+    artifacts: str | os.PathLike[str] | None = None,
+    target: str | Sequence[str] = "host",
+    compare: bool = False,
+) -> None:
+    """Make `import onnxruntime` give this module, here and in `multiprocessing`'s workers.
+
+    `threads` and `precision` are for sessions whose options name none. A session starts from the
+    folder `artifacts` if that has its model, and else compiles it for `target` and puts it there.
+    With `compare`, each call also runs on ONNX Runtime, and the process ends with a table.
+    """
+    from onnxite.ort.installing import take_over
+
+    resolve_all(target)
+    if compare:
+        real.package()
+    chosen = {
+        "threads": RunSettings.of(threads, None).threads,
+        "precision": precision_named(precision),
+        "artifacts": None if artifacts is None else Path(artifacts).absolute(),
+    }
+    take_over(chosen | {"target": target, "compare": compare})
+
+
+def __getattr__(name: str) -> Any:
+    """ONNX Runtime's tools for quantizing call a few functions of its extension."""
+    if name.startswith("quantize_") and real.folders():
+        return getattr(real.package().capi._pybind_state, name)
+    raise AttributeError(f"Onnxite's face of ONNX Runtime has no {name!r}")
+
+
+def set_seed(seed: int, /) -> None:
+    """Later sessions draw the same numbers each time the program runs."""
+    DEFAULTS.seed = int(seed)
+
+
+def get_build_info() -> str:
+    return f"Onnxite, with the interface of ONNX Runtime {__version__}"
 
 
 def get_available_providers() -> list[str]:

@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import os
+import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnxite.api import compile_with
+from onnxite.driver.guard import Output, check_outputs
+from onnxite.driver.settings import RunSettings
+from onnxite.driver.variants import Variants
 from onnxite.dtypes import as_dtype
 from onnxite.errors import (
     InputError,
-    ModelError,
     OnnxiteError,
-    UnreadableError,
-    UnsupportedError,
 )
 from onnxite.model import Model
 from onnxite.ort import errors
+from onnxite.ort.defaults import DEFAULTS
 from onnxite.ort.options import RunOptions, SessionOptions
 from onnxite.ort.sharing import lending_form, shared_pairs
 from onnxite.ort.values import IOBinding, OrtValue, tensor_type
+from onnxite.runtime import artifact
 from onnxite.runtime.arguments import check_destination
 from onnxite.runtime.executable import Control
 from onnxite.runtime.signature import TensorInfo
@@ -50,18 +55,56 @@ class ModelMetadata:
     version: int
 
 
-def _translated(error: OnnxiteError) -> OnnxiteError:
-    kind: type[OnnxiteError] = errors.Fail
-    if isinstance(error, UnreadableError):
-        is_missing = isinstance(error.__cause__, FileNotFoundError)
-        kind = errors.NoSuchFile if is_missing else errors.InvalidProtobuf
-    elif isinstance(error, ModelError):
-        kind = errors.InvalidGraph
-    elif isinstance(error, UnsupportedError):
-        kind = errors.NotImplemented
-    elif isinstance(error, InputError):
-        kind = errors.InvalidArgument
-    return kind(str(error))
+def _opened(source: str | bytes, options: SessionOptions) -> Model:
+    settings: dict[str, Any] = {
+        "threads": max(options.intra_op_num_threads, 0) or DEFAULTS.threads,
+        "max_memory": None,
+        "flush_denormals": options._entries.get("session.set_denormal_as_zero") == "1",
+        "seed": DEFAULTS.seed,
+    }
+    if isinstance(source, str) and artifact.is_artifact(source):
+        program = artifact.read_guarded(source, verify_weights=False)
+    elif isinstance(source, bytes) and source.startswith(artifact.MAGIC):
+        program = artifact.loads(source)
+    else:
+        return compile_with(
+            source,
+            **settings,
+            keep_recipe=True,  # for `_fit_scalars` and `_in_place`
+            precision=options._entries.get("onnxite.precision", DEFAULTS.precision),
+            dimensions=dict(options._dimensions),
+            target=DEFAULTS.target,
+            folder=DEFAULTS.artifacts,
+        )
+    return Model(Variants(program, None, RunSettings.of(**settings)))
+
+
+def _write_whole(source: str | bytes, path: str) -> None:
+    """Tools go on from the file that they asked for. The model as it is means the same."""
+    from onnxite.tools import sources
+
+    if isinstance(source, str):
+        check_outputs([Output(path)], sources.files_of(Path(source)))
+        source = sources.whole_model(Path(source)).SerializeToString()
+    artifact.write_atomically(path, [source])
+
+
+def _as_text(value: Any) -> Any:
+    """ONNX Runtime takes any object among strings as its `str`."""
+    if not isinstance(value, list) and getattr(value, "dtype", None) != np.dtype(object):
+        return value
+    spelled = lambda x: x if isinstance(x, (str, bytes)) else str(x)
+    return np.vectorize(spelled, [object])(np.array(value, object))
+
+
+def _all_results(model: Model, feeds: dict[str, Any], control: Control | None) -> tuple[Any, ...]:
+    try:
+        return model._execute(feeds, control)[1] if control else model._results(feeds)
+    except InputError:  # only now is it worth looking through the strings
+        texts = [x.name for x in model.inputs if x.element == "string" and x.is_plain]
+        if not texts:
+            raise
+    return model._execute(feeds | {name: _as_text(feeds[name]) for name in texts}, control)[1]
 
 
 class InferenceSession:
@@ -77,17 +120,19 @@ class InferenceSession:
             raise TypeError(f"expected a path or bytes, got {type(path_or_bytes).__name__}")
         self._sess_options = options = sess_options or SessionOptions()
         InferenceSession.set_providers(self, providers, provider_options)
+        source = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
+        self._model_path = source if isinstance(source, str) else None
         try:
-            self._compiled = model = compile_with(
-                path_or_bytes,
-                threads=max(options.intra_op_num_threads, 0) or None,
-                flush_denormals=options._entries.get("session.set_denormal_as_zero") == "1",
-                keep_recipe=True,  # for `_fit_scalars` and `_in_place`
-                precision=options._entries.get("onnxite.precision", "f32"),
-                dimensions=dict(options._dimensions),
-            )
+            self._compiled = model = _opened(source, options)
+            if (copy := options.optimized_model_filepath).endswith(".onnx") and copy != source:
+                _write_whole(source, copy)
         except OnnxiteError as error:
-            raise _translated(error) from None
+            raise errors.translated(error) from None
+        self._comparison = None
+        if DEFAULTS.compare:
+            from onnxite.ort.comparing import Comparison
+
+            self._comparison = Comparison(source, model.threads)
         self._output_positions = {info.name: i for i, info in enumerate(model.outputs)}
         self._scalar_inputs = [info.name for info in model.inputs if info.shape == ()]
         self._with_vectors: dict[tuple[str, ...], Model] = {}
@@ -95,11 +140,15 @@ class InferenceSession:
 
     def __setstate__(self, state: Any) -> None:
         attributes, slots = state if isinstance(state, tuple) else (state, {})  # of a subclass
-        vars(self).update({"_lending": {}} | attributes)  # release 0.1.0 had none
+        # Release 0.1.0 had none of these.
+        lacking: dict[str, Any] = {"_lending": {}, "_comparison": None, "_model_path": None}
+        vars(self).update(lacking | attributes)
         for name, value in slots.items():
             setattr(self, name, value)
         model = attributes.get("_compiled")
-        if model is not None and model._variants.recipe is None:  # from release 0.1.0
+        if (
+            model is not None and model._variants.recipe is None and "_source" in attributes
+        ):  # from release 0.1.0
             from onnxite.driver import released
 
             model._variants.recipe = released.session_recipe(attributes)
@@ -112,6 +161,38 @@ class InferenceSession:
     ) -> list[Any]:
         return self._outputs_for(output_names, input_feed, run_options, None)
 
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Another thread calls `callback(results, user_data, error)`, whose error may be ""."""
+        self._check_names(output_names, feeds := dict(input_feed))
+
+        def work() -> None:
+            try:
+                results, failure = self._outputs_for(output_names, feeds, run_options, None), ""
+            except Exception as error:  # the callback is all that can hear of it
+                results, failure = [], str(error) or repr(error)
+            callback(results, user_data, failure)
+
+        threading.Thread(target=work).start()
+
+    def _check_names(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> None:
+        positions = self._output_positions
+        if unknown := [name for name in output_names or () if name not in positions]:
+            raise errors.InvalidArgument(
+                f"no output is named {unknown[0]!r}: {list(positions)} are"
+            )
+        if not self._compiled._required <= feeds.keys():
+            missing = sorted(self._compiled._required - feeds.keys())
+            raise errors.MissingInputsError(
+                f"Required inputs ({missing}) are missing from input feed ({list(feeds)})."
+            )
+
     def _outputs_for(
         self,
         output_names: Sequence[str] | None,
@@ -119,27 +200,31 @@ class InferenceSession:
         run_options: RunOptions | None,
         shared: Mapping[str, str] | None,
     ) -> list[Any]:
-        positions = self._output_positions
-        if unknown := [name for name in output_names or () if name not in positions]:
-            raise errors.InvalidArgument(
-                f"no output is named {unknown[0]!r}: {list(positions)} are"
-            )
-        if not self._compiled._required <= input_feed.keys():
-            missing = sorted(self._compiled._required - input_feed.keys())
-            raise errors.MissingInputsError(
-                f"Required inputs ({missing}) are missing from input feed ({list(input_feed)})."
-            )
+        self._check_names(output_names, input_feed)
         if run_options is not None and run_options.terminate:
             raise errors.Fail("the run was stopped: its options say to terminate")
         feeds = {n: x.numpy() if isinstance(x, OrtValue) else x for n, x in input_feed.items()}
+        control = None if run_options is None else run_options._control
+        if self._comparison:
+            ours = partial(self._chosen_results, output_names, feeds, control, shared)
+            return self._comparison.run(ours, output_names, feeds)
+        return self._chosen_results(output_names, feeds, control, shared)
+
+    def _chosen_results(
+        self,
+        output_names: Sequence[str] | None,
+        feeds: dict[str, Any],
+        control: Control | None,
+        shared: Mapping[str, str] | None,
+    ) -> list[Any]:
         try:
             model = self._fit_scalars(feeds) if self._scalar_inputs else self._compiled
-            control = None if run_options is None else run_options._control
             results = self._in_place(model, shared, feeds, control) if shared else None
             if results is None:
-                results = model._execute(feeds, control)[1] if control else model._results(feeds)
+                results = _all_results(model, feeds, control)
         except OnnxiteError as error:
-            raise _translated(error) from error.__cause__
+            raise errors.translated(error) from error.__cause__
+        positions = self._output_positions
         return [results[positions[name]] for name in output_names] if output_names else [*results]
 
     def _in_place(
@@ -164,7 +249,8 @@ class InferenceSession:
         vectors = tuple(
             name for name in self._scalar_inputs if np.shape(feeds.get(name, 0)) == (1,)
         )
-        if vectors and any(info.shape == () for info in model.outputs):  # the extra axis may show
+        may_show = any(info.shape == () for info in model.outputs)  # the extra axis
+        if vectors and may_show and model._variants.recipe:
             if vectors not in self._with_vectors:
                 self._with_vectors[vectors] = model._with_shapes(dict.fromkeys(vectors, (1,)))
             return self._with_vectors[vectors]
@@ -198,7 +284,7 @@ class InferenceSession:
                 try:
                     check_destination(name, results[position], into)
                 except InputError as error:
-                    raise _translated(error) from None
+                    raise errors.translated(error) from None
                 # NumPy copies nothing if the result is this very memory.
                 into[...], results[position] = results[position], into
         iobinding._results = results
@@ -213,6 +299,10 @@ class InferenceSession:
             None if dim in ("?", f"{info.name}.{position}") else dim
             for position, dim in enumerate(dims)
         ]
+        declared = self._compiled._declared.output_shapes.get(info.name, ())
+        if len(declared) == len(shape):  # clients work sizes out from the file's names
+            pairs = zip(shape, declared, strict=True)
+            shape = [own if isinstance(own, int) or said is None else said for own, said in pairs]
         return NodeArg(info.name, kind, shape)
 
     def get_inputs(self) -> list[NodeArg]:

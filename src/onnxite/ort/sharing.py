@@ -45,6 +45,8 @@ def shared_pairs(inputs: Mapping[str, Any], outputs: Mapping[str, Array | None])
 
 def lending_form(model: Model, pairs: Mapping[str, str]) -> Model | None:
     """The model, compiled to update some of these in the caller's arrays; if it can update any."""
+    if model._variants.recipe is None:  # an artifact
+        return None
     try:
         form = Model(model._variants.with_options(state=dict(pairs), lends_state=True))
     except OnnxiteError:  # they are no pairs, or the file has changed: the plain form still runs

@@ -14,6 +14,7 @@ from onnxite.dtypes import Array, DType, as_dtype
 from onnxite.ort import errors
 from onnxite.ort.devices import require_cpu
 from onnxite.ort.sparse import SparseTensor
+from onnxite.runtime.arguments import from_dlpack
 
 
 def tensor_type(element: DType) -> str:
@@ -64,6 +65,22 @@ class OrtValue:
         return cls(np.zeros(shape, as_dtype(element_type).numpy))
 
     @classmethod
+    def from_dlpack(cls, data: Any, /) -> OrtValue:
+        """Of an object or a capsule, whose memory it shares."""
+        try:
+            return cls(_dense(from_dlpack(data)))
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise TypeError(f"expected a DLPack tensor on the CPU: {error}") from None
+
+    @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> OrtValue:
+        """The array's bits, as elements of that type."""
+        dtype, dense = as_dtype(onnx_element_type), _dense(data)
+        if dtype.bits != 8 * dense.itemsize:
+            raise errors.InvalidArgument(f"{dense.dtype} is not as wide as {dtype}")
+        return cls(dense.view(dtype.numpy))
+
+    @classmethod
     def ort_value_from_sparse_tensor(cls, sparse_tensor: SparseTensor) -> OrtValue:
         return cls(sparse_tensor)
 
@@ -82,6 +99,17 @@ class OrtValue:
 
     def __dlpack_device__(self) -> Any:
         return self._value.__dlpack_device__()
+
+    def to_dlpack(self) -> Any:
+        return self.__dlpack__()
+
+    @property
+    def _ortvalue(self) -> OrtValue:
+        """Clients reach through this for `to_dlpack`."""
+        return self
+
+    def tensor_size_in_bytes(self) -> int:
+        return int(self._value.nbytes)
 
     def shape(self) -> list[int]:
         return list(self._value.shape)
@@ -124,6 +152,11 @@ class IOBinding:
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, Array | None] = {}  # None where the run is to allocate
         self._results: list[Any] = []
+
+    @property
+    def _iobinding(self) -> IOBinding:
+        """Clients reach through this for the values' `to_dlpack`."""
+        return self
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
         is_array = isinstance(arr_on_cpu, np.ndarray)

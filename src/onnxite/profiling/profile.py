@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxite.dtypes import Array
 from onnxite.errors import RunError
-from onnxite.profiling import peaks
+from onnxite.profiling import peaks, totals
 from onnxite.runtime.abi import Event
 from onnxite.runtime.executable import Control
 from onnxite.runtime.program import Plan
@@ -37,6 +37,7 @@ class KernelProfile:
     seconds: float
     flops: int
     bytes: int
+    density: int  # its instructions' peak, over float32's
 
     @property
     def gflops(self) -> float:
@@ -60,12 +61,31 @@ class Profile:
     runs: int
     threads: int
     peak_gflops: float
-    peak_gbytes: float
+    rates: tuple[tuple[int, float], ...]  # as in `Peaks`
     events: tuple[tuple[int, float, float], ...]  # a kernel's number, its start and its seconds
 
+    @property
+    def peak_gbytes(self) -> float:
+        """Of reads from main memory."""
+        return self.rates[-1][1]
+
+    @property
+    def by_operator(self) -> dict[str, float]:
+        """Seconds. A fused kernel counts for its product, or else for its last node."""
+        return totals.summed((totals.operator_of(k.nodes), k.seconds) for k in self.kernels)
+
+    @property
+    def by_layer(self) -> dict[str, float]:
+        return totals.summed((totals.layer_of(k.nodes), k.seconds) for k in self.kernels)
+
     def efficiency(self, kernel: KernelProfile) -> float:
-        """Its share of the nearer peak. Data that is in cache can take it above 1."""
-        return max(kernel.gflops / self.peak_gflops, kernel.gbytes / self.peak_gbytes)
+        """Its share of the nearer peak: that of its instructions, or of memory as large as its
+        data. The peaks are measured too, so a kernel that beats one has shown it to be higher.
+        """
+        fitting = [rate for size, rate in self.rates if size <= kernel.bytes / kernel.calls]
+        gbytes = fitting[-1] if fitting else self.rates[0][1]
+        computing = kernel.gflops / (self.peak_gflops * kernel.density)
+        return min(max(computing, kernel.gbytes / gbytes), 1)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -74,6 +94,8 @@ class Profile:
             "threads": self.threads,
             "peak_gflops": self.peak_gflops,
             "peak_gbytes": self.peak_gbytes,
+            "by_operator": self.by_operator,
+            "by_layer": self.by_layer,
             "kernels": [
                 asdict(k) | {"gflops": k.gflops, "gbytes": k.gbytes, "of_peak": self.efficiency(k)}
                 for k in self.kernels
@@ -108,6 +130,10 @@ class Profile:
         if rest := self.kernels[len(self.kernels[:limit]) :]:
             left = sum(kernel.seconds for kernel in rest)
             lines.append(f"{left * 1e3:9.3f} {left / total:6.1%}  in {len(rest)} more kernels")
+        for title, seconds in (("operator", self.by_operator), ("layer", self.by_layer)):
+            lines.append(f"{'ms':>9} {'share':>6}  by {title}")
+            shown = [*seconds.items()][:limit]
+            lines += (f"{x * 1e3:9.3f} {x / total:6.1%}  {name}" for name, x in shown)
         return "\n".join(lines)
 
     def __str__(self) -> str:
@@ -153,7 +179,7 @@ def profile(run: Observed, threads: int, seconds: float) -> Profile:
     kernels = (
         KernelProfile(
             n, k.function, k.origins, k.result, k.schedule,
-            int(calls[n]), float(best[n]), int(flops[n]), int(moved[n]),
+            int(calls[n]), float(best[n]), int(flops[n]), int(moved[n]), k.density,
         )
         for n, k in enumerate(plan.kernels)
         if calls[n]

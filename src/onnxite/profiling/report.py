@@ -86,6 +86,12 @@ def _rows(profile: Profile, k: KernelProfile, total: float) -> str:
     )
 
 
+def _items(seconds: Mapping[str, float], total: float) -> str:
+    return "".join(
+        f"<li>{x * 1e3:.3f} ms, {x / total:.1%}: {escape(name)}</li>" for name, x in seconds.items()
+    )
+
+
 def html_report(profile: Profile, title: str, loops: Mapping[str, str]) -> str:
     """`loops` has the loop IR of each kernel function, or is empty where there is none to show."""
     total = sum(kernel.seconds for kernel in profile.kernels)
@@ -101,6 +107,8 @@ def html_report(profile: Profile, title: str, loops: Mapping[str, str]) -> str:
         peak_gbytes=f"{profile.peak_gbytes:.0f}",
         view=f"0 0 {_WIDTH} {_HEIGHT}",
         roofline="\n".join(_roofline(profile)),
+        by_operator=_items(profile.by_operator, total),
+        by_layer=_items(profile.by_layer, total),
         rows="\n".join(_rows(profile, kernel, total) for kernel in profile.kernels),
         loops="\n".join(
             f'<template id="{escape(name)}">{escape(loops[name])}</template>'

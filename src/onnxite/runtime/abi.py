@@ -38,7 +38,7 @@ class Context(IntEnum):
     HOST = 4  # status = host(context, operator, inputs, output slots, output shapes)
     PROFILE = 5  # 0, or a count and a capacity followed by room for that many `Event`s
     CANCEL = 6  # nonzero stops the run, at a loop's next trip or between a kernel's units
-    SEED = 7  # of random operators that name none; a run starts from a new one
+    SEED = 7  # of random operators that name none; a run draws anew, unless it is negative
     MEMORY = 8  # bytes that the slots hold
     FAULT = 9  # set by a checked build at an access out of bounds
     POLL = 10  # 0, or poll(context), which the calling thread asks wherever it minds `CANCEL`

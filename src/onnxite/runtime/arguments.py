@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxite.dtypes import Array
+from onnxite.dtypes import Array, bfloat16
 from onnxite.errors import InputError
 from onnxite.platforms import default_float_mode
+from onnxite.runtime import tables
 from onnxite.runtime.signature import TensorInfo
 
 _UNTYPED = (list, tuple, range, bool, int, float, str, bytes)
@@ -33,20 +35,29 @@ def _from_python(value: Any, dtype: np.dtype[Any]) -> Array:
     return array
 
 
-class _BFloatAsBits:
-    """NumPy's DLPack import lacks bfloat16, so this relabels such a tensor as uint16."""
+class _Capsule(NamedTuple):
+    """NumPy takes only an object that gives one."""
 
-    def __init__(self, tensor: Any) -> None:
-        self._capsule = tensor.__dlpack__()
-        unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        address = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(self._capsule, b"dltensor")
-        code = ctypes.c_uint8.from_address(address + _DL_CODE_OFFSET)
-        if code.value != _DL_BFLOAT:
-            raise TypeError("its elements are not bfloat16")
-        code.value = _DL_UINT
+    capsule: Any
 
     def __dlpack__(self, **_: Any) -> Any:
-        return self._capsule
+        return self.capsule
+
+
+def from_dlpack(tensor: Any) -> Array:
+    """Of an object or a capsule. NumPy lacks bfloat16, so such a tensor passes as uint16."""
+    is_capsule = not hasattr(tensor, "__dlpack__")
+    if not is_capsule:
+        with suppress(BufferError, RuntimeError):
+            return np.from_dlpack(tensor)
+    capsule = tensor if is_capsule else tensor.__dlpack__()
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    code = ctypes.c_uint8.from_address(address + _DL_CODE_OFFSET)
+    if code.value != _DL_BFLOAT:
+        return np.from_dlpack(_Capsule(capsule))
+    code.value = _DL_UINT
+    return np.from_dlpack(_Capsule(capsule)).view(bfloat16.numpy)
 
 
 def _typed(value: Any, info: TensorInfo) -> Array:
@@ -55,7 +66,7 @@ def _typed(value: Any, info: TensorInfo) -> Array:
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
         return np.asarray(value)
     if info.element == "bfloat16":
-        return np.from_dlpack(_BFloatAsBits(value)).view(info.dtype)
+        return from_dlpack(value)
     # An object's own conversion knows more: torch's DLPack drops the sign of a negated view.
     return np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
 
@@ -65,6 +76,8 @@ def as_input(info: TensorInfo, value: Any) -> Array:
     dtype = info.dtype
     if info.element == "object" and not info.shape:  # a map, or a list of them
         return np.fromiter([value], object).reshape(())
+    if type(value) is not np.ndarray and (table := tables.as_table(value)):
+        value = tables.matrix(table, info)
     try:
         is_untyped = isinstance(value, _UNTYPED) and not isinstance(value, np.generic)
         array = _from_python(value, dtype) if is_untyped else _typed(value, info)

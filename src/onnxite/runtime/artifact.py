@@ -39,6 +39,19 @@ class _Layout(NamedTuple):
     weights_checksum: int
 
 
+def has_magic(path: FilePath) -> bool:
+    """Whether the file starts as an artifact does."""
+    with open(path, "rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def is_artifact(path: FilePath) -> bool:
+    """By its name or its first bytes. Whatever opens it will report a file that cannot be read."""
+    with suppress(OSError, ValueError):
+        return os.fspath(path).endswith(".oxt") or (os.path.isfile(path) and has_magic(path))
+    return False
+
+
 def check_weights(program: Program) -> int:
     """Their checksum. Weights that are damaged must not be passed on under a new one."""
     if program.watch:
@@ -173,9 +186,9 @@ def _with_own_weights(program: Program) -> Program:
     return dataclasses.replace(program, weights=weights)
 
 
-def read_guarded(path: FilePath, verify_weights: bool) -> Program:
+def read_guarded(path: FilePath, verify_weights: bool, *, any_cpu: bool = False) -> Program:
     """For a file that may be written over. A small model would feel the cost of watching it."""
-    program = read(path, verify_weights)
+    program = read(path, verify_weights, any_cpu=any_cpu)
     if program.weights.size < HUGE_PAGE:
         return _with_own_weights(program)
     assert program.weights_file is not None

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import hashlib
+import itertools
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple
@@ -23,6 +26,9 @@ from onnxite.runtime.callback import Callback, Objects, Strings
 from onnxite.runtime.program import Program
 
 _WORD = ctypes.c_int64
+_MEMORY = int(Context.MEMORY)
+_WORTH_TRIMMING = 16 << 20  # bytes; less is kept for good
+_SMALLER_RUNS = 16  # in a row, after which more is given back
 
 
 class AssumptionError(InputError):
@@ -153,6 +159,15 @@ class Frame:
         free = lambda context: release(context.ctypes.data, plan.slots)
         self.release = weakref.finalize(self, free, self.context)
         self.release.atexit = False
+        self.words = self.context.data  # quicker to read
+        self._largest_run = self._smaller_runs = 0
+
+    def is_oversized(self, arrays: Sequence[Array]) -> bool:
+        """After a run. Its inputs and outputs stand for its need of memory."""
+        size = sum(array.nbytes for array in arrays)
+        self._largest_run = max(self._largest_run, size)
+        self._smaller_runs = self._smaller_runs + 1 if 2 * size < self._largest_run else 0
+        return self._smaller_runs >= _SMALLER_RUNS
 
     def adopt(self) -> None:
         """Make it this process's own. Code from before `Table.RESEED` counts on from this seed."""
@@ -167,10 +182,16 @@ class Executable:
     """Any number of threads may call it at once: each call borrows a frame of its own."""
 
     def __init__(
-        self, program: Program, threads: int, max_memory: int, flush_denormals: bool = False
+        self,
+        program: Program,
+        threads: int,
+        max_memory: int,
+        flush_denormals: bool = False,
+        seed: int | None = None,
     ) -> None:
         self.program, self.threads, self.max_memory = program, threads, max_memory
         self.flush_denormals = flush_denormals
+        self._seed, self._frames_made = seed, itertools.count()
         plan = program.plan
         for call in plan.host_calls:
             host.lookup(call.name)  # a missing one is better found now than in mid-run
@@ -191,7 +212,25 @@ class Executable:
         frame.context[Context.THREADS] = self.threads
         frame.context[Context.MAX_MEMORY] = self.max_memory
         frame.context[Context.FLUSH_DENORMALS] = self.flush_denormals
+        if self._seed is not None:  # each frame has a sequence of its own
+            digest = hashlib.sha256(b"%d %d" % (self._seed, next(self._frames_made))).digest()
+            frame.context[Context.SEED] = int.from_bytes(digest[:7]) - 2**62
         return frame
+
+    def trim(self) -> None:
+        """Give back the working memory that no call is using."""
+        idle, self._idle = self._idle, []
+        with suppress(IndexError):  # a call may be taking one too
+            while True:
+                idle.pop().release()
+        platforms.current().memory.return_free_memory()
+
+    def _finish(self, frame: Frame, inputs: tuple[Array, ...], outputs: tuple[Array, ...]) -> None:
+        is_large = frame.words[_MEMORY] > _WORTH_TRIMMING
+        is_oversized = is_large and frame.is_oversized((*inputs, *outputs))
+        self._idle.append(frame)
+        if is_oversized:
+            self.trim()
 
     def runtime_function(self, function: Table, arity: int) -> Callable[..., int]:
         return runtime_function(self._shared.table, function, arity)
@@ -208,7 +247,7 @@ class Executable:
             return None
         result = self._bridge(frame.address, arguments)
         if isinstance(result, tuple):
-            self._idle.append(frame)
+            self._finish(frame, arguments, result)
             return result
         if result != Status.OUT_OF_MEMORY:
             self._idle.append(frame)
@@ -243,12 +282,14 @@ class Executable:
         finally:
             if control is not None:
                 control.detach(context)
-        record = context if isinstance(result, tuple) else context.copy()
-        # A frame that ran out of memory gives it all back; one that was stopped may stay flagged.
-        if result != Status.OUT_OF_MEMORY and not (control and control.stopped):
-            self._idle.append(frame)
+        is_reusable = not (control and control.stopped)  # or its context may stay flagged
         if isinstance(result, tuple):
+            if is_reusable:
+                self._finish(frame, arrays, result)
             return result
+        record = context.copy()
+        if is_reusable and result != Status.OUT_OF_MEMORY:
+            self._idle.append(frame)
         if result == Status.OUT_OF_MEMORY:
             frame.release()
             if held:  # it may have run out only for what earlier runs left

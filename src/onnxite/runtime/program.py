@@ -49,6 +49,7 @@ class KernelInfo(NamedTuple):
     schedule: str
     origins: tuple[str, ...]
     result: str
+    density: int = 1  # how many times float32's multiply-adds its instructions can do in a cycle
 
 
 class Cut(NamedTuple):
@@ -103,7 +104,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Declared:
-    """What a model's file says beyond its signature."""
+    """What a model's file, and whoever compiled it, said beyond its signature."""
 
     overridable: tuple[TensorInfo, ...] = ()  # inputs that have a default value
     defaults: Mapping[str, Array] = field(default_factory=dict)  # of those not folded into the code
@@ -111,6 +112,8 @@ class Declared:
     map_types: Mapping[str, str] = field(default_factory=dict)  # as ONNX spells them, by name
     # The domains and names that its import looked up: a custom operator of no other changes it.
     operators: tuple[tuple[str, str], ...] = ()
+    output_shapes: Mapping[str, tuple[int | str | None, ...]] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)  # of the compile, where not the usual
 
 
 class Build(NamedTuple):

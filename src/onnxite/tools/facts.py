@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxite.model import Model
-from onnxite.runtime.fleet import for_this_cpu
-from onnxite.tools.sources import is_artifact
+from onnxite.runtime.artifact import is_artifact
+from onnxite.runtime.fleet import builds, for_this_cpu
 
 if TYPE_CHECKING:
     from onnx import NodeProto
@@ -50,6 +50,10 @@ def facts(model: Model, path: Path) -> dict[str, Any]:
         "metadata": model.metadata,
         "operators": _operators(path),
         "host_operators": [call.origin for call in plan.host_calls],
+        "platform": program.platform,
+        "arch": program.arch,
+        "features": [build.features for build in builds(model._program)],
+        "options": program.declared.options,
         "precision": model.precision,
         "widened": model.widened,
         "kernels": len(plan.kernels),

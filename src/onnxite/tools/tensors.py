@@ -6,14 +6,13 @@ import io
 import os
 import re
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnxite.errors import InputError
-from onnxite.runtime.artifact import write_atomically
 
 Values = dict[str, Any]
 FORMATS = (".npy", ".npz", ".pb")
@@ -57,8 +56,21 @@ def read_data_set(folder: Path, prefix: str, names: Sequence[str]) -> Values:
     return values
 
 
-def read_inputs(specs: Sequence[str], names: Sequence[str]) -> Values:
-    """Each spec is NAME=FILE, a file whose tensors carry their names, or a data set's folder."""
+def joined(values: Values, more: Values) -> Values:
+    if twice := more.keys() & values.keys():
+        raise InputError(f"input {min(twice)!r} is given twice")
+    return values | more
+
+
+def read_inputs(
+    specs: Sequence[str],
+    names: Sequence[str],
+    other: Callable[[Path, str], Values | None] = lambda *_: None,
+) -> Values:
+    """Each spec is NAME=FILE, a file whose tensors carry their names, or a data set's folder.
+
+    `other` is first offered each file, with any name.
+    """
     values: Values = {}
     for spec in specs:
         name = max((n for n in names if spec.startswith(f"{n}=")), key=len, default="")
@@ -70,10 +82,8 @@ def read_inputs(specs: Sequence[str], names: Sequence[str]) -> Values:
             if not found:
                 raise InputError(f"the folder {str(path)!r} holds no input_N.pb")
         else:
-            found = _named(dict(read_file(path)), name, names, path)
-        if twice := found.keys() & values.keys():
-            raise InputError(f"input {min(twice)!r} is given twice")
-        values |= found
+            found = other(path, name) or for_inputs(dict(read_file(path)), name, names, path)
+        values = joined(values, found)
     return values
 
 
@@ -105,7 +115,7 @@ def files_of(specs: Sequence[str]) -> Iterator[Path]:
             yield from path.glob("input_*.pb") if os.path.isdir(path) else [path]
 
 
-def _named(found: Values, name: str, names: Sequence[str], path: Path) -> Values:
+def for_inputs(found: Values, name: str, names: Sequence[str], path: Path) -> Values:
     if name in found and name:
         return {name: found[name]}
     if not name and found and found.keys() <= set(names):
@@ -116,7 +126,7 @@ def _named(found: Values, name: str, names: Sequence[str], path: Path) -> Values
     raise InputError(f"{str(path)!r} {held}, and the inputs are {list(names)}: give NAME=FILE")
 
 
-def _npy(name: str, value: Any) -> bytes:
+def npy_bytes(name: str, value: Any) -> bytes:
     """Types that NumPy itself lacks are widened, so that any reader can load the file."""
     is_text = isinstance(value, np.ndarray) and all(isinstance(x, str) for x in value.flat)
     if not isinstance(value, np.ndarray) or (value.dtype.hasobject and not is_text):
@@ -138,22 +148,9 @@ def proto_bytes(name: str, value: Any) -> bytes:
     return bytes(numpy_helper.from_array(value, name).SerializeToString())
 
 
-def check_destination(path: Path, count: int) -> None:
-    """Refuse, before any work is done, a file that could not take `count` tensors."""
-    if path.suffix not in FORMATS:
-        raise InputError(f"cannot write {str(path)!r}: its name must end in {', '.join(FORMATS)}")
-    if count != 1 and path.suffix != ".npz":
-        raise InputError(f"{str(path)!r} can hold one tensor, and there are {count}: use .npz")
-
-
-def write_tensors(path: Path, values: Mapping[str, Any]) -> None:
-    check_destination(path, len(values))
-    if path.suffix != ".npz":
-        encode = _npy if path.suffix == ".npy" else proto_bytes
-        write_atomically(path, [encode(*next(iter(values.items())))])
-        return
+def npz_bytes(values: Mapping[str, Any]) -> bytes:
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w") as archive:  # `np.savez` would refuse the name "file"
         for name, value in values.items():
-            archive.writestr(f"{name}.npy", _npy(name, value))
-    write_atomically(path, [stream.getbuffer()])
+            archive.writestr(f"{name}.npy", npy_bytes(name, value))
+    return stream.getvalue()

@@ -209,6 +209,24 @@ def open_sums(nest: Nest) -> Expr:
     return total
 
 
+def _is_known(size: Expr) -> bool:
+    return not size.reads and all(v.extent is None for v in size.free)
+
+
+def _padded_sizes(term: Expr, along: Var) -> list[Expr]:
+    """Of the axes that a window may overhang. It has no more terms than those that need work."""
+    if not (isinstance(term, Op) and term.kind in ("branch", "select")):
+        return []
+    guard, _, padding = term.args
+    bounds = (x.args for x in walk(guard) if isinstance(x, Op) and x.kind == "lt")
+    return [
+        size
+        for place, size in bounds
+        if isinstance(padding, Const) and along in place.free and size.is_index
+        if _is_known(size) and size.hi > 0
+    ]
+
+
 def count_flops(axes: Sequence[Var], body: Expr) -> Expr:
     """Floating-point operations over all points, none counted in a loop that it is outside of."""
     total = as_index(0)
@@ -216,9 +234,11 @@ def count_flops(axes: Sequence[Var], body: Expr) -> Expr:
         if isinstance(node, Reduce):
             inside = walk(node.body, into=lambda n: not isinstance(n, Reduce))
             each = as_index(1 + sum(_flops(x) for x in inside if not x.free.isdisjoint(node.axes)))
-            for extent in node.args[1:]:
-                is_known = not extent.reads and all(v.extent is None for v in extent.free)
-                each *= extent if is_known else estimate(extent)
+            for along, extent in zip(node.axes, node.args[1:], strict=True):
+                terms = extent if _is_known(extent) else as_index(estimate(extent))
+                for size in _padded_sizes(node.body, along):
+                    terms = minimum(terms, size)
+                each *= terms
         else:
             each = as_index(_flops(node))
         depth = max((i + 1 for i, v in enumerate(axes) if v in node.free), default=0)

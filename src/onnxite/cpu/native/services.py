@@ -73,6 +73,7 @@ def record(b: Builder, context: Expr, kernel: Expr, start: Expr, flops: Expr, mo
 
 def reseed(b: Builder, context: Expr) -> None:
     """It relies on no state, which a fork, or a snapshot of the machine, would copy."""
+    b.return_if(field(context, Context.SEED) < 0, 0)
     filled = b.call("fill_random", words(context).address_of(Context.SEED), _SEED_BYTES)
     with b.when(equal(filled, 0)):  # a sandbox may refuse it
         stirred = field(context, Context.SEED) + b.call("clock_ns") + b.call("process_id") * 2**34

@@ -74,6 +74,11 @@ class MatrixTile:
     def passes(self) -> int:
         return -(-self.panel // (2 * CHUNK))
 
+    @property
+    def density(self) -> int:
+        """16 rows by 16 columns of words in a cycle, against two vectors."""
+        return 8 * self.microkernel.depth
+
     def function(self, cpu: Cpu) -> Function:
         def write(
             b: Builder,

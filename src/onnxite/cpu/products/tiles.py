@@ -32,6 +32,10 @@ class Tile:
     def name(self) -> str:
         return f"tile_{self.microkernel}_{self.panel}_{self.vectors}{'_copies' * self.copies}"
 
+    @property
+    def density(self) -> int:
+        return self.microkernel.depth * (2 if self.microkernel.square else 1)
+
     def function(self, cpu: Cpu) -> Function:
         kernel = self.microkernel
         if cpu.keeps_totals_in_memory(kernel):

@@ -79,7 +79,8 @@ class WinogradFormula:
         return Schedule(
             units=product(plan.grid),
             cycles=elements * each // (cpu.costs.multiply_adds * cpu.lanes()),
-            flops=elements * (18 * depth + count_flops((), p.epilogue)),
+            flops=elements * 2 * depth * (self.block + 2) ** 2 // self.block**2
+            + elements * count_flops((), p.epilogue),
             note=(
                 f"winograd F({self.block}x{self.block}, 3x3) on tiles of {plan.height}x{p.panel}: "
                 f"{plan.patches} patches in groups of {plan.most}, {columns} columns, depth {depth}"

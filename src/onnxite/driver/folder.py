@@ -1,0 +1,62 @@
+"""A folder of artifacts, which one machine fills and others start from.
+
+Unlike the cache, it knows an artifact only by its model and options, so any machine and any later
+release finds it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from onnxite.driver.contents import digest_of
+from onnxite.driver.options import Options
+from onnxite.errors import InputError, UnsupportedError
+from onnxite.runtime import artifact
+from onnxite.runtime.program import Program
+
+
+def digests_of(model: bytes) -> tuple[str]:
+    """As for a file with these bytes."""
+    return (digest_of(hashlib.sha256(model).digest()),)
+
+
+def _path(folder: Path, digests: Sequence[str], options: Options) -> Path:
+    key = json.dumps([digests, options.described()], sort_keys=True)
+    system = f"{options.target.platform}-{options.target.arch}"
+    return folder / f"{digest_of(key.encode())[:32]}-{system}.oxt"
+
+
+def kept_in(
+    folder: Path,
+    digests: Sequence[str],
+    options: Options,
+    targets: str,
+    build: Callable[[], Program],
+    is_custom: Callable[[Program], bool],
+) -> Program:
+    """The folder's program, or else a new one, which it then holds.
+
+    For the target "host", any that runs here will do, and one that does not is left to its CPUs.
+    """
+    path = _path(folder, digests, options)
+    if path.exists():
+        if targets == "host":
+            with suppress(UnsupportedError):
+                return artifact.read_guarded(path, verify_weights=False)
+            return build()
+        if artifact.read(path, any_cpu=True).declared.options.get("target") == targets:
+            return artifact.read_guarded(path, verify_weights=False, any_cpu=True)
+    program = build()
+    if is_custom(program):  # the user's own operators are in no digest
+        return program
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        artifact.write(program, path)
+    except (OSError, InputError) as error:
+        warnings.warn(f"a model was compiled, and is not kept: {error}", stacklevel=2)
+    return program

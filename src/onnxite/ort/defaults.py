@@ -1,0 +1,20 @@
+"""What `install` and `set_seed` have chosen for the sessions to come."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass
+class Defaults:
+    threads: int | None = None
+    precision: str = "f32"
+    artifacts: Path | None = None
+    target: str | Sequence[str] = "host"
+    compare: bool = False
+    seed: int | None = None
+
+
+DEFAULTS = Defaults()

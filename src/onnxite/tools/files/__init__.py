@@ -1,0 +1,1 @@
+"""Ordinary files as a model's inputs, and its outputs as ordinary files."""
