@@ -89,6 +89,8 @@ class Threads(Protocol):
 class Files(Protocol):
     """What artifacts and the cache rely on."""
 
+    KEEPS_WRITERS_OUT: bool  # whether a file from `open_to_keep` cannot be written over in place
+
     def open_to_keep(self, path: FilePath, /) -> int:
         """A descriptor to read and map, which does not hinder `replace` or `remove`."""
 

@@ -191,6 +191,8 @@ def read_guarded(path: FilePath, verify_weights: bool, *, any_cpu: bool = False)
     program = read(path, verify_weights, any_cpu=any_cpu)
     if program.weights.size < HUGE_PAGE:
         return _with_own_weights(program)
+    if platforms.nearest().files.KEEPS_WRITERS_OUT:
+        return program
     assert program.weights_file is not None
     watch = Watch(os.fspath(path), program.weights, program.weights_file[1])
     return dataclasses.replace(program, watch=watch)

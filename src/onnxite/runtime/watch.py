@@ -6,7 +6,6 @@ import os
 import weakref
 import zlib
 
-from onnxite import platforms
 from onnxite.dtypes import Array
 from onnxite.errors import ModelError
 
@@ -16,7 +15,7 @@ class Watch:
 
     def __init__(self, path: str, weights: Array, checksum: int) -> None:
         self._path, self._weights, self._checksum = path, weights, checksum
-        self._descriptor = platforms.nearest().files.open_to_keep(path)
+        self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         status = os.fstat(self._descriptor)
         self._size, self._modified = status.st_size, status.st_mtime_ns

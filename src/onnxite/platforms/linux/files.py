@@ -14,6 +14,8 @@ from onnxite.platforms.interface import FilePath
 _FS_IOC_FIEMAP, _WRITE_BACK = 0xC020660B, struct.pack("QQIIII", 0, 2**64 - 1, 1, 0, 0, 0)
 
 
+KEEPS_WRITERS_OUT = False
+
 replace, remove = os.replace, os.unlink
 
 

@@ -18,6 +18,8 @@ _SHARE_READ_AND_DELETE, _SHARE_ALL = 0x5, 0x7
 _OPEN_EXISTING, _DELETE_ON_CLOSE = 3, 0x4000000
 _INVALID_HANDLE = 2**64 - 1
 
+KEEPS_WRITERS_OUT = True
+
 is_private = access.is_private
 
 
@@ -50,7 +52,6 @@ def _handle(path: FilePath, rights: int, sharing: int, flags: int) -> int:
 
 
 def open_to_keep(path: FilePath) -> int:
-    """Nobody can write over the file in place meanwhile."""
     if stat.S_ISDIR(os.stat(path).st_mode):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
     handle = _handle(path, _GENERIC_READ, _SHARE_READ_AND_DELETE, 0)
