@@ -88,7 +88,7 @@ def test_an_exception_in_a_numpy_operator_names_the_node():
 @pytest.fixture
 def _caching(monkeypatch, tmp_path):
     monkeypatch.setenv("ONNXITE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr("onnxite.driver.cache._IMPORTED", 1 << 62)  # however new the sources are
+    monkeypatch.setattr("onnxite.driver.IMPORTED", 1 << 62)  # however new the sources are
 
 
 @pytest.mark.usefixtures("_caching")

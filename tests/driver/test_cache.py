@@ -40,7 +40,7 @@ def builds(monkeypatch, tmp_path):
     (tmp_path / "package").mkdir()
     (tmp_path / "package" / "source.py").write_text("first")
     monkeypatch.setattr(cache, "_PACKAGE", str(tmp_path / "package"))
-    monkeypatch.setattr(cache, "_IMPORTED", time.time_ns() + 10**12)
+    monkeypatch.setattr("onnxite.driver.IMPORTED", time.time_ns() + 10**12)
     seen, build = [], compiler.build
     monkeypatch.setattr(compiler, "build", lambda *args: seen.append(args) or build(*args))
     return seen
@@ -185,7 +185,7 @@ def test_a_model_edited_during_its_compile_is_not_stored(path, builds, monkeypat
 
 
 def test_a_compiler_edited_since_its_import_stores_nothing(path, builds, monkeypatch):
-    monkeypatch.setattr(cache, "_IMPORTED", 0)
+    monkeypatch.setattr("onnxite.driver.IMPORTED", 0)
     assert (added(path), cache.usage().models) == (1, 0)
 
 

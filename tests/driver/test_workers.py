@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import onnxite
-from onnxite.driver import piecework, workers
+from onnxite.driver import cache, piecework, workers
 from onnxite.driver.pieces import Pieces, request
 from onnxite.target import host
 from support import assert_matches, random, run_onnxruntime
@@ -46,7 +46,7 @@ def hired(monkeypatch):
 @pytest.fixture
 def compiled_pieces(monkeypatch, tmp_path):
     monkeypatch.setenv("ONNXITE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr("onnxite.driver.cache._IMPORTED", 2**63)
+    monkeypatch.setattr("onnxite.driver.IMPORTED", 2**63)
     seen, compiled = [], piecework.compiled
     monkeypatch.setattr(piecework, "compiled", lambda text: seen.append(text) or compiled(text))
     return seen
@@ -145,3 +145,18 @@ def test_kernels_that_differ_in_the_names_of_sizes_are_one_but_report_their_own(
     first, second = onnxite.compile(graph)._program.plan.kernels
     assert first.function == second.function
     assert "rows" in first.schedule and "others" in second.schedule
+
+
+def test_a_compiler_that_was_upgraded_under_a_process_gives_it_no_pieces(monkeypatch, tmp_path):
+    monkeypatch.setattr("onnxite.driver.IMPORTED", 0)
+    worker = workers.Worker()
+    assert not worker.is_ready()
+    worker.kill()
+    worker.close()
+    assert cache.Shelf(tmp_path).kernels() is None
+
+
+def test_a_failure_beside_a_worker_is_an_error_and_no_hang(hired, monkeypatch):
+    monkeypatch.setattr(workers.Worker, "receive", lambda _: bytes(2**62))
+    with pytest.raises(onnxite.OnnxiteError, match="lack of memory"):
+        onnxite.compile(perceptron(8, 8), cache=False)

@@ -31,7 +31,7 @@ static void *go_on(void *argument) {
     float *keys = net_stream_get(talk->stream, net_state_past_k, shape, 4);
     assert(keys && shape[2] == net_stream_length(talk->stream));
     assert(!net_stream_set(talk->stream, net_state_past_v, keys, shape, 4));
-    free(keys);
+    net_free_state(keys);
     assert(!net_stream_truncate(talk->stream, 100) && !step(talk, 1, 0));
     return NULL;
 }

@@ -88,13 +88,9 @@ def test_data_outside_the_folder_is_refused(folder, location):
 
 
 def test_a_folder_that_everyone_can_write_is_not_trusted(folder):
-    assert access.is_private(folder)
-    parse = api.function(
-        "advapi32",
-        "ConvertStringSecurityDescriptorToSecurityDescriptorW",
-        *(api.BOOL, api.TEXT, api.DWORD, api.POINTER, api.POINTER),
-    )
-    assert parse("D:(A;OICI;FA;;;WD)", 1, descriptor := (api.POINTER * 1)(), None)
+    access.make_private(inner := folder / "inner")
+    assert access.is_private(inner)
     put = api.function("advapi32", "SetFileSecurityW", api.BOOL, api.TEXT, api.DWORD, api.POINTER)
-    assert put(str(folder), 4, descriptor[0])
-    assert not access.is_private(folder)
+    with access.descriptor("D:(A;OICI;FA;;;WD)") as open_to_all:
+        assert put(str(inner), 4, open_to_all)
+    assert not access.is_private(inner)

@@ -160,6 +160,8 @@ def cache_info(as_json: common.Json = False) -> None:
     else:
         fullness = f"{usage.size / 1e6:,.1f} of {usage.limit / 1e6:,.0f} MB"
         common.say(f"{usage.directory}: {usage.models} model(s), {fullness}")
+        if usage.is_refused:
+            common.say("it is not used, since other users have access to it")
 
 
 def cache_clear() -> None:

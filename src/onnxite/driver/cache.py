@@ -21,7 +21,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onnxite import platforms
+from onnxite import driver, platforms
 from onnxite.driver.contents import (
     NOTE_SUFFIX,
     Contents,
@@ -49,7 +49,6 @@ _SUFFIXES = "|".join(map(re.escape, (_ENTRY, NOTE_SUFFIX, SUFFIX)))
 _OUR_NAMES = rf"[0-9a-f]{{64}}({_SUFFIXES})|\.[0-9a-f]{{16}}\{TEMPORARY_SUFFIX}"
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LIBRARIES = ("llvmlite", "ml_dtypes", "numpy", "onnx")
-_IMPORTED = time.time_ns()
 
 
 class _UncacheableError(Exception):
@@ -64,6 +63,7 @@ class Usage(NamedTuple):
     models: int
     size: int
     limit: int
+    is_refused: bool  # since others may write there
 
 
 def directory() -> Path:
@@ -91,7 +91,10 @@ def private_folder() -> Path | None:
     with suppress(OSError, ValueError, UnsupportedError):
         folder = _folder()
         for level in (folder.parent, folder):
-            level.mkdir(0o700, parents=True, exist_ok=True)
+            if not level.is_dir():
+                level.parent.mkdir(parents=True, exist_ok=True)
+                with suppress(FileExistsError):
+                    platforms.current().files.make_private(level)
         if _is_private(folder):
             return folder
     return None
@@ -171,11 +174,6 @@ def _files(folder: Path) -> list[tuple[Path, os.stat_result]]:
     return found
 
 
-def _remove(path: Path) -> None:
-    with suppress(FileNotFoundError):
-        platforms.current().files.remove(path)
-
-
 def _trim(folder: Path, room: int) -> None:
     """Keep the most recently used files that fit."""
     pieces = 0
@@ -188,7 +186,8 @@ def _trim(folder: Path, room: int) -> None:
             room -= max(found.st_size, _BLOCK)
             is_kept = room >= 0
         if not is_kept:
-            _remove(path)
+            with suppress(OSError):  # another program may hold it
+                platforms.current().files.remove(path)
 
 
 class Shelf:
@@ -209,7 +208,7 @@ class Shelf:
 
     def is_current(self) -> bool:
         """Whether the code that runs is the code that the keys name."""
-        is_older = max(file.ctime for file in self._compiler.files) < _IMPORTED
+        is_older = max(file.ctime for file in self._compiler.files) < driver.IMPORTED
         return is_older and self._compiler.look_untouched()
 
     def entry(self, source: Any, options: Any) -> Entry | None:
@@ -220,8 +219,9 @@ class Shelf:
             return Entry(self, source, options)
         return None
 
-    def kernels(self, *options: Any) -> KernelCache:
-        return KernelCache(self.folder, self.key(*options))
+    def kernels(self, *options: Any) -> KernelCache | None:
+        """Those of another version would not fit this one's entry."""
+        return KernelCache(self.folder, self.key(*options)) if self.is_current() else None
 
     def keep(self, kernels: KernelCache, entry: Entry | None, program: Program) -> None:
         if self.is_current():
@@ -281,14 +281,20 @@ class Entry:
 
 def usage() -> Usage:
     files = _files(_folder())
+    is_refused = False
+    with suppress(OSError):
+        is_refused = not _is_private(_folder())
     models = sum(path.suffix == _ENTRY for path, _ in files)
-    return Usage(directory(), models, sum(found.st_size for _, found in files), _limit())
+    return Usage(
+        directory(), models, sum(found.st_size for _, found in files), _limit(), is_refused
+    )
 
 
 def clear() -> None:
     """Processes that have an entry loaded keep it."""
     for path, _ in _files(_folder()):
         try:
-            _remove(path)
+            with suppress(FileNotFoundError):
+                platforms.current().files.remove(path)
         except OSError as error:
             raise OnnxiteError(f"cannot remove {str(path)!r}: {error.strerror}") from error

@@ -127,7 +127,7 @@ class Pieces:
 
     def _feed(self, worker: Worker) -> None:
         held: deque[str] = deque()
-        with suppress(EOFError, OSError):
+        with suppress(Exception):  # whatever it is, the compile must not wait for what is held
             if not worker.is_ready():
                 return
             while (batch := self._workers_turn(held)) is not None:

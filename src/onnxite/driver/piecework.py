@@ -75,7 +75,7 @@ def compiled(text: bytes) -> bytes:
     return pickle.dumps(tuple(_KINDS[kind](*arguments)))
 
 
-def work() -> None:
+def work(parents_import: int) -> None:
     """What a worker does."""
     codegen.load_llvm()
-    serve(compiled)
+    serve(compiled, parents_import)

@@ -16,16 +16,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO
 
-from onnxite import platforms
+from onnxite import driver, platforms
 
 _MOST_WORKERS = 7  # the rest of a compile is serial, so more would only take memory
 _SIZE_BYTES = 8
 _START = """
 import gc, sys
 gc.disable()
-sys.path[:] = sys.argv[1:]
+sys.path[:] = sys.argv[2:]
 from onnxite.driver import piecework
-piecework.work()
+piecework.work(int(sys.argv[1]))
 """
 _PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
@@ -62,7 +62,7 @@ class Worker:
     def __init__(self) -> None:
         paths = [*(path for path in sys.path if isinstance(path, str)), _PACKAGES]
         self._process = process = subprocess.Popen(
-            [sys.executable, "-P", "-S", "-c", _START, *paths],
+            [sys.executable, "-P", "-S", "-c", _START, str(driver.IMPORTED), *paths],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -103,7 +103,17 @@ def _read_requests(pipe: IO[bytes], put: Callable[[bytes], None]) -> None:
     os._exit(0)
 
 
-def serve(compiled: Callable[[bytes], bytes]) -> None:
+def _last_change() -> int:
+    """Of the compiler's code, as this process has found it."""
+    ours = (x for name, x in sys.modules.items() if name.startswith(("onnxite", "llvmlite")))
+    files = filter(None, (getattr(module, "__file__", None) for module in ours))
+    return max(platforms.nearest().files.changed_ns(os.stat(file)) for file in files)
+
+
+def serve(compiled: Callable[[bytes], bytes], parents_import: int) -> None:
+    """It ends at once if the package has been upgraded under its parent."""
+    if _last_change() >= parents_import:
+        return
     answers, requests = os.fdopen(os.dup(1), "wb"), queue.SimpleQueue[bytes]()
     os.dup2(2, 1)  # whatever a library prints is no answer
     pipe = os.fdopen(os.dup(0), "rb")

@@ -12,7 +12,7 @@ from onnxite.platforms import PLATFORMS
 from onnxite.runtime.program import Plan
 from onnxite.runtime.signature import TensorInfo
 
-# The lower-case words that C, C++, their compilers or their standard headers have taken.
+# The lower-case words that C, C++, their compilers or the systems' headers have taken.
 _TAKEN = re.compile(
     r"""alignas|alignof|and|and_eq|asm|auto|bitand|bitor|bool|break|case|catch|char|class|co_await
     |co_return|co_yield|compl|complex|concept|const|const_cast|consteval|constexpr|constinit
@@ -22,7 +22,7 @@ _TAKEN = re.compile(
     |register|reinterpret_cast|requires|restrict|return|short|signed|sizeof|static|static_assert
     |static_cast|stderr|stdin|stdout|struct|switch|template|this|thread_local|throw|true|try
     |typedef|typeid|typename|typeof|typeof_unqual|union|unix|unsigned|using|virtual|void|volatile
-    |while|xor|xor_eq|\w+_t|st_[acm]time""",
+    |while|xor|xor_eq|cdecl|far|near|pascal|hyper|interface|small|\w+_t|st_[acm]time""",
     re.VERBOSE,
 )
 # Those of any platform, so that one name serves for them all.

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from onnxite import platforms
@@ -17,8 +17,11 @@ def staged(directory: Path, paths: Iterable[Path]) -> Iterator[Path]:
     """A folder to build in, from which the files with the names of `paths` then move there."""
     try:
         directory.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=directory) as scratch:
-            yield Path(scratch)
+        # Not from `tempfile`: on Windows its files would stay closed to other users.
+        (scratch := directory / f".{os.urandom(8).hex()}").mkdir()
+        with ExitStack() as undo:
+            undo.callback(shutil.rmtree, scratch, ignore_errors=True)
+            yield scratch
             for path in paths:
                 with suppress(FileNotFoundError):
                     shutil.copymode(path, Path(scratch, path.name))

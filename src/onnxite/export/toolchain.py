@@ -31,7 +31,8 @@ class Toolchain:
             named, zig_target = linking.MUSL
             compiler, archiver = [named.format(arch=arch)], "ar"
         elif wanted.is_current() and wanted.cpu.arch() == arch:
-            compiler, archiver = shlex.split(os.environ.get("CC", "")) or ["cc"], "ar"
+            chosen, archiver = os.environ.get("CC", "").strip() or "cc", "ar"
+            compiler = [chosen] if shutil.which(chosen) else shlex.split(chosen)
         else:
             compiler = [linking.CROSS_COMPILER.format(arch=arch)]
             archiver = linking.CROSS_ARCHIVER.format(arch=arch)

@@ -104,6 +104,9 @@ class Files(Protocol):
     def cache_home(self) -> Path:
         """Where the user's programs keep their caches."""
 
+    def make_private(self, folder: Path) -> None:
+        """Make a new folder, which inherits nobody's access."""
+
     def is_private(self, folder: Path) -> bool:
         """Whether only this user can write in the folder, or put another in its place."""
 

@@ -147,6 +147,8 @@ def replacing(path: FilePath, *, durable: bool) -> Iterator[BinaryIO]:
         raise InputError(f"cannot write {os.fspath(path)!r}: {error.strerror}") from error
     finally:
         with suppress(OSError):
+            os.chmod(temporary, stat.S_IWRITE)  # or Windows keeps it
+        with suppress(OSError):
             os.unlink(temporary)
 
 

@@ -47,7 +47,7 @@ export async function load(options = {}) {
   const wanted = threads ?? (await defaultThreads());
   checkRange("threads", wanted, 1, MOST_THREADS);
   checkRange("maxMemory", maxMemory, LEAST_MEMORY, 2 ** 32);
-  const find = ({ file }) => locate?.(file) ?? new URL(file, import.meta.url);
+  const find = async ({ file }) => (await locate?.(file)) ?? new URL(file, import.meta.url);
   const relaxed = Boolean(mayRelax) && hasRelaxedSimd();
   const code = relaxed ? MODEL.relaxed : MODEL.plain;
 

@@ -33,6 +33,10 @@ def cache_home() -> Path:
     return Path(chosen if os.path.isabs(chosen) else os.path.expanduser("~/.cache"))
 
 
+def make_private(folder: Path) -> None:
+    folder.mkdir(0o700)
+
+
 def is_private(folder: Path) -> bool:
     outer, inner = folder.parent.stat().st_mode, folder.lstat()
     is_replaceable = outer & stat.S_IWOTH and not outer & stat.S_ISVTX

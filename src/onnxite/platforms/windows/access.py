@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -66,6 +67,29 @@ def _grants(folder: Path, *, inherited: bool) -> Iterator[tuple[str, int]]:
             at += size
     finally:
         function("kernel32", "LocalFree", POINTER, POINTER)(whole)
+
+
+@contextmanager
+def descriptor(text: str) -> Iterator[int]:
+    """The address of a security descriptor, from its text in SDDL."""
+    name = "ConvertStringSecurityDescriptorToSecurityDescriptorW"
+    parse = function("advapi32", name, BOOL, TEXT, DWORD, POINTER, POINTER)
+    if not parse(text, 1, ctypes.byref(parsed := POINTER()), None):
+        raise failure(text)
+    try:
+        yield parsed.value or 0
+    finally:
+        function("kernel32", "LocalFree", POINTER, POINTER)(parsed)
+
+
+def make_private(folder: Path) -> None:
+    """Applications add themselves to what the folders of a profile inherit."""
+    with descriptor("D:P" + "".join(f"(A;OICI;FA;;;{x})" for x in ("SY", "BA", _user()))) as access:
+        attributes = (ctypes.c_uint64 * 3)(24, access)  # SECURITY_ATTRIBUTES: its own size first
+        if not function("kernel32", "CreateDirectoryW", BOOL, TEXT, POINTER)(
+            str(folder), attributes
+        ):
+            raise failure(folder)
 
 
 def is_private(folder: Path) -> bool:

@@ -20,7 +20,7 @@ _INVALID_HANDLE = 2**64 - 1
 
 KEEPS_WRITERS_OUT = True
 
-is_private = access.is_private
+is_private, make_private = access.is_private, access.make_private
 
 
 def cache_home() -> Path:
