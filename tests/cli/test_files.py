@@ -122,7 +122,7 @@ def test_a_csv_is_scored_however_it_was_saved_and_text_stays_text(cli, text):
     [
         "1,2\n3,4\n",
         "a,b\n1,2\n3,4",
-        "0,1\n1,2\n3,4",
+        ",a,b\n7,1,2\n8,3,4",
         "Title,\n\na;b\n1;2\n3;4",
         "T,\na,b\n1,2\n3,4",
     ],
@@ -141,6 +141,7 @@ def test_a_matrix_may_have_a_header(cli, text):
         (b"age,town\n1,Ely,2\n3,Rye\n", "line 2 has 3 cell(s)"),
         (b"age,town\n1,\xc9ly\n", "not in UTF-8"),
         (b"years,place\n1,Ely\n", "no row names the columns ['age', 'town']"),
+        (b"age;town\n1.200;Ely\n", "line 2: the point in '1.200' may be between thousands"),
         (b"\n", "it is empty"),
     ],
 )
@@ -149,6 +150,20 @@ def test_a_bad_csv_is_refused_with_its_cause(cli, content, cause):
     Path("in.csv").write_bytes(content)
     assert cause in cli("run model.onnx -i in.csv -o out.csv", 2).err
     assert not Path("out.csv").exists()
+
+
+def test_no_row_of_a_matrix_is_lost_in_silence(cli):
+    identity("float[n, 2]")
+    Path("in.csv").write_text("0,1\n2,3")
+    assert "line 1 may be a header or data" in cli("run model.onnx -i in.csv", 2).err
+    Path("in.csv").write_text("1,\n,\n3,4")
+    assert (
+        "2 row(s) from line 1, separated by ',', without 1 empty"
+        in cli("run model.onnx -i in.csv").err
+    )
+    identity("float[n]")
+    Path("in.csv").write_text('x\n1\n""\n3')
+    np.testing.assert_array_equal(seen(cli, "-i in.csv"), [1, np.nan, 3])
 
 
 def test_parquet_json_and_safetensors(cli):
@@ -184,7 +199,7 @@ def test_the_file_that_ships_is_verified_and_inspected(cli):
 
 
 def test_a_hub_name_takes_a_revision_and_keeps_the_cause_of_a_failure(cli, monkeypatch):
-    hub = pytest.importorskip("huggingface_hub")
+    hub, _ = map(pytest.importorskip, ("huggingface_hub", "huggingface_hub.errors"))
     identity("float[n]")
     files = {("a/b", "refs/pr/1"): ["model.onnx", "x.txt"], ("a/b", None): ["1.onnx", "2.onnx"]}
     errors = {"a/gated": hub.errors.GatedRepoError, "a/typo": hub.errors.RepositoryNotFoundError}

@@ -54,10 +54,12 @@ def installing(arguments=""):
 
 
 def test_a_script_runs_with_no_edit_and_is_compared():
-    script = RUN + "import sys; print(total(), total(), sys.argv[1:], __name__)"
+    script = RUN + "import atexit, pickle, sys; atexit.register(pickle.dumps, total)\n"
+    script += "print(total(), total(), sys.argv[1:], __name__)"
     options = "-m", "onnxite.ort", "--compare", "--threads", "3"
     done = python(script, *options, arguments=["--threads", "x"])
     assert done.stdout == "('onnxite', 4, 3) ('onnxite', 4, 3) ['--threads', 'x'] __main__\n"
+    assert "Error" not in done.stderr
     assert re.search(r"(?m)^ +2 +0 +0.0e\+00 .*x  'model.onnx'$", done.stderr)
 
 
@@ -80,11 +82,13 @@ def work():
     return scope["total"]()
 if __name__ == "__main__":
     import onnxite.ort
-    onnxite.ort.install(threads=3)
+    onnxite.ort.install(threads=3, compare=True)
     with multiprocessing.get_context({method!r}).Pool(1) as pool:
         print(pool.apply(work))
 """
-    assert python(script).stdout == "('onnxite', 4, 3)\n"
+    done = python(script)
+    assert done.stdout == "('onnxite', 4, 3)\n"
+    assert re.search(r"(?m)^ +1 +0 .*'model.onnx'$", done.stderr)
 
 
 def test_the_real_tools_stay_in_reach():
@@ -139,6 +143,9 @@ def test_a_folder_follows_the_model_and_the_target(monkeypatch, tmp_path):
         *[("x86-64-v2", 5)] * 2,
     ]
     onnx.save(parsed(MODEL.replace("Add", "Mul")), "model.onnx")
+    assert result("host") == ("host", 6)
+    for file in (tmp_path / "kept").iterdir():
+        file.write_bytes(b"damaged")
     assert result("host") == ("host", 6)
 
 

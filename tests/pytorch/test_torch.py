@@ -106,3 +106,36 @@ def test_one_graph_serves_modules_with_other_weights():
     layers = [nn.Linear(3, 3), nn.Linear(3, 3)]
     for layer in layers * 2:
         assert_close(apply(layer, x), layer(x).tanh())
+
+
+def test_results_have_eager_strides_and_views_and_writes_land():
+    def function(a, count):
+        h = a.relu_() * count
+        return h.t(), h[1], a[:, 1:], h.sum(0).expand(2, -1)
+
+    compiled = torch.compile(function, backend="onnxite")
+    for count, shape in enumerate([(2, 3), (4, 5), (6, 7)], 2):
+        ours, theirs = (x := torch.randn(shape)), x.clone()
+        got, want = compiled(ours, count), function(theirs, count)
+        for results in (got, want):
+            results[1].zero_(), results[2].add_(1)
+        assert_close((got, ours), (want, theirs), check_stride=True)
+
+
+def test_weights_that_count_no_writes_are_followed():
+    with torch.inference_mode():
+        net, ids = nn.Sequential(nn.Embedding(99, 4), nn.Linear(4, 99)), torch.tensor([5])
+        compiled = torch.compile(net, backend="onnxite")
+        compiled(ids)
+        net[0].weight.data[5], net[1].weight.data[3, 1] = 9, 7
+        assert_close(compiled(ids), net(ids))
+
+
+def test_a_dict_is_an_argument_in_any_order():
+    class Summing(nn.Module):
+        def forward(self, parts):
+            return parts["a"] - parts["b"]
+
+    x = torch.ones(2)
+    model = onnxite.compile(Summing(), example=({"a": x, "b": x},))
+    assert_close(model({"b": x, "a": 3 * x}), 2 * x)

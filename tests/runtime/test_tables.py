@@ -78,3 +78,8 @@ def test_categories_nullable_integers_and_no_rows(by_name):
     age, kids, town = by_name(table)
     assert (np.isnan(age[1, 0]), kids.tolist(), town[1, 0]) == (True, [2, 0], "Rye")
     assert by_name(table[:0])[0].shape == (0, 1)
+
+
+def test_an_index_is_no_column(in_order):
+    table = pa.Table.from_pandas(pd.DataFrame(np.eye(4, 3)).iloc[[0, 1, 3]])
+    np.testing.assert_array_equal(in_order(table), np.eye(4, 3)[[0, 1, 3]])

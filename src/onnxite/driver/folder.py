@@ -10,12 +10,11 @@ import hashlib
 import json
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from onnxite.driver.contents import digest_of
 from onnxite.driver.options import Options
-from onnxite.errors import InputError, UnsupportedError
+from onnxite.errors import InputError, ModelError, UnsupportedError
 from onnxite.runtime import artifact
 from onnxite.runtime.program import Program
 
@@ -44,13 +43,15 @@ def kept_in(
     For the target "host", any that runs here will do, and one that does not is left to its CPUs.
     """
     path = _path(folder, digests, options)
-    if path.exists():
-        if targets == "host":
-            with suppress(UnsupportedError):
-                return artifact.read_guarded(path, verify_weights=False)
-            return build()
-        if artifact.read(path, any_cpu=True).declared.options.get("target") == targets:
-            return artifact.read_guarded(path, verify_weights=False, any_cpu=True)
+    try:
+        found = artifact.read_guarded(path, verify_weights=False, any_cpu=targets != "host")
+        if targets in ("host", found.declared.options.get("target")):
+            return found
+    except ModelError:  # it is missing or damaged
+        pass
+    except UnsupportedError as error:
+        warnings.warn(f"a model is compiled, though a folder has it: {error}", stacklevel=2)
+        return build()
     program = build()
     if is_custom(program):  # the user's own operators are in no digest
         return program

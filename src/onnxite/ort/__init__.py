@@ -92,19 +92,19 @@ def install(
 
     `threads` and `precision` are for sessions whose options name none. A session starts from the
     folder `artifacts` if that has its model, and else compiles it for `target` and puts it there.
-    With `compare`, each call also runs on ONNX Runtime, and the process ends with a table.
+    With `compare`, each call also runs on ONNX Runtime, and the program ends with a table.
     """
+    from onnxite.ort import comparing
     from onnxite.ort.installing import take_over
 
     resolve_all(target)
-    if compare:
-        real.package()
     chosen = {
         "threads": RunSettings.of(threads, None).threads,
         "precision": precision_named(precision),
         "artifacts": None if artifacts is None else Path(artifacts).absolute(),
     }
-    take_over(chosen | {"target": target, "compare": compare})
+    notes = (DEFAULTS.comparisons or comparing.begin()) if compare else None
+    take_over(chosen | {"target": target, "comparisons": notes})
 
 
 def __getattr__(name: str) -> Any:

@@ -6,7 +6,8 @@ import argparse
 import os
 import runpy
 import sys
-from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from onnxite.errors import OnnxiteError
@@ -42,22 +43,22 @@ def main() -> None:
     parser = _parser()
     options = vars(parser.parse_args())
     module, script = options.pop("module", []), options.pop("script")
-    if not (command := [*module, *script]):
+    if not (command := [*module, *script[script[:1] == ["--"] :]]):
         parser.error("name a script or a module")
     try:
+        text = b"" if module else Path(command[0]).read_bytes()
         install(**options)
-    except OnnxiteError as error:
+    except (OSError, OnnxiteError) as error:
         parser.error(str(error))
     sys.argv[:] = command
+    # It stays, as with `python SCRIPT`, since threads and exit handlers may outlive its body.
+    program = sys.modules["__main__"] = ModuleType("__main__")
     if module:
-        if not find_spec(command[0].partition(".")[0]):
-            parser.error(f"there is no module {command[0]!r}")
-        runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+        vars(runpy)["_run_module_as_main"](command[0])  # what `python -m` itself calls
         return
-    if not os.path.exists(command[0]):
-        parser.error(f"there is no file {command[0]!r}")
+    program.__file__ = os.path.abspath(command[0])
     sys.path[: not sys.flags.safe_path] = [os.path.dirname(os.path.realpath(command[0]))]
-    runpy.run_path(command[0], run_name="__main__")
+    exec(compile(text, program.__file__, "exec", dont_inherit=True), vars(program))
 
 
 if __name__ == "__main__":

@@ -1,75 +1,94 @@
-"""Each call on both engines, and a table of their differences when the process ends."""
+"""Each call on both engines, and a table of their differences when the program ends.
+
+Each process notes its calls in a file, since a worker may be ended with no warning.
+"""
 
 from __future__ import annotations
 
-import multiprocessing
-import multiprocessing.util
+import atexit
+import hashlib
+import json
+import math
 import os
+import shutil
 import statistics
 import sys
+import tempfile
 import time
-from collections import deque
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from onnxite.ort import real
 from onnxite.tools.compare import difference
 
-_TIMED = 10_000  # the latest calls
 
-
-@dataclass
-class _Tally:
-    label: str
-    calls: int = 0
-    differing: int = 0
-    error: float = 0
+class _Call(NamedTuple):
+    model: str
     failure: str = ""
-    seconds: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_TIMED))
-
-    def __str__(self) -> str:
-        timed = [*self.seconds][1:] or self.seconds  # a first call also reserves memory
-        if not timed:
-            return f"{self.calls:7} {'-':>7} {'-':>8} {'-':>11} {'-':>9} {'-':>6}  {self.label}"
-        ours, theirs = (1000 * statistics.median(side) for side in zip(*timed, strict=True))
-        return (
-            f"{self.calls:7} {self.differing:7} {self.error:8.1e} {ours:11.3f} {theirs:9.3f} "
-            f"{theirs / ours:5.2f}x  {self.label}"
-        )
+    error: float = math.inf
+    matches: bool = False
+    ours: float = 0  # seconds
+    theirs: float = 0
 
 
-_tallies: dict[int, dict[str, _Tally]] = {}  # by process, since a fork copies them
+def _row(calls: Sequence[_Call]) -> str:
+    differing = sum(not call.matches for call in calls)
+    figures = f"{'-':>8} {'-':>11} {'-':>9} {'-':>6}"
+    if compared := [call for call in calls if not call.failure]:
+        timed = compared[1:] or compared  # a first call also reserves memory
+        ours = 1000 * statistics.median(call.ours for call in timed)
+        theirs = 1000 * statistics.median(call.theirs for call in timed)
+        error = max(call.error for call in compared)
+        figures = f"{error:8.1e} {ours:11.3f} {theirs:9.3f} {theirs / ours:5.2f}x"
+    failures = "".join(
+        f"\n    {x}" for x in [*dict.fromkeys(c.failure for c in calls if c.failure)][:3]
+    )
+    return f"{len(calls):7} {differing:7} {figures}  {calls[0].model}{failures}"
 
 
-def _print_table() -> None:
-    tallies = _tallies[os.getpid()].values()
-    lines = [
-        f"Onnxite against ONNX Runtime, in {multiprocessing.current_process().name}",
-        "  calls  differ    error  Onnxite ms    ORT ms  speed  model",
-        *map(str, tallies),
-        *(f"ONNX Runtime failed on {x.label}: {x.failure}" for x in tallies if x.failure),
-    ]
-    print("\n".join(lines), file=sys.stderr, flush=True)
+def _print_table(folder: Path, owner: int) -> None:
+    if os.getpid() != owner:  # a fork
+        return
+    models = defaultdict(list)
+    for file in sorted(folder.iterdir()):
+        for line in file.read_bytes().splitlines():
+            with suppress(ValueError):  # a worker was ended as it wrote
+                call = _Call(*json.loads(line))
+                models[call.model].append(call)
+    shutil.rmtree(folder, ignore_errors=True)
+    heading = "  calls  differ    error  Onnxite ms    ORT ms  speed  model"
+    rows = [heading, *map(_row, models.values())] if models else ["No session was run."]
+    print("Onnxite against ONNX Runtime", *rows, sep="\n", file=sys.stderr)
 
 
-def _tally(label: str) -> _Tally:
-    if os.getpid() not in _tallies:
-        # Unlike `atexit`, this serves a worker too.
-        multiprocessing.util.Finalize(None, _print_table, exitpriority=0)
-    return _tallies.setdefault(os.getpid(), {}).setdefault(label, _Tally(label))
+def begin() -> Path:
+    """The folder for the notes of this process and its workers."""
+    real.package()
+    folder = Path(tempfile.mkdtemp(prefix="onnxite-"))
+    atexit.register(_print_table, folder, os.getpid())
+    return folder
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 class Comparison:
     """Of one model. ONNX Runtime's failures are reported, and change nothing for the program."""
 
-    def __init__(self, source: str | bytes, threads: int) -> None:
-        self._source, self._threads = source, threads
-        self._label = repr(source) if isinstance(source, str) else f"{len(source):,} bytes"
+    def __init__(self, source: str | bytes, threads: int, folder: Path) -> None:
+        self._source, self._threads, self._folder = source, threads, folder
         self._session: Any = None
+        if isinstance(source, str):
+            self._label = repr(source)
+        else:
+            self._label = f"{len(source):,} bytes ({hashlib.sha256(source).hexdigest()[:8]})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Comparison, (self._source, self._threads)
+        return Comparison, (self._source, self._threads, self._folder)
 
     def _rival(self) -> Any:
         if self._session is None:
@@ -82,23 +101,26 @@ class Comparison:
             )
         return self._session
 
+    def _note(self, *fields: Any) -> None:
+        with suppress(FileNotFoundError), open(self._folder / str(os.getpid()), "ab") as file:
+            file.write(json.dumps(_Call(self._label, *fields)).encode() + b"\n")
+
     def run(
         self, ours: Callable[[], list[Any]], names: Sequence[str] | None, feeds: Mapping[str, Any]
     ) -> list[Any]:
         """Our results. Theirs come first, since ours may write into the feeds."""
-        tally = _tally(self._label)
-        tally.calls += 1
         try:
             rival, start = self._rival(), time.perf_counter()
             want = rival.run(names, dict(feeds))
         except Exception as error:  # it fails in ways of its own
-            tally.failure = str(error).strip().partition("\n")[0]
+            self._note(f"ONNX Runtime failed: {_first_line(error)}")
             return ours()
         middle = time.perf_counter()
-        tally.differing += 1  # unless ours too gives an answer
-        got = ours()
-        tally.seconds.append((time.perf_counter() - middle, middle - start))
-        found = difference(got, want)
-        tally.differing -= found.matches
-        tally.error = max(tally.error, found.error)
+        try:
+            got = ours()
+        except Exception as error:
+            self._note(f"Onnxite failed: {_first_line(error)}")
+            raise
+        end, found = time.perf_counter(), difference(got, want)
+        self._note("", found.error, found.matches, end - middle, middle - start)
         return got

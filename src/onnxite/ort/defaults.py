@@ -13,7 +13,7 @@ class Defaults:
     precision: str = "f32"
     artifacts: Path | None = None
     target: str | Sequence[str] = "host"
-    compare: bool = False
+    comparisons: Path | None = None  # where they are noted, if calls are to be compared
     seed: int | None = None
 
 

@@ -18,7 +18,10 @@ from onnxite.ort.defaults import DEFAULTS
 
 _FACE = "onnxite.ort"
 _BINDINGS = "_pybind_state", "onnxruntime_pybind11_state", "onnxruntime_inference_collection"
-_TOOLS = {f"{real.NAME}.{name}" for name in ("datasets", "quantization", "tools", "transformers")}
+_TOOLS = {
+    f"{real.NAME}.{name}"
+    for name in ("backend", "datasets", "quantization", "tools", "transformers")
+}
 
 
 class _Distribution(importlib.metadata.Distribution):

@@ -129,10 +129,10 @@ class InferenceSession:
         except OnnxiteError as error:
             raise errors.translated(error) from None
         self._comparison = None
-        if DEFAULTS.compare:
+        if DEFAULTS.comparisons:
             from onnxite.ort.comparing import Comparison
 
-            self._comparison = Comparison(source, model.threads)
+            self._comparison = Comparison(source, model.threads, DEFAULTS.comparisons)
         self._output_positions = {info.name: i for i, info in enumerate(model.outputs)}
         self._scalar_inputs = [info.name for info in model.inputs if info.shape == ()]
         self._with_vectors: dict[tuple[str, ...], Model] = {}

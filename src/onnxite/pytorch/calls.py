@@ -22,15 +22,15 @@ _REMEMBERED = 1024  # sets of shapes that have passed
 _ASSERT = "aten._assert_scalar.default"
 
 
-def _formula(size: Any) -> Any:
+def formula_of(size: Any) -> Any:
     return size.node.expr if isinstance(size, (torch.SymInt, torch.SymBool)) else size
 
 
-def assertions(program: Any) -> Iterator[Any]:
+def _assertions(program: Any) -> Iterator[Any]:
     """What its graph asserts of sizes, or did before those nodes were removed."""
     for node in program.graph.nodes:
         if str(node.target) == _ASSERT and isinstance(node.args[0], torch.fx.Node):
-            yield _formula(node.args[0].meta.get("val"))
+            yield formula_of(node.args[0].meta.get("val"))
     values = (node.meta.get("val") for node in program.graph.nodes)
     modes = (getattr(value, "fake_mode", None) for value in values)
     if known := next((mode.shape_env for mode in modes if mode and mode.shape_env), None):
@@ -57,9 +57,10 @@ class Convention:
 
         values = {node.name: node.meta.get("val") for node in program.graph.nodes}
         fed = [values[x.name] for x in self._takes if not isinstance(x, ConstantArgument)]
-        self._shapes = [[*map(_formula, getattr(x, "shape", ()))] for x in fed]
+        self._shapes = [[*map(formula_of, getattr(x, "shape", [x]))] for x in fed]
+        self._are_numbers = [not hasattr(x, "shape") for x in fed]  # whose values are as sizes
         self._ranges = dict(program.range_constraints)
-        self._asserted = {*assertions(program), *(assertions(given) if given else ())}
+        self._asserted = {*_assertions(program), *(_assertions(given) if given else ())}
         self._guards = getattr(given.module(), "_guards_fn", None) if given else None
         self._lenient = 2 if given else 0  # torch takes sizes of 0 and 1 where its least is 2
         self._check_shapes = lru_cache(_REMEMBERED)(self._check_shapes_anew)
@@ -78,17 +79,16 @@ class Convention:
             if len(named) == len(args) and named.keys().isdisjoint(kwargs):
                 kwargs = named | dict(kwargs)
                 args = tuple(kwargs.pop(x) for x in names[: self._positional] if x in kwargs)
-        if kwargs.keys() == set(self._keywords):
-            kwargs = {name: kwargs[name] for name in self._keywords}
-        return args, kwargs
+        return args, dict(kwargs)
 
     def inputs(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        leaves, spec = pytree.tree_flatten(self._arranged(args, kwargs))
-        if spec != self._in_spec:
+        try:
+            leaves = self._in_spec.flatten_up_to(self._arranged(args, kwargs))
+        except ValueError:
             raise InputError(
                 f"expected arguments like the example's: {self._positional} by position, "
                 f"and {self._keywords} by name, nested in the same way"
-            )
+            ) from None
         fed = []
         for wanted, value in zip(self._takes, leaves, strict=True):
             if not isinstance(wanted, ConstantArgument):
@@ -106,7 +106,10 @@ class Convention:
 
     def check(self, feeds: Mapping[str, Any]) -> None:
         if self._ranges and all(name in feeds for name in self._names):
-            self._check_shapes(tuple(np.shape(feeds[name]) for name in self._names))
+            pairs = zip(map(feeds.__getitem__, self._names), self._are_numbers, strict=True)
+            self._check_shapes(
+                tuple((int(x),) if is_number else np.shape(x) for x, is_number in pairs)
+            )
 
     def _check_shapes_anew(self, shapes: Sequence[Sequence[int]]) -> None:
         import sympy

@@ -68,6 +68,8 @@ def _arguments(source: Any, example: Any, dynamic: Any) -> dict[str, Any]:
             if isinstance(tensor, torch.Tensor):
                 axes[tensor] = dict.fromkeys(_varying(tensor.shape), torch.export.Dim.AUTO)
         dynamic = axes.dynamic_shapes(source, args, kwargs)
+    if args and isinstance(args[-1], dict):  # which the exporter would take for the keywords
+        args = *args, {}
     return {"args": args, "kwargs": kwargs, "dynamic_shapes": dynamic or None}
 
 

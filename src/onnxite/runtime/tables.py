@@ -46,6 +46,9 @@ def _of_polars(frame: Any) -> Table:
 
 
 def _of_arrow(table: Any) -> Table:
+    """An index that pandas has left in it is no column."""
+    table = table.drop_columns([x for x in table.column_names if x.startswith("__index_level_")])
+
     def column(position: int) -> Column:
         array = table.column(position)
         values, missing = (x.to_numpy(zero_copy_only=False) for x in (array, array.is_null()))

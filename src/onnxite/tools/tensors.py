@@ -130,7 +130,7 @@ def npy_bytes(name: str, value: Any) -> bytes:
     """Types that NumPy itself lacks are widened, so that any reader can load the file."""
     is_text = isinstance(value, np.ndarray) and all(isinstance(x, str) for x in value.flat)
     if not isinstance(value, np.ndarray) or (value.dtype.hasobject and not is_text):
-        raise InputError(f"output {name!r} is not a tensor, so it cannot be saved")
+        raise InputError(f"output {name!r} is not a tensor, so it cannot be saved so: use .json")
     if value.dtype.hasobject:
         value = value.astype(str)
     elif value.dtype.isbuiltin == 2:

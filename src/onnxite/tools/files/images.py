@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,13 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _BILINEAR = 2  # as Pillow and the configurations number it
 _LEAST_UNCROPPED = 384  # from this size up, `crop_pct` means to squash the picture
 
+_SQUARING = "beit", "deit"  # for which one number is both sides, though a crop follows
+# The processors of transformers whose pixels these steps have been seen to give.
+_CHECKED = {
+    *_SQUARING, "bit", "clip", "convnext", "detr", "dpt", "efficientnet", "levit", "mobilenetv1",
+    "mobilenetv2", "mobilevit", "poolformer", "segformer", "siglip", "vit",
+}  # fmt: skip
+
 Size = tuple[int, int]  # the width first
 
 
@@ -31,6 +39,11 @@ def _suits(info: TensorInfo) -> bool:
     if len(shape) not in (3, 4) or not ("float" in info.element or info.element == "uint8"):
         return False
     return isinstance(shape[-3], str) or shape[-3] in _MODES or _is_channels_last(shape)
+
+
+def _family(config: Mapping[str, Any]) -> str:
+    kind = config.get("image_processor_type") or config.get("feature_extractor_type") or ""
+    return re.sub("imageprocessor.*|featureextractor", "", kind.lower())
 
 
 def _both(size: Any) -> Size:
@@ -47,11 +60,17 @@ def _configured(own: Size, config: Mapping[str, Any]) -> tuple[Size, Size | None
     """The size to scale to, and that of the middle to keep."""
     size = config.get("size") if config.get("do_resize", True) else None
     crop = _both(config["crop_size"]) if config.get("do_center_crop") else None
-    if isinstance(size, int) and (crop or config.get("crop_pct")):
+    if (
+        isinstance(size, int)
+        and (crop or config.get("crop_pct"))
+        and _family(config) not in _SQUARING
+    ):
         size = {"shortest_edge": size}
     if not isinstance(size, Mapping) or "shortest_edge" not in size:
         return own if size is None else _both(size), crop
     edge = size["shortest_edge"]
+    if _family(config) == "levit":
+        edge = int(256 / 224 * edge)
     if not config.get("crop_pct"):
         return _covering(own, edge, size.get("longest_edge")), crop
     if edge >= _LEAST_UNCROPPED:
@@ -81,6 +100,10 @@ def _scaled(pixels: Array, context: Context, config: Mapping[str, Any]) -> tuple
     mean = context.mean or (config.get("image_mean", 0) if is_normalized else 0)
     std = context.std or (config.get("image_std", 1) if is_normalized else 1)
     factor = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
+    if config.get("rescale_offset") and not context.mean:  # it takes 1 off first
+        mean = np.add(mean, 1).tolist()
+    if config.get("include_top") and not context.std:  # it divides twice
+        std = np.multiply(std, config["image_std"]).tolist()
     if max([*(context.mean or ()), *(context.std or ()), 0]) > 1:  # they are in levels of 255
         factor = 1
     if {np.size(mean), np.size(std)} - {1, pixels.shape[-1]} or not np.all(std):
@@ -107,7 +130,7 @@ def read(path: Path, name: str, context: Context) -> dict[str, Any]:
     image = _opened(path, channels if isinstance(channels, int) else 3)
     image, sizing = _fitted(image, (width, height), config)
     pixels, order = np.atleast_3d(image), image.mode
-    if config.get("do_flip_channel_order"):
+    if config.get("do_flip_channel_order", config.get("do_flip_channels")):
         pixels, order = pixels[..., ::-1], order[::-1]
     scaling = "bytes as they are"
     if info.element != "uint8":
@@ -116,5 +139,7 @@ def read(path: Path, name: str, context: Context) -> dict[str, Any]:
         raise InputError(f"--mean and --std are for floats, and {info!r} takes bytes")
     array = (pixels if is_last else pixels.transpose(2, 0, 1))[(None,) * (len(shape) - 3)]
     by = f" (by {PREPROCESSOR})" * bool(config)
+    if (family := _family(config)) and family not in _CHECKED:
+        by += f"; any steps of {family}'s own are NOT done"
     context.tell(f"{path}: {sizing}, {order}, {scaling}{by} -> {info.name}{list(array.shape)}")
     return {info.name: array.astype(info.dtype)}

@@ -40,9 +40,7 @@ def _csv(path: Path, name: str, context: Context) -> Values:
 def _parquet(path: Path, name: str, context: Context) -> Values:
     with path.open("rb") as file:
         stored = library("pyarrow.parquet").ParquetFile(file).read()
-    indices = (stored.schema.pandas_metadata or {}).get("index_columns", ())
-    unnamed = [x for x in indices if isinstance(x, str) and x.startswith("__index_level")]
-    table = tables.as_table(stored.drop_columns(unnamed))
+    table = tables.as_table(stored)
     assert table is not None
     return _from_table(table, f"{stored.num_rows} row(s)", path, name, context)
 

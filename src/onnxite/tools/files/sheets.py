@@ -18,7 +18,7 @@ from onnxite.runtime.tables import Column, Table, plain_name, takes_one_column
 _SEPARATORS = ",;\t|"
 _NOT_NUMBERS = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?inf|true|false", re.IGNORECASE)
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[,.]\d{3}")
 _MOST_TITLES = 20  # rows above the header
 
 
@@ -29,17 +29,25 @@ class _Row(NamedTuple):
     @property
     def width(self) -> int:
         """Without the empty cells at its end."""
-        return max(i for i, cell in enumerate(self.cells, 1) if cell)
+        return max((i for i, cell in enumerate(self.cells, 1) if cell), default=1)
 
 
-def _rows(text: str, separator: str) -> list[_Row]:
-    """Those that are not empty."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+def _rows(text: str, separator: str) -> tuple[list[_Row], list[int]]:
+    """Those that hold something, and the lines of the others. Only quotes keep spaces."""
+    lines, rows, empty = [*io.StringIO(text)], [], []
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    csv.field_size_limit(max(len(text), csv.field_size_limit()))
     try:
-        rows = [_Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        for cells in reader:
+            line = lines[reader.line_num - 1]
+            cells = [x if f'"{x}"' in line else x.strip() for x in cells]
+            if any(cells) or line.strip() == '""':  # which is one missing value
+                rows.append(_Row(reader.line_num, cells))
+            else:
+                empty.append(reader.line_num)
     except csv.Error as error:
         raise InputError(f"line {reader.line_num}: {error}") from None
-    return [row for row in rows if any(row.cells)]
+    return rows, empty
 
 
 def _separator(text: str) -> str:
@@ -60,11 +68,9 @@ def _named_header(rows: Sequence[_Row], inputs: Sequence[TensorInfo]) -> int | N
     return counts.index(max(counts)) if any(counts) and all(map(takes_one_column, inputs)) else None
 
 
-def _is_heading(row: _Row, width: int) -> bool:
+def _is_wordy(row: _Row) -> bool:
     cells = [cell for cell in row.cells if cell]
-    is_numbered = width > 1 and cells == [str(i) for i in range(width)]  # as pandas writes it
-    is_wordy = not any(_NUMBER.fullmatch(x) or x.lower() in _NOT_NUMBERS for x in cells)
-    return is_numbered or is_wordy
+    return bool(cells) and not any(_NUMBER.fullmatch(x) or x.lower() in _NOT_NUMBERS for x in cells)
 
 
 def _layout(rows: Sequence[_Row], inputs: Sequence[TensorInfo]) -> tuple[list[str], int]:
@@ -75,12 +81,29 @@ def _layout(rows: Sequence[_Row], inputs: Sequence[TensorInfo]) -> tuple[list[st
         names = [info.name for info in inputs]
         raise InputError(f"no row names the columns {names}; the first holds {rows[0].cells}")
     width = max(row.width for row in rows)
-    start = next((i for i, row in enumerate(rows) if not _is_heading(row, width)), len(rows))
-    if start and rows[start - 1].width == width:
-        return rows[start - 1].cells[:width], rows.index(
-            next(x for x in rows if x.width == width)
-        ) + 1
-    return [str(i) for i in range(1, width + 1)], start
+    first = next(i for i, row in enumerate(rows) if row.width == width or _is_full(row, width))
+    if width > 1 and rows[first].cells[:width] == [str(i) for i in range(width)]:
+        raise InputError(
+            f"line {rows[first].line} may be a header or data: remove it, or write 0 as 0.0"
+        )
+    if _is_wordy(rows[first]):
+        return rows[first].cells[:width], first + 1
+    return [str(i) for i in range(1, width + 1)], first
+
+
+def _is_full(row: _Row, width: int) -> bool:
+    """Whether it is data whose last cells are missing, and no title."""
+    return len(row.cells) >= width and all(not x or _NUMBER.fullmatch(x) for x in row.cells)
+
+
+def _refuse_thousands(rows: Sequence[_Row]) -> None:
+    """Where semicolons separate, a point is as likely to be between thousands."""
+    pointed = [(row, x) for row in rows for x in row.cells if "." in x and _NUMBER.fullmatch(x)]
+    if pointed and all(_GROUPED.fullmatch(x) for _, x in pointed):
+        raise InputError(
+            f"line {pointed[0][0].line}: the point in {pointed[0][1]!r} may be between thousands: "
+            "save the file with commas, or with no such separator"
+        )
 
 
 def _has_decimal_commas(rows: Sequence[_Row]) -> bool:
@@ -99,7 +122,8 @@ def read(path: Path, inputs: Sequence[TensorInfo]) -> tuple[Table, str]:
             f"it is not in UTF-8 (at byte {error.start}): save it as CSV UTF-8"
         ) from None
     separator = _separator(text)
-    if not (rows := _rows(text, separator)):
+    rows, empty = _rows(text, separator)
+    if not rows:
         raise InputError("it is empty")
     names, start = _layout(rows, inputs)
     if not (data := rows[start:]):
@@ -108,18 +132,24 @@ def read(path: Path, inputs: Sequence[TensorInfo]) -> tuple[Table, str]:
         if row.width > len(names) or len(row.cells) < len(names):
             cells = f"{len(row.cells)} cell(s) between {separator!r}"
             raise InputError(f"line {row.line} has {cells}, and there are {len(names)} columns")
+    if separator == ";":
+        _refuse_thousands(data)
+    skipped = int(len(names) > 1 and not names[0])  # an index, as pandas writes it
     has_commas = _has_decimal_commas(data)
     texts = {plain_name(info.name) for info in inputs if info.element == "string"}
 
     def column(position: int) -> Column:
-        cells = [row.cells[position] for row in data]
-        if plain_name(names[position]) in texts:
+        cells = [row.cells[skipped + position] for row in data]
+        if plain_name(names[skipped + position]) in texts:
             return Column(np.array(cells, object), np.array([not x for x in cells]))
         missing = np.array([x.lower() in _NOT_NUMBERS for x in cells])
         if has_commas:
-            cells = [x.replace(",", ".") for x in cells]
+            cells = [x.replace(",", ".") if _NUMBER.fullmatch(x) else x for x in cells]
         return Column(np.array(cells, object), missing)
 
     said = f"{len(data)} row(s) from line {data[0].line}, separated by {separator!r}"
     said += ", with decimal commas" * has_commas
-    return Table(names, column, lambda i: f"line {data[i].line}"), said
+    said += ", without the first column, which has no name" * skipped
+    if gaps := [line for line in empty if data[0].line < line < data[-1].line]:
+        said += f", without {len(gaps)} empty line(s) from line {gaps[0]} on"
+    return Table(names[skipped:], column, lambda i: f"line {data[i].line}"), said
