@@ -259,3 +259,16 @@ def test_a_full_disk_turns_it_off(path, folder):
 def test_it_can_be_turned_off(path, folder):
     assert added(path, cache=False) == 1
     assert not folder.parent.exists()
+
+
+def test_an_entry_that_is_finished_behind_is_there_for_this_process_and_the_next(
+    path, builds, monkeypatch
+):
+    late = """import time, onnxite.driver.cache as cache
+cache._WORTH_A_THREAD, write = 0, cache.Entry.write
+cache.Entry.write = lambda *args: time.sleep(0.3) or write(*args)
+"""
+    start(path, late).communicate()
+    assert cache.usage().models == 1
+    monkeypatch.setattr(cache, "_WORTH_A_THREAD", 0)
+    assert (added(adding(2)), added(adding(2)), len(builds)) == (2, 2, 1)

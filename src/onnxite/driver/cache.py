@@ -12,6 +12,7 @@ import os
 import re
 import stat
 import sys
+import threading
 import time
 import zlib
 from collections.abc import Iterator, Mapping
@@ -43,12 +44,16 @@ DEFAULT_LIMIT = 8 << 30
 _SECOND = 10**9
 _ABANDONED = 3600 * _SECOND  # a temporary file this old has lost its writer
 _BLOCK = 4096
+_WORTH_A_THREAD = 32 << 20  # bytes of weights
 _MOST_PIECES = 4096  # every compile lists them
 _ENTRY = ".oxt"
 _SUFFIXES = "|".join(map(re.escape, (_ENTRY, NOTE_SUFFIX, SUFFIX)))
 _OUR_NAMES = rf"[0-9a-f]{{64}}({_SUFFIXES})|\.[0-9a-f]{{16}}\{TEMPORARY_SUFFIX}"
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LIBRARIES = ("llvmlite", "ml_dtypes", "numpy", "onnx")
+
+
+_writers: list[threading.Thread] = []  # of entries; the process waits for them before it ends
 
 
 class _UncacheableError(Exception):
@@ -73,6 +78,10 @@ def directory() -> Path:
 
 
 def _folder() -> Path:
+    """With all that this process has put there."""
+    with suppress(IndexError):
+        while True:
+            _writers.pop().join()
     return directory() / "models"
 
 
@@ -224,11 +233,24 @@ class Shelf:
         return KernelCache(self.folder, self.key(*options)) if self.is_current() else None
 
     def keep(self, kernels: KernelCache, entry: Entry | None, program: Program) -> None:
-        if self.is_current():
-            has_grown = kernels.flush()
-            if (entry and entry.write(program)) or has_grown:
-                with suppress(OSError):
-                    _trim(self.folder, _limit())
+        """It takes over the entry's `close`. A large one is finished while the model runs."""
+
+        def write() -> None:
+            try:
+                has_grown = kernels.flush()
+                if (entry and entry.write(program)) or has_grown:
+                    with suppress(OSError):
+                        _trim(self.folder, _limit())
+            finally:
+                if entry:
+                    entry.close()
+
+        if entry and program.weights.size >= _WORTH_A_THREAD:
+            with suppress(RuntimeError):  # the process may start no more threads
+                (writer := threading.Thread(target=write, daemon=False)).start()
+                _writers.append(writer)
+                return
+        write()
 
 
 class Entry:

@@ -186,8 +186,9 @@ class Recipe:
                 raise ModelError(
                     f"{version.source!r} or its data changed while it was being compiled"
                 )
-            if shelf and kernels:
-                is_kept = is_same and not version.is_custom(program)
+            if shelf and kernels and shelf.is_current():
+                if is_kept := is_same and not version.is_custom(program):
+                    endings.pop_all()
                 shelf.keep(kernels, entry if is_kept else None, program)
             return program
 

@@ -22,7 +22,7 @@ def library(name: str, extra: str = "files") -> Any:
         return importlib.import_module(name)
     except ImportError:
         raise UnsupportedError(
-            f"this needs {name.partition('.')[0]}, from Onnxite's `{extra}` extra"
+            f"this needs Onnxite's `{extra}` extra, for the module {name.partition('.')[0]}"
         ) from None
 
 
