@@ -208,10 +208,11 @@ def test_damaged_notes_are_worked_out_again(path, folder, builds):
 
 
 def test_the_least_recently_used_entry_goes(builds, monkeypatch):
+    added(adding(0), cache=False)  # or the runtime's pieces would count, in a new process
     added(adding(1))
     monkeypatch.setenv("ONNXITE_CACHE_BYTES", str(cache.usage().size * 5 // 2))
     assert [added(adding(n)) for n in (2, 1, 3, 1, 3)] == [2, 1, 3, 1, 3]
-    assert (len(builds), cache.usage().models) == (3, 2)
+    assert (len(builds), cache.usage().models) == (4, 2)
     cache.clear()
     assert cache.usage().size == 0
 

@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 
 import onnxite
 from onnxite.cli import common, main
+from onnxite.cli.given import Given
 from onnxite.driver import compiler
 from onnxite.export import destinations
 from onnxite.profiling import peaks
@@ -205,8 +206,8 @@ def test_a_comment_in_a_struct_or_a_library_linked_again_is_the_users(refuses):
 
 
 def test_a_report_shows_no_loops_of_another_version(monkeypatch, capsys):
-    run_once = common.run_once
-    monkeypatch.setattr(common, "run_once", lambda *a: (-X).tofile("model.weights") or run_once(*a))
+    run_once = Given.run_once
+    monkeypatch.setattr(Given, "run_once", lambda *a: (-X).tofile("model.weights") or run_once(*a))
     monkeypatch.setattr(peaks, "measure", lambda _: peaks.Peaks(100, ((1, 20),)))
     assert status("profile model.onnx --seconds 0 --html page.html") == common.Exit.BAD_MODEL
     assert "has changed" in capsys.readouterr().err

@@ -17,6 +17,7 @@ from typing import Any
 from onnxite.driver.contents import ModelFiles
 from onnxite.driver.recipe import Recipe
 from onnxite.runtime.encoding import encode
+from onnxite.runtime.program import Declared
 from onnxite.target import host
 
 _STAND_IN = sys.modules["onnxite.recipe"] = ModuleType("onnxite.recipe")
@@ -55,8 +56,10 @@ def model_state(
     if recipe is not None:
         old = vars(recipe)
         recipe = _recipe(old["source"], vars(old["options"]), old["_use_cache"], old["_stamp"])
+    if not isinstance(saved, bytes):  # its record gets the fields that were added since
+        saved = encode((saved.reason, saved.signature, Declared(**vars(saved.declared))))
     return {
-        "first": saved if isinstance(saved, bytes) else encode(tuple(saved)),
+        "first": saved,
         "recipe": recipe,
         "settings": {"threads": threads, "max_memory": max_memory},
         "paths": (recipe["source"],) if recipe and isinstance(recipe["source"], str) else (),

@@ -9,15 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnxite.api import compile_with
-from onnxite.driver.guard import Output, check_outputs
-from onnxite.driver.settings import RunSettings
-from onnxite.driver.variants import Variants
 from onnxite.dtypes import as_dtype
 from onnxite.errors import (
     InputError,
@@ -26,10 +21,10 @@ from onnxite.errors import (
 from onnxite.model import Model
 from onnxite.ort import errors
 from onnxite.ort.defaults import DEFAULTS
+from onnxite.ort.opening import opened
 from onnxite.ort.options import RunOptions, SessionOptions
 from onnxite.ort.sharing import lending_form, shared_pairs
 from onnxite.ort.values import IOBinding, OrtValue, tensor_type
-from onnxite.runtime import artifact
 from onnxite.runtime.arguments import check_destination
 from onnxite.runtime.executable import Control
 from onnxite.runtime.signature import TensorInfo
@@ -53,40 +48,6 @@ class ModelMetadata:
     domain: str
     description: str
     version: int
-
-
-def _opened(source: str | bytes, options: SessionOptions) -> Model:
-    settings: dict[str, Any] = {
-        "threads": max(options.intra_op_num_threads, 0) or DEFAULTS.threads,
-        "max_memory": None,
-        "flush_denormals": options._entries.get("session.set_denormal_as_zero") == "1",
-        "seed": DEFAULTS.seed,
-    }
-    if isinstance(source, str) and artifact.is_artifact(source):
-        program = artifact.read_guarded(source, verify_weights=False)
-    elif isinstance(source, bytes) and source.startswith(artifact.MAGIC):
-        program = artifact.loads(source)
-    else:
-        return compile_with(
-            source,
-            **settings,
-            keep_recipe=True,  # for `_fit_scalars` and `_in_place`
-            precision=options._entries.get("onnxite.precision", DEFAULTS.precision),
-            dimensions=dict(options._dimensions),
-            target=DEFAULTS.target,
-            folder=DEFAULTS.artifacts,
-        )
-    return Model(Variants(program, None, RunSettings.of(**settings)))
-
-
-def _write_whole(source: str | bytes, path: str) -> None:
-    """Tools go on from the file that they asked for. The model as it is means the same."""
-    from onnxite.tools import sources
-
-    if isinstance(source, str):
-        check_outputs([Output(path)], sources.files_of(Path(source)))
-        source = sources.whole_model(Path(source)).SerializeToString()
-    artifact.write_atomically(path, [source])
 
 
 def _as_text(value: Any) -> Any:
@@ -122,12 +83,7 @@ class InferenceSession:
         InferenceSession.set_providers(self, providers, provider_options)
         source = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
         self._model_path = source if isinstance(source, str) else None
-        try:
-            self._compiled = model = _opened(source, options)
-            if (copy := options.optimized_model_filepath).endswith(".onnx") and copy != source:
-                _write_whole(source, copy)
-        except OnnxiteError as error:
-            raise errors.translated(error) from None
+        self._compiled = model = opened(source, options)
         self._comparison = None
         if DEFAULTS.comparisons:
             from onnxite.ort.comparing import Comparison
