@@ -10,7 +10,7 @@ import ctypes
 from ctypes import CFUNCTYPE, POINTER, c_int, c_size_t, c_void_p
 from functools import cache
 
-from onnxite.platforms.linux import loader
+from onnxite.platforms.elf import image
 from onnxite.runtime import executable
 
 _FENCE = bytes(range(0xA1, 0xE1))
@@ -55,8 +55,8 @@ class Fences:
 @cache
 def install() -> Fences:
     """For every model that this process loads from now on, so call it in a worker."""
-    fences, real = Fences(), loader._external
+    fences, real = Fences(), image._external
     own = {name: ctypes.cast(call, c_void_p).value for name, call in fences.functions.items()}
-    loader._external = lambda name: own.get(name) or real(name)
+    image._external = lambda name, libraries: own.get(name) or real(name, libraries)
     executable._shared.clear()
     return fences
