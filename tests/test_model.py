@@ -103,7 +103,7 @@ def test_bfloat16_comes_through_dlpack():
 
     model, x = compiled(lambda x: -x, x="bf16[n]"), random(5, dtype=ml_dtypes.bfloat16)
     assert_matches(model(BFloat(x)), -x)
-    with pytest.raises(InputError, match="not bfloat16"):
+    with pytest.raises(InputError, match=r"expected bf16\[n\], got uint16"):
         model(OnlyDLPack(x.view(np.uint16)))
 
 

@@ -161,6 +161,8 @@ def test_no_row_of_a_matrix_is_lost_in_silence(cli):
         "2 row(s) from line 1, separated by ',', without 1 empty"
         in cli("run model.onnx -i in.csv").err
     )
+    Path("in.csv").write_text("1\n2,3")
+    assert "line 1 has 1 cell" in cli("run model.onnx -i in.csv", 2).err
     identity("float[n]")
     Path("in.csv").write_text('x\n1\n""\n3')
     np.testing.assert_array_equal(seen(cli, "-i in.csv"), [1, np.nan, 3])

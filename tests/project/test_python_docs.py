@@ -58,4 +58,6 @@ def test_a_models_public_members_are_those_listed():
 
 def test_the_ort_faces_public_names_are_those_listed():
     names = [name for row in rows("onnxruntime.md") for name in row[0]]
-    assert sorted(onnxite.ort.__all__) == sorted(names[: names.index("install") + 1])
+    assert sorted(onnxite.ort.__all__) == sorted(
+        names[names.index("InferenceSession") : names.index("install") + 1]
+    )

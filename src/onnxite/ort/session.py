@@ -102,9 +102,8 @@ class InferenceSession:
         for name, value in slots.items():
             setattr(self, name, value)
         model = attributes.get("_compiled")
-        if (
-            model is not None and model._variants.recipe is None and "_source" in attributes
-        ):  # from release 0.1.0
+        is_released = "_source" in attributes  # of 0.1.0
+        if is_released and model is not None and model._variants.recipe is None:
             from onnxite.driver import released
 
             model._variants.recipe = released.session_recipe(attributes)

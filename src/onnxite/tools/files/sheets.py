@@ -81,7 +81,7 @@ def _layout(rows: Sequence[_Row], inputs: Sequence[TensorInfo]) -> tuple[list[st
         names = [info.name for info in inputs]
         raise InputError(f"no row names the columns {names}; the first holds {rows[0].cells}")
     width = max(row.width for row in rows)
-    first = next(i for i, row in enumerate(rows) if row.width == width or _is_full(row, width))
+    first = next(i for i, row in enumerate(rows) if row.width == width or _is_numbers(row))
     if width > 1 and rows[first].cells[:width] == [str(i) for i in range(width)]:
         raise InputError(
             f"line {rows[first].line} may be a header or data: remove it, or write 0 as 0.0"
@@ -91,9 +91,9 @@ def _layout(rows: Sequence[_Row], inputs: Sequence[TensorInfo]) -> tuple[list[st
     return [str(i) for i in range(1, width + 1)], first
 
 
-def _is_full(row: _Row, width: int) -> bool:
-    """Whether it is data whose last cells are missing, and no title."""
-    return len(row.cells) >= width and all(not x or _NUMBER.fullmatch(x) for x in row.cells)
+def _is_numbers(row: _Row) -> bool:
+    """Such a row is data and no title, however short it is."""
+    return all(not x or _NUMBER.fullmatch(x) for x in row.cells)
 
 
 def _refuse_thousands(rows: Sequence[_Row]) -> None:
