@@ -184,6 +184,7 @@ def test_parquet_json_and_safetensors(cli):
 
 @pytest.mark.parametrize("suffix", ["jpg", "wav", "json", "parquet", "safetensors"])
 def test_a_damaged_file_is_named(cli, suffix):
+    pytest.importorskip({"parquet": "pyarrow", "safetensors": "safetensors"}.get(suffix, "json"))
     identity("float[a, b, c]")
     Path(f"bad.{suffix}").write_bytes(b"\xff not that")
     assert f"bad.{suffix}" in cli(f"run model.onnx -i bad.{suffix}", 2).err
