@@ -7,7 +7,6 @@ neither `onnx` nor the compiler.
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import os
 import re
 import stat
@@ -30,6 +29,7 @@ from onnxite.driver.contents import (
     ModelFiles,
     data_names,
     digest_of,
+    digests_of,
 )
 from onnxite.driver.draft import Draft
 from onnxite.driver.kernel_cache import SUFFIX, KernelCache
@@ -150,7 +150,7 @@ def _digests(source: Any) -> tuple[str, ...]:
             source = source.SerializeToString()
     if not isinstance(source, bytes) or data_names(source):
         raise _UncacheableError
-    return (digest_of(hashlib.sha256(source).digest()),)  # as `Contents` gives for a file
+    return digests_of(source)
 
 
 @cache

@@ -53,6 +53,11 @@ def digest_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
+def digests_of(model: bytes) -> tuple[str]:
+    """What `ModelFiles` gives for a file with these bytes."""
+    return (digest_of(hashlib.sha256(model).digest()),)
+
+
 def _note(notes: Path, subject: Any) -> Path:
     return notes / f"{digest_of(repr(subject).encode())}{NOTE_SUFFIX}"
 

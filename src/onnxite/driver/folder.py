@@ -6,7 +6,6 @@ release finds it.
 
 from __future__ import annotations
 
-import hashlib
 import json
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,11 +16,6 @@ from onnxite.driver.options import Options
 from onnxite.errors import InputError, ModelError, UnsupportedError
 from onnxite.runtime import artifact
 from onnxite.runtime.program import Program
-
-
-def digests_of(model: bytes) -> tuple[str]:
-    """As for a file with these bytes."""
-    return (digest_of(hashlib.sha256(model).digest()),)
 
 
 def _path(folder: Path, digests: Sequence[str], options: Options) -> Path:

@@ -201,12 +201,13 @@ class Recipe:
 
     def _from_folder(self, place: Path) -> Program:
         from onnxite.driver import cache, folder
+        from onnxite.driver.contents import digests_of
 
         build, version = replace(self, folder=None).build, self.version
         notes = cache.private_folder() if self.use_cache else None
         with version.checked(self.options, notes) as files:
             is_bytes = isinstance(version.source, bytes)
-            digests = folder.digests_of(version.source) if is_bytes else files and files.digests
+            digests = digests_of(version.source) if is_bytes else files and files.digests
         if not digests:
             return build()
         return folder.kept_in(

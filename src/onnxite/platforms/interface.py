@@ -20,6 +20,11 @@ FilePath: TypeAlias = "str | os.PathLike[str]"
 TEMPORARY_SUFFIX = ".partial"
 
 
+def temporary_beside(path: FilePath) -> str:
+    """The cache knows an abandoned file by a name of this form."""
+    return os.path.join(os.path.dirname(path), f".{os.urandom(8).hex()}{TEMPORARY_SUFFIX}")
+
+
 class Image(Protocol):
     """Loaded code. It is unmapped when the last reference to it goes."""
 

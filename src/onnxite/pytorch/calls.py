@@ -125,12 +125,10 @@ class Convention:
         rules = [*derived, *(x for x in self._asserted if hasattr(x, "xreplace"))]
         for symbol in sizes.keys() & self._ranges.keys():
             bounds = self._ranges[symbol]
-            rules += [sympy.Ge(symbol, bounds.lower, evaluate=False)] * bool(
-                bounds.lower > self._lenient
-            )
-            rules += [sympy.Le(symbol, bounds.upper, evaluate=False)] * bool(
-                bounds.upper.is_Integer
-            )
+            if bounds.lower > self._lenient:
+                rules.append(sympy.Ge(symbol, bounds.lower, evaluate=False))
+            if bounds.upper.is_Integer:
+                rules.append(sympy.Le(symbol, bounds.upper, evaluate=False))
         for rule in rules:
             if rule.xreplace(sizes) is sympy.false:
                 raise InputError(

@@ -16,7 +16,7 @@ import numpy as np
 
 from onnxite import platforms
 from onnxite.errors import InputError, ModelError, UnsupportedError
-from onnxite.platforms.interface import TEMPORARY_SUFFIX, FilePath
+from onnxite.platforms.interface import FilePath, temporary_beside
 from onnxite.runtime.encoding import decode, encode, saved_fields
 from onnxite.runtime.fleet import for_this_cpu
 from onnxite.runtime.program import HUGE_PAGE, Program, allocate_weights, weights_alignment
@@ -133,7 +133,7 @@ def replacing(path: FilePath, *, durable: bool) -> Iterator[BinaryIO]:
     final = os.path.realpath(path)
     if os.path.exists(final) and not os.path.isfile(final):
         raise InputError(f"cannot write {os.fspath(path)!r}: it is not a regular file")
-    temporary = os.path.join(os.path.dirname(final), f".{os.urandom(8).hex()}{TEMPORARY_SUFFIX}")
+    temporary = temporary_beside(final)
     try:
         with open(temporary, "xb") as file:
             with suppress(FileNotFoundError):

@@ -9,7 +9,7 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from onnxite.platforms.interface import TEMPORARY_SUFFIX, FilePath
+from onnxite.platforms.interface import FilePath, temporary_beside
 from onnxite.platforms.windows import access
 from onnxite.platforms.windows.api import BOOL, DWORD, POINTER, TEXT, failure, function
 
@@ -61,7 +61,7 @@ def open_to_keep(path: FilePath) -> int:
 
 def _set_aside(path: FilePath) -> str:
     """A file that is open may keep its name until it is closed, but it can be given another."""
-    aside = os.path.join(os.path.dirname(path), f".{os.urandom(8).hex()}{TEMPORARY_SUFFIX}")
+    aside = temporary_beside(path)
     os.rename(path, aside)
     return aside
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import importlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from onnxite.errors import InputError, UnsupportedError
 from onnxite.runtime.signature import TensorInfo
@@ -47,9 +49,17 @@ class Context:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
 
+    def tell_read(self, source: object, how: str, values: Mapping[str, Any]) -> None:
+        shapes = ", ".join(f"{name}{list(np.shape(value))}" for name, value in values.items())
+        self.tell(f"{source}: {how} -> {shapes}" if how else f"{source}: -> {shapes}")
+
+    def inputs_named(self, name: str) -> list[TensorInfo]:
+        """With no name, all of them."""
+        return [x for x in self.inputs if x.name == name or not name]
+
     def input_for(self, name: str, suits: Callable[[TensorInfo], bool], what: str) -> TensorInfo:
         """The one of that name; or with no name, the only one that suits."""
-        named = [x for x in self.inputs if x.name == name or not name]
+        named = self.inputs_named(name)
         found = [x for x in named if x.is_plain and suits(x)]
         if len(found) == 1:
             return found[0]

@@ -141,5 +141,5 @@ def read(path: Path, name: str, context: Context) -> dict[str, Any]:
     by = f" (by {PREPROCESSOR})" * bool(config)
     if (family := _family(config)) and family not in _CHECKED:
         by += f"; any steps of {family}'s own are NOT done"
-    context.tell(f"{path}: {sizing}, {order}, {scaling}{by} -> {info.name}{list(array.shape)}")
+    context.tell_read(path, f"{sizing}, {order}, {scaling}{by}", {info.name: array})
     return {info.name: array.astype(info.dtype)}

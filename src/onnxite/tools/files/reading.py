@@ -21,15 +21,14 @@ from onnxite.tools.tensors import Values
 
 
 def _wanted(name: str, context: Context) -> list[TensorInfo]:
-    if not (found := [info for info in context.inputs if info.name == name or not name]):
+    if not (found := context.inputs_named(name)):
         raise InputError(f"{name!r} takes no table" if name else "the model has no inputs")
     return found
 
 
 def _from_table(table: tables.Table, said: str, path: Path, name: str, context: Context) -> Values:
     values = tables.feeds(table, _wanted(name, context))
-    shapes = ", ".join(f"{key}{list(value.shape)}" for key, value in values.items())
-    context.tell(f"{path}: {said} -> {shapes}")
+    context.tell_read(path, said, values)
     return values
 
 
@@ -65,9 +64,7 @@ def _json(path: Path, name: str, context: Context) -> Values:
     found = content if isinstance(content, dict) else {"": content}
     values = tensors.for_inputs(found, name, list(infos), path)
     values |= {key: as_input(infos[key], x) for key, x in values.items() if infos[key].is_plain}
-    context.tell(
-        f"{path}: -> {', '.join(f'{key}{list(np.shape(x))}' for key, x in values.items())}"
-    )
+    context.tell_read(path, "", values)
     return values
 
 

@@ -42,6 +42,5 @@ def read(path: Path, name: str, context: Context) -> dict[str, Any]:
     for other in context.inputs:
         if re.fullmatch("sr|sampl(e|ing)_rate", other.name.lower()):
             values[other.name] = np.full([1] * len(other.shape or ()), rate, other.dtype)
-    shapes = ", ".join(f"{key}{list(value.shape)}" for key, value in values.items())
-    context.tell(f"{path}: {', '.join(steps)} -> {shapes}")
+    context.tell_read(path, ", ".join(steps), values)
     return values

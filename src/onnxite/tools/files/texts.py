@@ -36,7 +36,7 @@ def read(texts: Sequence[str], context: Context) -> dict[str, Any]:
     if "input_ids" not in infos:
         info = context.input_for("", lambda x: x.element == "string", "text or 'input_ids'")
         array = np.array(texts, object).reshape(-1, *[1] * (len(info.shape or ()) - 1))
-        context.tell(f"--text: as it is -> {info.name}{list(array.shape)}")
+        context.tell_read("--text", "as it is", {info.name: array})
         return {info.name: array}
     encodings = _encoded(texts, context, (infos["input_ids"].shape or ["any"])[-1])
     values = {
